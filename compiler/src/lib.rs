@@ -1,0 +1,1 @@
+//! The stages of the kernym compiler; use the kernym crate instead.

@@ -1,0 +1,174 @@
+//! The manifest of an artifact: all that the runtime knows of the compiler.
+//!
+//! An artifact is a folder of [`MANIFEST_FILE`], [`WEIGHTS_FILE`] and code: [`CPU_LIBRARY_FILE`]
+//! for the CPU, or one [`ptx_file`] per body for CUDA.
+
+use kernym_naming::{Removed, Source};
+use serde::{Deserialize, Serialize};
+
+use crate::DType;
+
+/// The format version that this release writes.
+pub const FORMAT: u32 = 1;
+/// The manifest, as JSON.
+pub const MANIFEST_FILE: &str = "manifest.json";
+/// Every weight, already in the layout that its kernel reads.
+pub const WEIGHTS_FILE: &str = "weights.bin";
+/// An ELF library with one function per kernel.
+pub const CPU_LIBRARY_FILE: &str = "kernels.so";
+/// Every buffer starts at a multiple of this many bytes.
+pub const BUFFER_ALIGNMENT: u64 = 256;
+/// The entry name in every PTX body. It is longer than any symbol, so that the runtime can
+/// assemble a body once and overwrite this name in a copy of the cubin for each kernel.
+pub const PTX_ENTRY: &str = "kernym_body_placeholder_\
+    0000000000000000000000000000000000000000000000000000\
+    0000000000000000000000000000000000000000000000000000";
+
+/// The file that holds the PTX of a body.
+pub fn ptx_file(body: usize) -> String {
+    format!("body_{body}.ptx")
+}
+
+/// A compiled model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The version of this format.
+    pub format: u32,
+    /// What the code runs on.
+    pub machine: Machine,
+    /// The precision that was asked for; none keeps the model's own types.
+    pub precision: Option<Precision>,
+    /// The family of schedules that was used.
+    pub schedule: Schedule,
+    /// The sizes that the model's symbolic dimensions were given.
+    pub dims: indexmap::IndexMap<String, usize>,
+    /// What a run takes.
+    pub inputs: Vec<Port>,
+    /// What a run gives.
+    pub outputs: Vec<Port>,
+    /// All memory that kernels read and write.
+    pub buffers: Vec<Buffer>,
+    /// The kernels in launch order; each is launched once in a run.
+    pub kernels: Vec<Kernel>,
+    /// The source nodes that no kernel computes.
+    pub removed: Vec<Removed>,
+}
+
+/// What an artifact's code runs on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "target", rename_all = "lowercase")]
+pub enum Machine {
+    /// An x86-64 processor.
+    Cpu {
+        /// The extensions that the code uses, as `is_x86_feature_detected!` spells them.
+        features: Vec<String>,
+    },
+    /// An NVIDIA GPU.
+    Cuda {
+        /// The oldest architecture that runs the code, such as `sm_80`.
+        arch: String,
+    },
+}
+
+/// How activations are stored and how the operands of products are rounded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// IEEE single precision.
+    F32,
+    /// Stored as f32; tensor cores keep 10 bits of each operand's fraction.
+    Tf32,
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    Bf16,
+}
+
+/// A family of schedules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    /// Templates picked by each task's structure.
+    #[default]
+    Tuned,
+    /// Plain loops, one output element at a time.
+    Generic,
+}
+
+/// An input or output of the model, dense and row-major.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    /// The graph's own name for it.
+    pub name: String,
+    /// Its element type.
+    pub dtype: DType,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its buffer. An output may share one with an input, a weight or another output.
+    pub buffer: usize,
+    /// For an input that indexes tables, the length of the shortest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub index_bound: Option<usize>,
+}
+
+/// A block of memory. One that is neither a weight nor a port's is written whole by one kernel,
+/// and its space is free again after its last reader.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Buffer {
+    /// Its size, which may be zero.
+    pub bytes: u64,
+    /// For a weight, where it starts in [`WEIGHTS_FILE`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight_offset: Option<u64>,
+}
+
+/// One launch site.
+///
+/// Its arguments are pointers: to each of `reads`, then each of `writes`, then a zeroed `u32` of
+/// its own, where it stores `n` to raise `faults[n - 1]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    /// `<task>_compute_<node>`.
+    pub symbol: String,
+    /// The module path as the model's author wrote it; empty for the root.
+    pub layer: String,
+    /// The source nodes that it computes.
+    pub sources: Vec<Source>,
+    /// The template and its parameters, for people.
+    pub schedule: String,
+    /// Kernels with the same body have the same machine code.
+    pub body: usize,
+    /// The buffers that it reads.
+    pub reads: Vec<usize>,
+    /// The buffers that it writes.
+    pub writes: Vec<usize>,
+    /// How to launch it.
+    pub launch: Launch,
+    /// What can go wrong with the values that it reads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<String>,
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Launch {
+    /// The symbol is an
+    /// `extern "C" fn(arguments: *const *mut u8, begin: u64, end: u64, scratch: *mut u8)` that
+    /// computes the independent units `begin..end`. Neighbouring units share cached data.
+    Cpu {
+        /// How many units there are; at least one.
+        units: u64,
+        /// The aligned, uninitialised scratch memory that each thread needs.
+        scratch_bytes: u64,
+    },
+    /// The symbol is a CUDA kernel that takes the arguments one by one.
+    Cuda {
+        /// Blocks along x; at least one.
+        blocks: u32,
+        /// Threads in a block, along x.
+        threads: u32,
+        /// Dynamic shared memory, which may exceed 48 KB.
+        shared_bytes: u32,
+    },
+}

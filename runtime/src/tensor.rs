@@ -1,0 +1,53 @@
+//! Dense tensors in host memory.
+
+use bytes::Bytes;
+
+use crate::DType;
+
+/// An immutable, dense, row-major tensor. Clones share their bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: Bytes,
+}
+
+/// The data given for a tensor does not fill its shape.
+#[derive(Debug, thiserror::Error)]
+#[error("{bytes} bytes do not make a {dtype} tensor of shape {shape:?}")]
+pub struct SizeMismatch {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: usize,
+}
+
+impl Tensor {
+    /// Wraps little-endian elements, which need no alignment.
+    pub fn from_bytes(
+        dtype: DType,
+        shape: &[usize],
+        bytes: impl Into<Bytes>,
+    ) -> Result<Self, SizeMismatch> {
+        let (shape, bytes) = (shape.to_vec(), bytes.into());
+        let expected = shape.iter().try_fold(dtype.size(), |size, &dim| size.checked_mul(dim));
+        if expected != Some(bytes.len()) {
+            return Err(SizeMismatch { dtype, shape, bytes: bytes.len() });
+        }
+        Ok(Self { dtype, shape, bytes })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The elements, little-endian.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
