@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::DType;
+use crate::{DType, Element};
 
 /// An immutable, dense, row-major tensor. Clones share their bytes.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +34,21 @@ impl Tensor {
             return Err(SizeMismatch { dtype, shape, bytes: bytes.len() });
         }
         Ok(Self { dtype, shape, bytes })
+    }
+
+    /// Copies `elements`, which are in row-major order.
+    pub fn from_slice<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self, SizeMismatch> {
+        let mut bytes = vec![0; size_of_val(elements)];
+        for (element, slot) in elements.iter().zip(bytes.chunks_exact_mut(size_of::<T>())) {
+            element.encode(slot);
+        }
+        Self::from_bytes(T::DTYPE, shape, bytes)
+    }
+
+    /// The elements in row-major order, or none if they are not of type `T`.
+    pub fn to_vec<T: Element>(&self) -> Option<Vec<T>> {
+        let elements = self.bytes.chunks_exact(size_of::<T>()).map(T::decode);
+        (self.dtype == T::DTYPE).then(|| elements.collect())
     }
 
     /// The element type.
