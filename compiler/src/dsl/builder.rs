@@ -1,0 +1,289 @@
+//! Builds tasks from Rust closures.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use kernym_runtime::DType;
+
+use super::task::TaskTensor;
+use super::{Atom, compute_type};
+use super::{Expr, Guard, Index, Kind, MAX_RANK, Reduction, Task, TensorId, TensorType, Var};
+use crate::error::{Error, Result, refuse};
+
+/// Builds a [`Task`], node by node.
+///
+/// ```
+/// use kernym_compiler::dsl::{Reduction, TaskBuilder};
+/// use kernym_runtime::DType;
+///
+/// let mut task = TaskBuilder::new("row_norm");
+/// let x = task.input("x", DType::F32, &[4, 8]);
+/// let squares = task.reduce("squares", &[4], Reduction::Sum, &[8], |i, k| {
+///     x.at([&i[0], &k[0]]).pow(2.0)
+/// });
+/// let out = task.map("out", &[4], |i| squares.at(i).sqrt());
+/// let task = task.finish(&[&out])?;
+/// # Ok::<(), kernym_compiler::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct TaskBuilder {
+    task: Task,
+    identity: u64,
+}
+
+/// An input or compute node of the task that is being built.
+#[derive(Clone, Debug)]
+pub struct TensorRef {
+    pub(crate) id: TensorId,
+    pub(crate) ty: TensorType,
+    name: String,
+    builder: u64,
+}
+
+impl TensorRef {
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.ty.shape
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.ty.dtype
+    }
+
+    /// One element. An index that cannot be shown to be in range is checked when the task runs.
+    pub fn at<I: Into<Index>>(&self, index: impl IntoIterator<Item = I>) -> Expr {
+        self.with_index(index, |index| {
+            // An empty tensor is read only by loops that do not run, unless data picks the element.
+            let from_data =
+                |index: &Index| index.terms().iter().any(|term| matches!(term.0, Atom::Data(..)));
+            if self.ty.elements() == 0 && !index.iter().any(from_data) {
+                return Expr::constant(0.0, self.dtype());
+            }
+            let check = |(index, &size): (Index, &usize)| {
+                if index.within(size.max(1)) {
+                    return index;
+                }
+                Expr::from(index)
+                    .into_checked_index(size, &format!("an index into `{}`", self.name))
+            };
+            let index = index.into_iter().zip(self.shape()).map(check).collect();
+            Expr::load(self.id, self.dtype(), index, Vec::new())
+        })
+    }
+
+    /// One element, or `fill` if the index is outside the tensor.
+    pub fn at_or<I: Into<Index>>(
+        &self,
+        index: impl IntoIterator<Item = I>,
+        fill: impl Into<Expr>,
+    ) -> Expr {
+        self.with_index(index, |index| {
+            let bounds = index.iter().cloned().zip(self.shape());
+            let guards: Vec<_> = bounds.map(|(index, &bound)| Guard { index, bound }).collect();
+            let element = Expr::load(self.id, self.dtype(), index, guards.clone());
+            let chosen = Expr::inside(guards).select(&element, fill);
+            match chosen.kind() {
+                Kind::Select(_, _, fill) if *fill == Expr::constant(0.0, self.dtype()) => element,
+                _ => chosen,
+            }
+        })
+    }
+
+    /// The element that NumPy's broadcasting puts at `index` of a larger tensor.
+    pub fn broadcast_at(&self, index: &[Index]) -> Expr {
+        let own = &index[index.len().saturating_sub(self.ty.rank())..];
+        let stretch =
+            |(index, &size): (&Index, &usize)| if size == 1 { 0.into() } else { index.clone() };
+        self.at::<Index>(own.iter().zip(self.shape()).map(stretch))
+    }
+
+    fn with_index<I: Into<Index>>(
+        &self,
+        index: impl IntoIterator<Item = I>,
+        read: impl FnOnce(Vec<Index>) -> Expr,
+    ) -> Expr {
+        let index: Vec<Index> = index.into_iter().map(Into::into).collect();
+        if index.len() != self.ty.rank() {
+            let (name, rank, given) = (&self.name, self.ty.rank(), index.len());
+            return Expr::mistake(format!("`{name}` has {rank} axes but is given {given} indices"));
+        }
+        read(index)
+    }
+}
+
+impl TaskBuilder {
+    /// Starts a task.
+    pub fn new(name: &str) -> Self {
+        static BUILDERS: AtomicU64 = AtomicU64::new(0);
+        let task = Task { name: name.into(), tensors: Vec::new(), outputs: Vec::new() };
+        Self { task, identity: BUILDERS.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// Declares the next input.
+    pub fn input(&mut self, name: &str, dtype: DType, shape: &[usize]) -> TensorRef {
+        self.push(name, TensorType::new(dtype, shape), None)
+    }
+
+    /// Adds a node whose element at each index of `shape` is what `element` gives.
+    pub fn map(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        element: impl FnOnce(&[Index]) -> Expr,
+    ) -> TensorRef {
+        self.reduce(name, shape, Reduction::Max, &[], |index, _| element(index))
+    }
+
+    /// Adds a node whose element at each index of `shape` combines one `term` for each index of
+    /// `extents`. `term` is given the two indices in that order.
+    pub fn reduce(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        op: Reduction,
+        extents: &[usize],
+        term: impl FnOnce(&[Index], &[Index]) -> Expr,
+    ) -> TensorRef {
+        let limits = |shape| TensorType::new(DType::F32, shape).check();
+        let body = match limits(shape).and(limits(extents)) {
+            Ok(()) => {
+                let indices = |vars: &[Var]| vars.iter().map(|&var| var.into()).collect::<Vec<_>>();
+                let vars = Var::sequence(MAX_RANK, extents);
+                let term = term(&indices(&Var::sequence(0, shape)), &indices(&vars)).settled();
+                if matches!(term.kind(), Kind::Mistake(_)) {
+                    term
+                } else {
+                    Expr::reduce(op, vars, term)
+                }
+            }
+            Err(error) => Expr::mistake(error.to_string()),
+        };
+        let dtype = match body.kind() {
+            Kind::Cast(to, _) => *to,
+            _ => body.dtype(),
+        };
+        self.push(name, TensorType::new(dtype, shape), Some(body))
+    }
+
+    /// Like [`map`](Self::map), for a node that is stored as `dtype`, the type of the operands that
+    /// it was computed from. Unlike a cast, the rounding is skipped when the node is fused.
+    pub(crate) fn map_as(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        element: impl FnOnce(&[Index]) -> Expr,
+    ) -> TensorRef {
+        let node = self.map(name, shape, element);
+        self.stored_as(node, dtype)
+    }
+
+    /// Stores `node` as `dtype`, if that is computed in the type that the node has.
+    pub(crate) fn stored_as(&mut self, mut node: TensorRef, dtype: DType) -> TensorRef {
+        if compute_type(dtype) == compute_type(node.dtype()) {
+            node.ty.dtype = dtype;
+            self.task.tensors[node.id.0].ty.dtype = dtype;
+        }
+        node
+    }
+
+    /// Adds the nodes of `callee`, applied to `arguments` of its inputs' types; gives its outputs.
+    pub(crate) fn call(&mut self, callee: &Task, arguments: &[TensorRef]) -> Vec<TensorRef> {
+        let mut arguments = arguments.iter();
+        let mut local: Vec<TensorRef> = Vec::new();
+        for tensor in &callee.tensors {
+            local.push(match &tensor.body {
+                Some(body) => {
+                    let body = rename_tensors(body, &local, &mut HashMap::new());
+                    self.push(&tensor.name, tensor.ty.clone(), Some(body))
+                }
+                None => arguments.next().expect("one argument for each input").clone(),
+            });
+        }
+        callee.outputs.iter().map(|output| local[output.0].clone()).collect()
+    }
+
+    /// Ends the task, or reports its first mistake.
+    pub fn finish(self, outputs: &[&TensorRef]) -> Result<Task> {
+        let place = format!("task `{}`", self.task.name);
+        for (position, tensor) in self.task.tensors.iter().enumerate() {
+            let within = |error: Error| error.within(format!("{place}, `{}`", tensor.name));
+            self.check_tensor(position).map_err(within)?;
+            if self.task.tensors[..position].iter().any(|other| other.name == tensor.name) {
+                refuse!("{place}: the name `{}` is used twice", tensor.name);
+            }
+        }
+        if outputs.is_empty() {
+            refuse!("{place} has no output");
+        }
+        for (position, output) in outputs.iter().enumerate() {
+            if output.builder != self.identity || self.task.tensor(output.id).body.is_none() {
+                refuse!("{place}: the output `{}` is not one of its compute nodes", output.name);
+            }
+            if outputs[..position].iter().any(|other| other.id == output.id) {
+                refuse!("{place}: the output `{}` is listed twice", output.name);
+            }
+        }
+        Ok(Task { outputs: outputs.iter().map(|output| output.id).collect(), ..self.task })
+    }
+
+    /// Ends a task of the compiler's own, whose node names mean nothing to the user.
+    pub(crate) fn finish_builtin(self, outputs: &[&TensorRef]) -> Result<Task> {
+        (0..self.task.tensors.len()).try_for_each(|position| self.check_tensor(position))?;
+        Ok(Task { outputs: outputs.iter().map(|output| output.id).collect(), ..self.task })
+    }
+
+    fn check_tensor(&self, position: usize) -> Result<()> {
+        let tensor = &self.task.tensors[position];
+        tensor.ty.check()?;
+        let Some(body) = &tensor.body else { return Ok(()) };
+        if let Kind::Mistake(message) = body.kind() {
+            refuse!("{message}");
+        }
+        // A handle or an index that was carried over from elsewhere must not reach a kernel.
+        let mut own = tensor.ty.axes();
+        own.extend(body.as_reduce().iter().flat_map(|reduce| &reduce.vars));
+        for part in body.parts() {
+            let mut foreign = false;
+            part.kind().for_each_atom(&mut |atom| {
+                foreign |= matches!(atom, Atom::Var(var) if !own.contains(var));
+            });
+            if foreign {
+                refuse!("it uses an index of another node");
+            }
+            let Some(load) = part.as_load() else { continue };
+            let fits = |read: &TaskTensor| {
+                let covered = |(index, &bound): (&Index, &usize)| {
+                    index.within(bound.max(1))
+                        || load.guards.contains(&Guard { index: index.clone(), bound })
+                };
+                compute_type(read.ty.dtype) == part.dtype()
+                    && read.ty.rank() == load.index.len()
+                    && load.index.iter().zip(&read.ty.shape).all(covered)
+            };
+            if !self.task.tensors[..position].get(load.tensor.0).is_some_and(fits) {
+                refuse!("it reads a tensor of another task");
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, name: &str, ty: TensorType, body: Option<Expr>) -> TensorRef {
+        let id = TensorId(self.task.tensors.len());
+        self.task.tensors.push(TaskTensor { name: name.into(), ty: ty.clone(), body });
+        TensorRef { id, ty, name: name.into(), builder: self.identity }
+    }
+}
+
+fn rename_tensors(expr: &Expr, to: &[TensorRef], done: &mut HashMap<Expr, Expr>) -> Expr {
+    if let Some(renamed) = done.get(expr) {
+        return renamed.clone();
+    }
+    let mut renamed = expr.rebuild(&mut |operand| rename_tensors(operand, to, done), &Index::from);
+    if let (Some(_), Some(load)) = (expr.as_load(), renamed.as_load().cloned()) {
+        renamed = Expr::load(to[load.tensor.0].id, expr.dtype(), load.index, load.guards);
+    }
+    done.insert(expr.clone(), renamed.clone());
+    renamed
+}

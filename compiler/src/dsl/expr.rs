@@ -1,0 +1,349 @@
+//! Scalar expressions: immutable, shared, and equal by structure.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use kernym_runtime::DType;
+
+use super::compute_type;
+use super::{Atom, BinaryOp, Index, Reduction, Scalar, TensorId, UnaryOp, Var, VarSet};
+
+/// The value of one element.
+///
+/// A mistake, such as adding a float to an integer, does not panic: it is carried along and
+/// reported by [`TaskBuilder::finish`](super::TaskBuilder::finish).
+#[derive(Clone, Debug)]
+pub struct Expr(Arc<Node>);
+
+#[derive(Debug)]
+struct Node {
+    kind: Kind,
+    dtype: DType,
+    free: VarSet,
+    hash: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Const(Scalar),
+    /// A number written in the program, which takes the type of whatever it meets.
+    Literal(Scalar),
+    Index(Index),
+    Load(Load),
+    /// Whether all the guards hold.
+    Inside(Vec<Guard>),
+    Unary(UnaryOp, Expr),
+    Binary(BinaryOp, Expr, Expr),
+    /// Evaluates both sides.
+    Select(Expr, Expr, Expr),
+    /// Converts to the given type, and back to that type's compute type.
+    Cast(DType, Expr),
+    /// An `i64` that must lie in `0..bound`; any other raises the fault, and gives 0.
+    Checked {
+        value: Expr,
+        bound: usize,
+        fault: Arc<str>,
+    },
+    Reduce(Reduce),
+    /// A value that a schedule computes in its own way and supplies.
+    Hole(u8),
+    Mistake(Arc<str>),
+}
+
+/// One element of a tensor; zero, with nothing read, unless all the guards hold.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Load {
+    pub tensor: TensorId,
+    pub index: Vec<Index>,
+    pub guards: Vec<Guard>,
+}
+
+/// The condition `0 <= index < bound`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Guard {
+    pub index: Index,
+    pub bound: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Reduce {
+    pub op: Reduction,
+    pub vars: Vec<Var>,
+    pub body: Expr,
+}
+
+impl Guard {
+    /// Drops the guards that always hold, or gives `None` if one never does.
+    fn prune(guards: Vec<Self>) -> Option<Vec<Self>> {
+        let mut kept = Vec::new();
+        for guard in guards {
+            let (low, high) = guard.index.range();
+            if high < 0 || low >= guard.bound as i64 || guard.bound == 0 {
+                return None;
+            }
+            if !guard.index.within(guard.bound) && !kept.contains(&guard) {
+                kept.push(guard);
+            }
+        }
+        Some(kept)
+    }
+}
+
+impl Kind {
+    fn indices(&self) -> impl Iterator<Item = &Index> {
+        let (indices, guards): (&[Index], &[Guard]) = match self {
+            Self::Index(index) => (std::slice::from_ref(index), &[]),
+            Self::Load(load) => (&load.index, &load.guards),
+            Self::Inside(guards) => (&[], guards),
+            _ => (&[], &[]),
+        };
+        indices.iter().chain(guards.iter().map(|guard| &guard.index))
+    }
+
+    /// The expressions directly inside, those in indices too.
+    pub fn operands(&self) -> Vec<&Expr> {
+        let mut operands = match self {
+            Self::Unary(_, a) | Self::Cast(_, a) | Self::Checked { value: a, .. } => vec![a],
+            Self::Binary(_, a, b) => vec![a, b],
+            Self::Select(a, b, c) => vec![a, b, c],
+            Self::Reduce(reduce) => vec![&reduce.body],
+            _ => Vec::new(),
+        };
+        self.for_each_atom(&mut |atom| {
+            if let Atom::Data(value, _) = atom {
+                operands.push(value);
+            }
+        });
+        operands
+    }
+
+    pub fn for_each_atom<'a>(&'a self, visit: &mut dyn FnMut(&'a Atom)) {
+        self.indices().for_each(|index| index.for_each_atom(visit));
+    }
+}
+
+impl Expr {
+    pub(crate) fn new(kind: Kind, dtype: DType) -> Self {
+        let operands = kind.operands();
+        if let Some(&mistake) = operands.iter().find(|e| matches!(e.kind(), Kind::Mistake(_))) {
+            return mistake.clone();
+        }
+        let mut free = (operands.iter().map(|operand| operand.free()))
+            .chain(kind.indices().map(Index::free))
+            .fold(VarSet::default(), VarSet::union);
+        if let Kind::Reduce(reduce) = &kind {
+            free = free.without(VarSet::of(&reduce.vars));
+        }
+        let mut hasher = DefaultHasher::new();
+        (&kind, dtype).hash(&mut hasher);
+        Self(Arc::new(Node { kind, dtype, free, hash: hasher.finish() }))
+    }
+
+    pub(crate) fn kind(&self) -> &Kind {
+        &self.0.kind
+    }
+
+    /// The type that it is computed in; never `f16` or `bf16`.
+    pub(crate) fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    pub(crate) fn free(&self) -> VarSet {
+        self.0.free
+    }
+
+    pub(crate) fn mistake(message: String) -> Self {
+        Self::new(Kind::Mistake(message.into()), DType::F32)
+    }
+
+    pub(crate) fn scalar(value: Scalar, dtype: DType) -> Self {
+        Self::new(Kind::Const(value), compute_type(dtype))
+    }
+
+    pub(crate) fn as_const(&self) -> Option<Scalar> {
+        if let Kind::Const(value) = self.kind() { Some(*value) } else { None }
+    }
+
+    pub(crate) fn as_load(&self) -> Option<&Load> {
+        if let Kind::Load(load) = self.kind() { Some(load) } else { None }
+    }
+
+    pub(crate) fn as_reduce(&self) -> Option<&Reduce> {
+        if let Kind::Reduce(reduce) = self.kind() { Some(reduce) } else { None }
+    }
+
+    pub(crate) fn as_binary(&self, wanted: BinaryOp) -> Option<(&Self, &Self)> {
+        match self.kind() {
+            Kind::Binary(op, a, b) if *op == wanted => Some((a, b)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn load(
+        tensor: TensorId,
+        dtype: DType,
+        index: Vec<Index>,
+        guards: Vec<Guard>,
+    ) -> Self {
+        match Guard::prune(guards) {
+            Some(guards) => {
+                Self::new(Kind::Load(Load { tensor, index, guards }), compute_type(dtype))
+            }
+            None => Self::constant(0.0, dtype),
+        }
+    }
+
+    pub(crate) fn inside(guards: Vec<Guard>) -> Self {
+        match Guard::prune(guards) {
+            Some(guards) if !guards.is_empty() => Self::new(Kind::Inside(guards), DType::Bool),
+            known => Self::scalar(Scalar::Int(known.is_some().into()), DType::Bool),
+        }
+    }
+
+    /// This value where the guards hold, and zero elsewhere.
+    pub(crate) fn guarded(self, guards: Vec<Guard>) -> Self {
+        match self.as_load() {
+            Some(load) => {
+                let guards = [load.guards.clone(), guards].concat();
+                Self::load(load.tensor, self.dtype(), load.index.clone(), guards)
+            }
+            None => Self::inside(guards).select(&self, Self::constant(0.0, self.dtype())),
+        }
+    }
+
+    pub(crate) fn reduce(op: Reduction, mut vars: Vec<Var>, body: Self) -> Self {
+        let body = body.settled();
+        let dtype = body.dtype();
+        if !op.combiner().accepts(dtype) {
+            return Self::mistake(format!("there is no {op} of {dtype}"));
+        }
+        vars.retain(|var| var.extent != 1);
+        if vars.iter().any(|var| var.extent == 0) {
+            Self::scalar(op.identity(dtype), dtype)
+        } else if vars.is_empty() {
+            body
+        } else {
+            Self::new(Kind::Reduce(Reduce { op, vars, body }), dtype)
+        }
+    }
+
+    /// The same operation on the operands that `operand` gives, and with `var` for each variable.
+    pub(crate) fn rebuild(
+        &self,
+        operand: &mut dyn FnMut(&Self) -> Self,
+        var: &dyn Fn(Var) -> Index,
+    ) -> Self {
+        let mut index = |index: &Index| {
+            index.map(&mut |atom| match atom {
+                Atom::Data(value, bound) => Atom::Data(operand(value), *bound).into(),
+                Atom::Var(name) => var(*name),
+                _ => unreachable!("only leaves are replaced"),
+            })
+        };
+        let mut guards = |guards: &[Guard]| {
+            guards.iter().map(|guard| Guard { index: index(&guard.index), ..*guard }).collect()
+        };
+        match self.kind() {
+            Kind::Const(_) | Kind::Literal(_) | Kind::Hole(_) | Kind::Mistake(_) => self.clone(),
+            Kind::Index(value) => index(value).into(),
+            Kind::Load(load) => {
+                let guards = guards(&load.guards);
+                Self::load(
+                    load.tensor,
+                    self.dtype(),
+                    load.index.iter().map(index).collect(),
+                    guards,
+                )
+            }
+            Kind::Inside(conditions) => Self::inside(guards(conditions)),
+            Kind::Unary(op, a) => operand(a).unary(*op),
+            Kind::Binary(op, a, b) => operand(a).binary(*op, operand(b)),
+            Kind::Select(condition, a, b) => operand(condition).select(operand(a), operand(b)),
+            Kind::Cast(to, a) => operand(a).cast(*to),
+            Kind::Checked { value, bound, fault } => operand(value).checked(*bound, fault.clone()),
+            Kind::Reduce(Reduce { op, vars, body }) => {
+                Self::reduce(*op, vars.clone(), operand(body))
+            }
+        }
+    }
+
+    /// Replaces free variables. No reduction inside may bind a variable of the replacements.
+    pub(crate) fn substitute(&self, bindings: &[(Var, Index)]) -> Self {
+        fn walk(expr: &Expr, bindings: &[(Var, Index)], done: &mut HashMap<Expr, Expr>) -> Expr {
+            if !bindings.iter().any(|(var, _)| expr.free().has(var.id)) {
+                return expr.clone();
+            }
+            if let Some(result) = done.get(expr) {
+                return result.clone();
+            }
+            let result = if let Some(Reduce { op, vars, body }) = expr.as_reduce() {
+                let bound = VarSet::of(vars);
+                let outer: Vec<_> =
+                    bindings.iter().filter(|b| !bound.has(b.0.id)).cloned().collect();
+                Expr::reduce(*op, vars.clone(), body.substitute(&outer))
+            } else {
+                let lookup = |var: Var| {
+                    let binding = bindings.iter().find(|binding| binding.0.id == var.id);
+                    binding.map_or_else(|| var.into(), |binding| binding.1.clone())
+                };
+                expr.rebuild(&mut |operand| walk(operand, bindings, done), &lookup)
+            };
+            done.insert(expr.clone(), result.clone());
+            result
+        }
+        walk(self, bindings, &mut HashMap::new())
+    }
+
+    /// Replaces every occurrence of each key of `replacements`.
+    pub(crate) fn replace(&self, replacements: &mut HashMap<Self, Self>) -> Self {
+        if let Some(result) = replacements.get(self) {
+            return result.clone();
+        }
+        let result = self.rebuild(&mut |operand| operand.replace(replacements), &Index::from);
+        replacements.insert(self.clone(), result.clone());
+        result
+    }
+
+    /// Each distinct part, operands first. Looks inside only those parts that `enter` accepts.
+    pub(crate) fn parts_within(&self, enter: &dyn Fn(&Self) -> bool) -> Vec<&Self> {
+        let (mut seen, mut parts) = (HashSet::new(), Vec::new());
+        let mut stack = vec![(self, false)];
+        while let Some((part, entered)) = stack.pop() {
+            if entered {
+                parts.push(part);
+            } else if seen.insert(part) {
+                stack.push((part, true));
+                if enter(part) {
+                    stack.extend(part.kind().operands().into_iter().rev().map(|e| (e, false)));
+                }
+            }
+        }
+        parts
+    }
+
+    pub(crate) fn parts(&self) -> Vec<&Self> {
+        self.parts_within(&|_| true)
+    }
+
+    pub(crate) fn loads(&self) -> impl Iterator<Item = &Load> {
+        self.parts().into_iter().filter_map(Self::as_load)
+    }
+}
+
+impl PartialEq for Expr {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+            || (self.0.hash == other.0.hash
+                && self.dtype() == other.dtype()
+                && self.kind() == other.kind())
+    }
+}
+
+impl Eq for Expr {}
+
+impl Hash for Expr {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash.hash(state);
+    }
+}

@@ -1,0 +1,192 @@
+//! The reference interpreter. It also folds constants and packs weights.
+//!
+//! A node is evaluated for a run of elements at a time, one column of values per expression.
+//! Floats are computed in `f64` and rounded once, when the node is stored.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use kernym_runtime::Tensor;
+use rayon::prelude::*;
+
+use super::{Atom, Expr, Guard, Index, Kind, Load, MAX_RANK, Reduce, Scalar, Task, TensorType};
+use crate::error::{Error, Result, refuse};
+
+/// Long enough to hide the cost of walking the expression, short enough to stay in cache.
+const RUN_LENGTH: usize = 1024;
+
+impl Task {
+    /// Computes the outputs from the definition alone, slowly and accurately.
+    pub fn evaluate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let expected = self.inputs().count();
+        if inputs.len() != expected {
+            refuse!("task `{}` takes {expected} inputs, not {}", self.name, inputs.len());
+        }
+        let mut inputs = inputs.iter();
+        let mut tensors = Vec::new();
+        for node in &self.tensors {
+            let tensor = match &node.body {
+                Some(body) => evaluate_node(body, &node.ty, &tensors)?,
+                None => inputs.next().expect("the inputs were counted").clone(),
+            };
+            let given = TensorType::new(tensor.dtype(), tensor.shape());
+            if given != node.ty {
+                refuse!("input `{}` must be {}, not {given}", node.name, node.ty);
+            }
+            tensors.push(tensor);
+        }
+        Ok(self.outputs.iter().map(|output| tensors[output.0].clone()).collect())
+    }
+}
+
+fn evaluate_node(body: &Expr, ty: &TensorType, tensors: &[Tensor]) -> Result<Tensor> {
+    let size = ty.dtype.size();
+    let mut bytes = vec![0; ty.elements() * size];
+    let fill = |(number, bytes): (usize, &mut [u8])| -> Result<()> {
+        let mut run = Run::new(tensors, &ty.shape, number * RUN_LENGTH, bytes.len() / size);
+        for (position, value) in run.value(body)?.iter().enumerate() {
+            value.write(bytes, position, ty.dtype);
+        }
+        Ok(())
+    };
+    let runs = bytes.par_chunks_mut(RUN_LENGTH * size).enumerate();
+    runs.map(fill).find_first(Result::is_err).unwrap_or(Ok(()))?;
+    Tensor::from_bytes(ty.dtype, &ty.shape, bytes).map_err(|error| Error::bug("interpret", error))
+}
+
+type Column = Rc<Vec<Scalar>>;
+
+struct Run<'a> {
+    tensors: &'a [Tensor],
+    length: usize,
+    /// The values of each variable, by id.
+    vars: Vec<Vec<i64>>,
+    known: HashMap<&'a Expr, Column>,
+}
+
+impl<'a> Run<'a> {
+    fn new(tensors: &'a [Tensor], shape: &[usize], first: usize, length: usize) -> Self {
+        let mut vars = vec![Vec::new(); 2 * MAX_RANK];
+        let mut stride = 1;
+        for (axis, &size) in shape.iter().enumerate().rev() {
+            let (mut value, mut left) = (first / stride % size, stride - first % stride);
+            vars[axis].extend((0..length).map(|_| {
+                if left == 0 {
+                    (value, left) = (if value + 1 == size { 0 } else { value + 1 }, stride);
+                }
+                left -= 1;
+                value as i64
+            }));
+            stride *= size;
+        }
+        Self { tensors, length, vars, known: HashMap::new() }
+    }
+
+    fn value(&mut self, expr: &'a Expr) -> Result<Column> {
+        if let Some(column) = self.known.get(expr) {
+            return Ok(column.clone());
+        }
+        let column = Rc::new(match expr.kind() {
+            Kind::Const(value) => vec![*value; self.length],
+            Kind::Index(index) => self.index(index)?.into_iter().map(Scalar::Int).collect(),
+            Kind::Load(load) => self.load(load)?,
+            Kind::Inside(guards) => {
+                self.inside(guards)?.into_iter().map(|holds| Scalar::Int(holds.into())).collect()
+            }
+            Kind::Unary(op, a) => self.value(a)?.iter().map(|x| x.unary(*op, a.dtype())).collect(),
+            Kind::Binary(op, a, b) => {
+                let (left, right) = (self.value(a)?, self.value(b)?);
+                left.iter().zip(right.iter()).map(|(x, y)| x.binary(*op, *y, a.dtype())).collect()
+            }
+            Kind::Select(condition, a, b) => {
+                let (condition, a, b) = (self.value(condition)?, self.value(a)?, self.value(b)?);
+                (0..self.length)
+                    .map(|i| if condition[i].int() != 0 { a[i] } else { b[i] })
+                    .collect()
+            }
+            Kind::Cast(to, a) => self.value(a)?.iter().map(|x| x.cast(a.dtype(), *to)).collect(),
+            Kind::Checked { value, bound, fault } => {
+                let values = self.value(value)?;
+                if values.iter().any(|value| !(0..*bound as i64).contains(&value.int())) {
+                    refuse!("{fault}");
+                }
+                values.to_vec()
+            }
+            Kind::Reduce(reduce) => self.reduce(reduce)?,
+            Kind::Literal(_) | Kind::Hole(_) | Kind::Mistake(_) => {
+                return Err(Error::bug("interpret", "a task holds an unfinished expression"));
+            }
+        });
+        self.known.insert(expr, column.clone());
+        Ok(column)
+    }
+
+    fn reduce(&mut self, Reduce { op, vars, body }: &'a Reduce) -> Result<Vec<Scalar>> {
+        let mut totals = vec![op.identity(body.dtype()); self.length];
+        for step in 0..vars.iter().map(|var| var.extent).product() {
+            let mut rest = step;
+            for var in vars.iter().rev() {
+                self.vars[var.id as usize] = vec![(rest % var.extent) as i64; self.length];
+                rest /= var.extent;
+            }
+            self.known.clear();
+            for (total, term) in totals.iter_mut().zip(self.value(body)?.iter()) {
+                *total = total.binary(op.combiner(), *term, body.dtype());
+            }
+        }
+        Ok(totals)
+    }
+
+    fn load(&mut self, load: &'a Load) -> Result<Vec<Scalar>> {
+        let tensor = &self.tensors[load.tensor.0];
+        let (bytes, dtype) = (tensor.bytes(), tensor.dtype());
+        let mut offsets = vec![0; self.length];
+        let mut stride = 1;
+        for (index, &size) in load.index.iter().zip(tensor.shape()).rev() {
+            self.accumulate(index, stride, &mut offsets)?;
+            stride *= size as i64;
+        }
+        let zero = Scalar::number(0.0, dtype);
+        let read = |(offset, holds)| {
+            if holds { Scalar::read(bytes, offset as usize, dtype) } else { zero }
+        };
+        Ok(offsets.into_iter().zip(self.inside(&load.guards)?).map(read).collect())
+    }
+
+    fn inside(&mut self, guards: &'a [Guard]) -> Result<Vec<bool>> {
+        let mut holds = vec![true; self.length];
+        for guard in guards {
+            for (holds, value) in holds.iter_mut().zip(self.index(&guard.index)?) {
+                *holds &= (0..guard.bound as i64).contains(&value);
+            }
+        }
+        Ok(holds)
+    }
+
+    fn index(&mut self, index: &'a Index) -> Result<Vec<i64>> {
+        let mut values = vec![0; self.length];
+        self.accumulate(index, 1, &mut values)?;
+        Ok(values)
+    }
+
+    /// Adds `index * scale` to `sums`.
+    fn accumulate(&mut self, index: &'a Index, scale: i64, sums: &mut [i64]) -> Result<()> {
+        sums.iter_mut().for_each(|sum| *sum += index.constant() * scale);
+        for (atom, factor) in index.terms() {
+            let computed: Vec<i64> = match atom {
+                Atom::Var(_) => Vec::new(),
+                Atom::Div(inner, by) => {
+                    self.index(inner)?.iter().map(|x| x.div_euclid(*by)).collect()
+                }
+                Atom::Mod(inner, by) => {
+                    self.index(inner)?.iter().map(|x| x.rem_euclid(*by)).collect()
+                }
+                Atom::Data(value, _) => self.value(value)?.iter().map(|x| x.int()).collect(),
+            };
+            let values =
+                if let Atom::Var(var) = atom { &self.vars[var.id as usize] } else { &computed };
+            sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * factor * scale);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,278 @@
+//! The operations that expressions are written with. Each checks its operands' types.
+
+use std::ops;
+use std::sync::Arc;
+
+use kernym_runtime::DType;
+
+use super::{Atom, BinaryOp, Expr, Index, Kind, Scalar, UnaryOp, compute_type};
+
+macro_rules! unary_methods {
+    ($($(#[$doc:meta])* $name:ident => $op:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self) -> Self {
+            self.unary(UnaryOp::$op)
+        }
+    )*};
+}
+
+macro_rules! binary_methods {
+    ($($(#[$doc:meta])* $name:ident => $op:ident,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self, other: impl Into<Self>) -> Self {
+            self.binary(BinaryOp::$op, other.into())
+        }
+    )*};
+}
+
+impl Expr {
+    /// The value of type `dtype` that is nearest to `value`.
+    pub fn constant(value: f64, dtype: DType) -> Self {
+        Self::scalar(Scalar::number(value, dtype), dtype)
+    }
+
+    unary_methods! {
+        /// The absolute value.
+        abs => Abs,
+        /// The square root.
+        sqrt => Sqrt,
+        /// e to this power.
+        exp => Exp,
+        /// The natural logarithm.
+        log => Log,
+        /// The error function.
+        erf => Erf,
+        /// The hyperbolic tangent.
+        tanh => Tanh,
+        /// The sine.
+        sin => Sin,
+        /// The cosine.
+        cos => Cos,
+        /// Rounds down.
+        floor => Floor,
+        /// Rounds up.
+        ceil => Ceil,
+        /// Rounds to the nearest integer, ties to even.
+        round => Round,
+    }
+
+    binary_methods! {
+        /// This to the power `other`.
+        pow => Pow,
+        /// The greater of the two, or NaN if either is.
+        max => Max,
+        /// The lesser of the two, or NaN if either is.
+        min => Min,
+        /// Whether the two are equal.
+        equals => Eq,
+        /// Whether this is less than `other`.
+        less_than => Lt,
+        /// Whether this is at most `other`.
+        at_most => Le,
+    }
+
+    /// Whether this is NaN.
+    pub fn is_nan(&self) -> Self {
+        !self.equals(self)
+    }
+
+    /// `then` where this boolean is true, else `otherwise`. Both are evaluated.
+    pub fn select(&self, then: impl Into<Self>, otherwise: impl Into<Self>) -> Self {
+        let (then, otherwise) = unify("select", then.into(), otherwise.into());
+        match (self.dtype(), self.as_const()) {
+            (DType::Bool, Some(known)) => {
+                if known.int() != 0 {
+                    then
+                } else {
+                    otherwise
+                }
+            }
+            (DType::Bool, None) => {
+                let dtype = then.dtype();
+                Self::new(Kind::Select(self.clone(), then, otherwise), dtype)
+            }
+            (other, _) => self.or_mistake(format!("a condition must be bool, not {other}")),
+        }
+    }
+
+    /// Converts to `dtype`. Floats truncate and saturate on the way to integers; integers wrap.
+    pub fn cast(&self, dtype: DType) -> Self {
+        match self.kind() {
+            Kind::Const(value) | Kind::Literal(value) => {
+                Self::scalar(value.cast(self.dtype(), dtype), dtype)
+            }
+            _ if self.dtype() == dtype => self.clone(),
+            _ => Self::new(Kind::Cast(dtype, self.clone()), compute_type(dtype)),
+        }
+    }
+
+    /// Uses this integer as an index into an axis of length `bound`. A negative one counts from
+    /// the end. One that is out of range fails the run, with an error that mentions `what`.
+    pub fn as_index(&self, bound: usize, what: &str) -> Index {
+        let value = match self.dtype() {
+            dtype if dtype.is_float() || dtype == DType::Bool => {
+                self.or_mistake(format!("an index must be an integer, not {dtype}"))
+            }
+            dtype if dtype.is_signed() => {
+                let wide = self.cast(DType::I64);
+                wide.less_than(0).select(&wide + bound as i64, &wide)
+            }
+            _ => self.cast(DType::I64),
+        };
+        value.into_checked_index(bound, what)
+    }
+
+    pub(crate) fn into_checked_index(self, bound: usize, what: &str) -> Index {
+        let fault = format!("{what} is out of range for an axis of length {bound}");
+        let value =
+            if bound == 0 { self.or_mistake(fault) } else { self.checked(bound, fault.into()) };
+        Atom::Data(value, bound).into()
+    }
+
+    pub(crate) fn checked(self, bound: usize, fault: Arc<str>) -> Self {
+        match self.kind() {
+            Kind::Index(index) if index.within(bound) => self,
+            Kind::Const(value) if (0..bound as i64).contains(&value.int()) => self,
+            _ => Self::new(Kind::Checked { value: self, bound, fault }, DType::I64),
+        }
+    }
+
+    pub(crate) fn unary(&self, op: UnaryOp) -> Self {
+        let value = self.settled();
+        let dtype = value.dtype();
+        if !op.accepts(dtype) {
+            return self.or_mistake(format!("`{op}` is not defined on {dtype}"));
+        }
+        Self::new(Kind::Unary(op, value), dtype)
+    }
+
+    pub(crate) fn binary(&self, op: BinaryOp, other: Self) -> Self {
+        let (a, b) = unify(op, self.clone(), other);
+        let dtype = a.dtype();
+        if !op.accepts(dtype) {
+            return a.or_mistake(format!("`{op}` is not defined on {dtype}"));
+        }
+        match (op, b.as_const().map(Scalar::float)) {
+            (BinaryOp::Pow, Some(2.0)) => &a * &a,
+            (BinaryOp::Pow, Some(3.0)) => &a * &a * &a,
+            (BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow, Some(1.0)) => a,
+            _ => Self::new(Kind::Binary(op, a, b), if op.compares() { DType::Bool } else { dtype }),
+        }
+    }
+
+    /// Gives a literal that met nothing its default type: `f32` or `i64`.
+    pub(crate) fn settled(&self) -> Self {
+        match self.kind() {
+            Kind::Literal(Scalar::Float(_)) => self.cast(DType::F32),
+            Kind::Literal(Scalar::Int(_)) => self.cast(DType::I64),
+            _ => self.clone(),
+        }
+    }
+
+    /// Keeps the first mistake, which is the one to mend.
+    fn or_mistake(&self, message: String) -> Self {
+        if matches!(self.kind(), Kind::Mistake(_)) { self.clone() } else { Self::mistake(message) }
+    }
+}
+
+/// Gives two operands one type, or makes both a mistake.
+fn unify(operation: impl std::fmt::Display, a: Expr, b: Expr) -> (Expr, Expr) {
+    let adopt = |value: &Expr, other: &Expr| {
+        let dtype = other.settled().dtype();
+        match value.kind() {
+            Kind::Literal(number) if dtype.is_float() || number.float().fract() == 0.0 => {
+                value.cast(dtype)
+            }
+            _ => value.settled(),
+        }
+    };
+    let a = adopt(&a, &b);
+    let b = adopt(&b, &a);
+    if a.dtype() == b.dtype() {
+        return (a, b);
+    }
+    let message = format!("`{operation}` mixes {} and {}; cast one of them", a.dtype(), b.dtype());
+    let mistake = if matches!(a.kind(), Kind::Mistake(_)) { a } else { b.or_mistake(message) };
+    (mistake.clone(), mistake)
+}
+
+impl From<f64> for Expr {
+    fn from(value: f64) -> Self {
+        Self::new(Kind::Literal(Scalar::Float(value)), DType::F64)
+    }
+}
+
+impl From<i64> for Expr {
+    fn from(value: i64) -> Self {
+        Self::new(Kind::Literal(Scalar::Int(value)), DType::I64)
+    }
+}
+
+impl From<&Expr> for Expr {
+    fn from(value: &Expr) -> Self {
+        value.clone()
+    }
+}
+
+/// The index as an `i64`.
+impl From<Index> for Expr {
+    fn from(index: Index) -> Self {
+        if index.terms().is_empty() {
+            return Self::scalar(Scalar::Int(index.constant()), DType::I64);
+        }
+        Self::new(Kind::Index(index), DType::I64)
+    }
+}
+
+macro_rules! binary_operators {
+    ($($name:ident $method:ident => $op:ident,)*) => {$(
+        impl<T: Into<Expr>> ops::$name<T> for Expr {
+            type Output = Expr;
+            fn $method(self, other: T) -> Expr {
+                self.binary(BinaryOp::$op, other.into())
+            }
+        }
+        impl<T: Into<Expr>> ops::$name<T> for &Expr {
+            type Output = Expr;
+            fn $method(self, other: T) -> Expr {
+                self.binary(BinaryOp::$op, other.into())
+            }
+        }
+        impl ops::$name<Expr> for f64 {
+            type Output = Expr;
+            fn $method(self, other: Expr) -> Expr {
+                Expr::from(self).binary(BinaryOp::$op, other)
+            }
+        }
+    )*};
+}
+binary_operators! {
+    Add add => Add,
+    Sub sub => Sub,
+    Mul mul => Mul,
+    Div div => Div,
+    Rem rem => Rem,
+    BitAnd bitand => And,
+    BitOr bitor => Or,
+    BitXor bitxor => Xor,
+    Shl shl => Shl,
+    Shr shr => Shr,
+}
+
+macro_rules! unary_operators {
+    ($($operand:ty),*) => {$(
+        impl ops::Neg for $operand {
+            type Output = Expr;
+            fn neg(self) -> Expr {
+                self.unary(UnaryOp::Neg)
+            }
+        }
+        impl ops::Not for $operand {
+            type Output = Expr;
+            fn not(self) -> Expr {
+                self.unary(UnaryOp::Not)
+            }
+        }
+    )*};
+}
+unary_operators!(Expr, &Expr);

@@ -1,0 +1,148 @@
+//! Deterministic text for tasks and their expressions.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Atom, BinaryOp, Expr, Guard, Index, Kind, MAX_RANK, Task, TensorId, TensorType, Var};
+
+fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+impl Display for TensorType {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.dtype, join(&self.shape, ", "))
+    }
+}
+
+impl Display for Var {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match usize::from(self.id).checked_sub(MAX_RANK) {
+            Some(reduced) => write!(f, "k{reduced}"),
+            None => write!(f, "i{}", self.id),
+        }
+    }
+}
+
+impl Display for Index {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&Printer(None).index(self))
+    }
+}
+
+impl Display for Expr {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&Printer(None).expr(self, 0))
+    }
+}
+
+impl Display for Task {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let printer = Printer(Some(self));
+        let declare = |id| format!("{}: {}", printer.name(id), self.tensor(id).ty);
+        let inputs = join(self.inputs().map(declare), ", ");
+        let outputs = join(self.outputs.iter().map(|&id| printer.name(id)), ", ");
+        writeln!(f, "task {}({inputs}) -> {outputs} {{", self.name)?;
+        for id in self.ids() {
+            let node = self.tensor(id);
+            if let Some(body) = &node.body {
+                let (name, axes) = (printer.name(id), ranges(&node.ty.axes()));
+                writeln!(f, "  {name}[{axes}]: {} = {}", node.ty.dtype, printer.expr(body, 0))?;
+            }
+        }
+        write!(f, "}}")
+    }
+}
+
+fn ranges(vars: &[Var]) -> String {
+    join(vars.iter().map(|var| format!("{var} < {}", var.extent)), ", ")
+}
+
+/// Names tensors as their task does, if there is one.
+struct Printer<'a>(Option<&'a Task>);
+
+impl Printer<'_> {
+    fn name(&self, id: TensorId) -> String {
+        let Some(task) = self.0 else { return format!("t{}", id.0) };
+        let name = &task.tensor(id).name;
+        match task.tensors[..id.0].iter().filter(|earlier| earlier.name == *name).count() {
+            0 => name.clone(),
+            earlier => format!("{name}'{}", earlier + 1),
+        }
+    }
+
+    fn index(&self, index: &Index) -> String {
+        let grouped = |inner: &Index| match (inner.terms(), inner.constant()) {
+            ([(Atom::Var(var), 1)], 0) => var.to_string(),
+            _ => format!("({})", self.index(inner)),
+        };
+        let mut terms = Vec::new();
+        for (atom, factor) in index.terms() {
+            let atom = match atom {
+                Atom::Var(var) => var.to_string(),
+                Atom::Div(inner, divisor) => format!("{} / {divisor}", grouped(inner)),
+                Atom::Mod(inner, modulus) => format!("{} % {modulus}", grouped(inner)),
+                Atom::Data(value, _) => self.expr(value, u8::MAX),
+            };
+            terms.push(if *factor == 1 { atom } else { format!("{atom} * {factor}") });
+        }
+        if index.constant() != 0 || terms.is_empty() {
+            terms.push(index.constant().to_string());
+        }
+        terms.join(" + ").replace("+ -", "- ")
+    }
+
+    fn guards(&self, guards: &[Guard]) -> String {
+        join(guards.iter().map(|g| format!("0 <= {} < {}", self.index(&g.index), g.bound)), " and ")
+    }
+
+    /// Brackets the result unless it binds at least as tightly as `needed`.
+    fn expr(&self, expr: &Expr, needed: u8) -> String {
+        let call = |name: &dyn Display, operands: &[&Expr]| {
+            (u8::MAX, format!("{name}({})", join(operands.iter().map(|e| self.expr(e, 0)), ", ")))
+        };
+        let (binding, text) = match expr.kind() {
+            Kind::Const(value) | Kind::Literal(value) => (u8::MAX, value.to_string()),
+            Kind::Index(index) => (1, self.index(index)),
+            Kind::Load(load) => {
+                let index = join(load.index.iter().map(|index| self.index(index)), ", ");
+                let element = format!("{}[{index}]", self.name(load.tensor));
+                match &load.guards[..] {
+                    [] => (u8::MAX, element),
+                    guards => (0, format!("{element} if {}", self.guards(guards))),
+                }
+            }
+            Kind::Inside(guards) => (0, self.guards(guards)),
+            Kind::Unary(op, a) => call(op, &[a]),
+            Kind::Binary(op, a, b) => match infix(*op) {
+                Some((sign, binding)) => {
+                    let (a, b) = (self.expr(a, binding), self.expr(b, binding + 1));
+                    (binding, format!("{a} {sign} {b}"))
+                }
+                None => call(op, &[a, b]),
+            },
+            Kind::Select(condition, a, b) => call(&"select", &[condition, a, b]),
+            Kind::Cast(to, a) => call(to, &[a]),
+            Kind::Checked { value, .. } => call(&"checked", &[value]),
+            Kind::Reduce(reduce) => {
+                call(&format!("{}[{}]", reduce.op, ranges(&reduce.vars)), &[&reduce.body])
+            }
+            Kind::Hole(number) => (u8::MAX, format!("hole{number}")),
+            Kind::Mistake(message) => (u8::MAX, format!("<{message}>")),
+        };
+        if binding < needed { format!("({text})") } else { text }
+    }
+}
+
+fn infix(op: BinaryOp) -> Option<(&'static str, u8)> {
+    Some(match op {
+        BinaryOp::Eq => ("==", 1),
+        BinaryOp::Lt => ("<", 1),
+        BinaryOp::Le => ("<=", 1),
+        BinaryOp::Add => ("+", 2),
+        BinaryOp::Sub => ("-", 2),
+        BinaryOp::Mul => ("*", 3),
+        BinaryOp::Div => ("/", 3),
+        BinaryOp::Rem => ("%", 3),
+        _ => return None,
+    })
+}

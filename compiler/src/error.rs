@@ -1,0 +1,55 @@
+//! What can go wrong in a compile.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Why a model or program could not be compiled.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model, the program or the options are at fault.
+    #[error("{0}")]
+    Invalid(String),
+    /// A file could not be read or written.
+    #[error("{}: {source}", path.display())]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        source: io::Error,
+    },
+    /// The compiler broke one of its own rules.
+    #[error("compiler bug in {pass}: {message}")]
+    Bug {
+        /// The pass that found it.
+        pass: &'static str,
+        /// What was wrong.
+        message: String,
+    },
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Io { path: path.into(), source }
+    }
+
+    pub(crate) fn bug(pass: &'static str, message: impl ToString) -> Self {
+        Self::Bug { pass, message: message.to_string() }
+    }
+
+    /// Says where a fault in the input lies.
+    pub(crate) fn within(self, place: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Invalid(message) => Self::Invalid(format!("{place}: {message}")),
+            other => other,
+        }
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => { return Err($crate::Error::Invalid(format!($($message)*))) };
+}
+pub(crate) use refuse;

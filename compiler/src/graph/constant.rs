@@ -1,0 +1,122 @@
+//! Constants, computed only when they are needed.
+//!
+//! Naming a model touches no weights, and compiling it holds one derived weight at a time.
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use kernym_runtime::Tensor;
+
+use crate::dsl::{Scalar, Task, TensorType};
+use crate::error::Result;
+
+/// Constants up to this many elements, such as shapes, are computed at once.
+const SMALL: usize = 64;
+/// Longer chains are computed at once, which bounds the recursion that computes and drops them.
+const MAX_DEPTH: usize = 32;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Constant(Arc<Definition>);
+
+#[derive(Debug)]
+struct Definition {
+    ty: TensorType,
+    depth: usize,
+    value: Value,
+}
+
+#[derive(Debug)]
+enum Value {
+    Stored(Tensor),
+    Computed(Arc<Task>, Vec<Constant>),
+}
+
+impl Constant {
+    /// The first output of `task` on `operands`.
+    pub fn computed(task: Arc<Task>, operands: Vec<Self>) -> Result<Self> {
+        let ty = task.output_type(0).clone();
+        let depth = 1 + operands.iter().map(|operand| operand.0.depth).max().unwrap_or(0);
+        let cheap = ty.elements() <= SMALL && depth == 1;
+        let constant =
+            Self(Arc::new(Definition { ty, depth, value: Value::Computed(task, operands) }));
+        if cheap || depth > MAX_DEPTH { Ok(constant.tensor()?.into()) } else { Ok(constant) }
+    }
+
+    /// A tensor of `ty` whose elements are `values`, which must fill it.
+    pub fn from_scalars(ty: &TensorType, values: impl IntoIterator<Item = Scalar>) -> Self {
+        let mut bytes = vec![0; ty.elements() * ty.dtype.size()];
+        for (position, value) in values.into_iter().take(ty.elements()).enumerate() {
+            value.write(&mut bytes, position, ty.dtype);
+        }
+        Tensor::from_bytes(ty.dtype, &ty.shape, bytes).expect("the bytes fill the shape").into()
+    }
+
+    pub fn ty(&self) -> &TensorType {
+        &self.0.ty
+    }
+
+    pub fn tensor(&self) -> Result<Tensor> {
+        self.compute(&mut HashMap::new())
+    }
+
+    pub fn scalars(&self) -> Result<Vec<Scalar>> {
+        let tensor = self.tensor()?;
+        let read = |position| Scalar::read(tensor.bytes(), position, tensor.dtype());
+        Ok((0..self.ty().elements()).map(read).collect())
+    }
+
+    /// Its value, if it has one element.
+    pub fn scalar(&self) -> Option<Scalar> {
+        if self.ty().elements() == 1 { self.scalars().ok()?.pop() } else { None }
+    }
+
+    fn compute(&self, done: &mut HashMap<*const Definition, Tensor>) -> Result<Tensor> {
+        let (task, operands) = match &self.0.value {
+            Value::Stored(tensor) => return Ok(tensor.clone()),
+            Value::Computed(task, operands) => (task, operands),
+        };
+        if let Some(tensor) = done.get(&Arc::as_ptr(&self.0)) {
+            return Ok(tensor.clone());
+        }
+        let operands = operands.iter().map(|operand| operand.compute(done));
+        let tensor = task.evaluate(&operands.collect::<Result<Vec<_>>>()?)?.swap_remove(0);
+        done.insert(Arc::as_ptr(&self.0), tensor.clone());
+        Ok(tensor)
+    }
+
+    /// Its value, if it is a single number or a small table of integers, such as a shape.
+    fn literal(&self) -> Option<&Tensor> {
+        let limit = if self.ty().dtype.is_float() { 1 } else { SMALL };
+        match &self.0.value {
+            Value::Stored(tensor) if self.ty().elements() <= limit => Some(tensor),
+            _ => None,
+        }
+    }
+}
+
+impl From<Tensor> for Constant {
+    fn from(tensor: Tensor) -> Self {
+        let ty = TensorType::new(tensor.dtype(), tensor.shape());
+        Self(Arc::new(Definition { ty, depth: 0, value: Value::Stored(tensor) }))
+    }
+}
+
+/// Two weights that happen to hold the same numbers stay two weights, so that symbols do not
+/// depend on training. Only literals are compared by value.
+impl PartialEq for Constant {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.literal().is_some_and(|a| Some(a) == other.literal())
+    }
+}
+
+impl Eq for Constant {}
+
+impl Hash for Constant {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self.literal() {
+            Some(tensor) => tensor.bytes().hash(state),
+            None => Arc::as_ptr(&self.0).hash(state),
+        }
+    }
+}

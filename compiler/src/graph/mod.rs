@@ -1,0 +1,149 @@
+//! The graph: operators on whole tensors, in topological order, each with its origins.
+
+mod constant;
+mod origin;
+mod text;
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use indexmap::IndexMap;
+use kernym_naming::Source;
+use kernym_runtime::Tensor;
+
+pub(crate) use constant::Constant;
+pub(crate) use origin::{Layer, Origins, Removal, SourceId};
+
+use crate::dsl::TensorType;
+use crate::error::{Error, Result, refuse};
+use crate::ops::Op;
+
+/// A node, and the tensor that it gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct ValueId(pub usize);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub inputs: Vec<ValueId>,
+    pub ty: TensorType,
+    pub origins: Origins,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Graph {
+    nodes: Vec<Node>,
+    pub inputs: IndexMap<String, ValueId>,
+    pub outputs: IndexMap<String, ValueId>,
+    /// The nodes of the model as its author wrote them.
+    pub sources: Vec<Source>,
+    /// Why a source node may need no kernel. One that is also among a kernel's sources does.
+    pub removals: BTreeMap<SourceId, Removal>,
+}
+
+impl Graph {
+    pub fn add_source(&mut self, source: Source) -> SourceId {
+        self.sources.push(source);
+        SourceId(self.sources.len() - 1)
+    }
+
+    pub fn add_input(&mut self, name: &str, ty: TensorType) -> Result<ValueId> {
+        ty.check().map_err(|error| error.within(format!("input `{name}`")))?;
+        if self.inputs.contains_key(name) {
+            refuse!("there are two inputs named `{name}`");
+        }
+        let value = self.push(Op::Input(self.inputs.len()), &[], ty, Origins::default());
+        self.inputs.insert(name.into(), value);
+        Ok(value)
+    }
+
+    pub fn add_constant(&mut self, constant: impl Into<Constant>) -> ValueId {
+        let constant = constant.into();
+        let ty = constant.ty().clone();
+        self.push(Op::Constant(constant), &[], ty, Origins::default())
+    }
+
+    /// Applies `op`, or refuses operands that do not suit it.
+    ///
+    /// An operator on constants gives a constant, whatever its size, so that what is left to
+    /// compute depends on the model's structure alone.
+    pub fn add(&mut self, op: Op, inputs: &[ValueId], origins: Origins) -> Result<ValueId> {
+        if let Op::Result(position) = op {
+            let Op::Call(task) = &self[inputs[0]].op else {
+                return Err(Error::bug("graph", "only a call has further results"));
+            };
+            let ty = task.output_type(position).clone();
+            return Ok(self.push(op, inputs, ty, origins));
+        }
+        let types: Vec<_> = inputs.iter().map(|&input| &self[input].ty).collect();
+        let task = op.define(&types)?;
+        let constants: Option<Vec<_>> = inputs.iter().map(|&v| self.constant(v).cloned()).collect();
+        match constants {
+            Some(operands) if !matches!(op, Op::Call(_)) => {
+                self.remove(&origins.sources, Removal::Folded);
+                Ok(self.add_constant(Constant::computed(task, operands)?))
+            }
+            _ => Ok(self.push(op, inputs, task.output_type(0).clone(), origins)),
+        }
+    }
+
+    /// Records why `sources` need no kernel, unless an earlier pass has said so.
+    pub fn remove(&mut self, sources: &[SourceId], reason: Removal) {
+        for &source in sources {
+            self.removals.entry(source).or_insert(reason);
+        }
+    }
+
+    pub fn constant(&self, value: ValueId) -> Option<&Constant> {
+        if let Op::Constant(constant) = &self[value].op { Some(constant) } else { None }
+    }
+
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + ExactSizeIterator + use<> {
+        (0..self.nodes.len()).map(ValueId)
+    }
+
+    /// A graph with the same sources and inputs, and nothing computed yet.
+    pub fn emptied(&self) -> Result<Self> {
+        let mut graph = Self {
+            sources: self.sources.clone(),
+            removals: self.removals.clone(),
+            ..Self::default()
+        };
+        for (name, &input) in &self.inputs {
+            graph.add_input(name, self[input].ty.clone())?;
+        }
+        Ok(graph)
+    }
+
+    /// Computes the outputs with the reference interpreter, one operator at a time.
+    pub fn evaluate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let mut results: Vec<Vec<Tensor>> = Vec::new();
+        for node in &self.nodes {
+            results.push(match &node.op {
+                Op::Input(position) => vec![inputs[*position].clone()],
+                Op::Constant(constant) => vec![constant.tensor()?],
+                Op::Result(position) => vec![results[node.inputs[0].0][*position].clone()],
+                op => {
+                    let types: Vec<_> = node.inputs.iter().map(|&input| &self[input].ty).collect();
+                    let operands: Vec<_> =
+                        node.inputs.iter().map(|v| results[v.0][0].clone()).collect();
+                    op.define(&types)?.evaluate(&operands)?
+                }
+            });
+        }
+        Ok(self.outputs.values().map(|output| results[output.0][0].clone()).collect())
+    }
+
+    fn push(&mut self, op: Op, inputs: &[ValueId], ty: TensorType, origins: Origins) -> ValueId {
+        self.nodes.push(Node { op, inputs: inputs.to_vec(), ty, origins });
+        ValueId(self.nodes.len() - 1)
+    }
+}
+
+impl Index<ValueId> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: ValueId) -> &Node {
+        &self.nodes[value.0]
+    }
+}

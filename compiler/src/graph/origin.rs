@@ -1,0 +1,84 @@
+//! What each node stands for in the model as its author wrote it.
+
+use std::fmt;
+
+/// A position in [`Graph::sources`](super::Graph::sources).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct SourceId(pub usize);
+
+/// One call of a module.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Layer {
+    /// Dot-separated, as the author wrote it; empty for the root.
+    pub path: String,
+    /// Counted from 1.
+    pub call: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Origins {
+    /// The layer that a kernel is named for when this node is its anchor.
+    pub layer: Layer,
+    /// In ascending order.
+    pub sources: Vec<SourceId>,
+}
+
+/// Why a source node needs no kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Removal {
+    Folded,
+    Unused,
+    /// It gives back its operand, or only another shape for it.
+    Identity,
+    Duplicate,
+    Rewritten(&'static str),
+}
+
+impl Layer {
+    pub fn new(path: impl Into<String>) -> Self {
+        Self { path: path.into(), call: 1 }
+    }
+
+    /// The deepest module that holds all of `layers`.
+    pub fn common(layers: &[&Self]) -> Self {
+        let paths: Vec<&str> = layers.iter().map(|layer| layer.path.as_str()).collect();
+        let call = layers.iter().map(|layer| layer.call).min().unwrap_or(1);
+        Self { path: kernym_naming::common_layer(paths), call }
+    }
+
+    /// The path of the module that holds this one.
+    pub fn parent(&self) -> &str {
+        self.path.rsplit_once('.').map_or("", |(parent, _)| parent)
+    }
+}
+
+impl Default for Layer {
+    fn default() -> Self {
+        Self::new("")
+    }
+}
+
+impl Origins {
+    pub fn new(layer: Layer, source: SourceId) -> Self {
+        Self { layer, sources: vec![source] }
+    }
+
+    /// Takes on the sources of `other`, and keeps its own layer.
+    pub fn absorb(&mut self, other: &Self) {
+        self.sources.extend(&other.sources);
+        self.sources.sort_unstable();
+        self.sources.dedup();
+    }
+}
+
+impl fmt::Display for Removal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folded => f.write_str("computed at compile time"),
+            Self::Unused => f.write_str("no output needs its values"),
+            Self::Identity => f.write_str("leaves its input's values as they are"),
+            Self::Duplicate => f.write_str("another node computes the same"),
+            Self::Rewritten(rule) => write!(f, "removed by the rewrite {rule}"),
+        }
+    }
+}

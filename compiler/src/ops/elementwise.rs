@@ -1,0 +1,101 @@
+//! Functions of single elements, applied with broadcasting.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use kernym_runtime::DType;
+
+use crate::dsl::{BinaryOp, Expr, TaskBuilder, TensorRef, UnaryOp};
+use crate::error::{Result, refuse};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Function {
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Cast(DType),
+    Where,
+    Greater,
+    GreaterOrEqual,
+    IsNan,
+    Reciprocal,
+    Relu,
+    Sigmoid,
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+impl Function {
+    pub fn word(self) -> String {
+        match self {
+            Self::Binary(BinaryOp::Eq) => "equal",
+            Self::Binary(BinaryOp::Lt) => "less",
+            Self::Binary(BinaryOp::Le) => "less_or_equal",
+            Self::Unary(op) => return op.to_string(),
+            Self::Binary(op) => return op.to_string(),
+            Self::Cast(_) => "cast",
+            Self::Where => "where",
+            Self::Greater => "greater",
+            Self::GreaterOrEqual => "greater_or_equal",
+            Self::IsNan => "is_nan",
+            Self::Reciprocal => "reciprocal",
+            Self::Relu => "relu",
+            Self::Sigmoid => "sigmoid",
+            Self::Silu => "silu",
+            Self::Gelu | Self::GeluTanh => "gelu",
+        }
+        .into()
+    }
+
+    pub fn element(self, operands: &[Expr]) -> Expr {
+        match (self, operands) {
+            (Self::Unary(op), [x]) => x.unary(op),
+            (Self::Binary(op), [a, b]) => a.binary(op, b.clone()),
+            (Self::Cast(dtype), [x]) => x.cast(dtype),
+            (Self::Where, [condition, a, b]) => condition.select(a, b),
+            (Self::Greater, [a, b]) => b.less_than(a),
+            (Self::GreaterOrEqual, [a, b]) => b.at_most(a),
+            (Self::IsNan, [x]) => x.is_nan(),
+            (Self::Reciprocal, [x]) => 1.0 / x.clone(),
+            (Self::Relu, [x]) => x.max(0),
+            (Self::Sigmoid, [x]) => 1.0 / ((-x).exp() + 1.0),
+            (Self::Silu, [x]) => x / ((-x).exp() + 1.0),
+            (Self::Gelu, [x]) => x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0),
+            (Self::GeluTanh, [x]) => {
+                x * 0.5 * (((x + x.pow(3.0) * 0.044715) * FRAC_2_PI.sqrt()).tanh() + 1.0)
+            }
+            _ => {
+                Expr::mistake(format!("`{}` cannot take {} operands", self.word(), operands.len()))
+            }
+        }
+    }
+}
+
+/// The shape that NumPy's broadcasting gives to operands of these shapes.
+pub(crate) fn broadcast(shapes: &[&[usize]]) -> Result<Vec<usize>> {
+    let mut result = vec![1; shapes.iter().map(|shape| shape.len()).max().unwrap_or(0)];
+    for shape in shapes {
+        for (joint, &size) in result.iter_mut().rev().zip(shape.iter().rev()) {
+            if *joint == 1 {
+                *joint = size;
+            } else if size != 1 && size != *joint {
+                refuse!("the shapes {shapes:?} do not broadcast together");
+            }
+        }
+    }
+    Ok(result)
+}
+
+pub(super) fn apply(
+    task: &mut TaskBuilder,
+    function: Function,
+    operands: &[TensorRef],
+) -> Result<TensorRef> {
+    let shape = broadcast(&operands.iter().map(TensorRef::shape).collect::<Vec<_>>())?;
+    let dtype = match (function, operands.last()) {
+        (Function::Cast(dtype), _) => dtype,
+        (_, last) => last.map_or(DType::F32, TensorRef::dtype),
+    };
+    Ok(task.map_as(&function.word(), dtype, &shape, |i| {
+        function.element(&operands.iter().map(|x| x.broadcast_at(i)).collect::<Vec<_>>())
+    }))
+}

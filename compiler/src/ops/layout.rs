@@ -1,0 +1,99 @@
+//! Operators that move elements and compute nothing.
+
+use super::broadcast;
+use crate::dsl::{Expr, Index, TaskBuilder, TensorRef, TensorType};
+use crate::error::{Result, refuse};
+
+/// The elements `start`, `start + step` and so on, `length` in all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SliceAxis {
+    pub start: usize,
+    pub step: i64,
+    pub length: usize,
+}
+
+impl SliceAxis {
+    /// Takes `length` elements from `start` along `axis`, and all of the other axes of `shape`.
+    pub fn along(shape: &[usize], axis: usize, start: usize, length: usize) -> Vec<Self> {
+        let mut axes: Vec<_> =
+            shape.iter().map(|&length| Self { start: 0, step: 1, length }).collect();
+        axes[axis] = Self { start, step: 1, length };
+        axes
+    }
+}
+
+pub(super) fn reshape(task: &mut TaskBuilder, x: &TensorRef, shape: &[usize]) -> Result<TensorRef> {
+    let ty = TensorType::new(x.dtype(), shape);
+    ty.check()?;
+    if ty.elements() != x.ty.elements() {
+        refuse!("cannot reshape {:?} to {shape:?}", x.shape());
+    }
+    Ok(task.map_as("reshape", x.dtype(), shape, |i| {
+        x.at(Index::flatten(i, shape).unflatten(x.shape()))
+    }))
+}
+
+pub(super) fn transpose(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    permutation: &[usize],
+) -> Result<TensorRef> {
+    let position = |axis| permutation.iter().position(|&from| from == axis);
+    let inverse: Option<Vec<usize>> = (0..x.ty.rank()).map(position).collect();
+    let Some(inverse) = inverse.filter(|inverse| inverse.len() == permutation.len()) else {
+        refuse!("{permutation:?} is not an order of the axes of {:?}", x.shape());
+    };
+    let shape: Vec<_> = permutation.iter().map(|&axis| x.shape()[axis]).collect();
+    Ok(task.map_as("transpose", x.dtype(), &shape, |i| x.at(inverse.iter().map(|&axis| &i[axis]))))
+}
+
+pub(super) fn expand(task: &mut TaskBuilder, x: &TensorRef, shape: &[usize]) -> Result<TensorRef> {
+    let shape = broadcast(&[x.shape(), shape])?;
+    Ok(task.map_as("expand", x.dtype(), &shape, |i| x.broadcast_at(i)))
+}
+
+pub(super) fn slice(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    axes: &[SliceAxis],
+) -> Result<TensorRef> {
+    let fits = |(axis, &size): (&SliceAxis, &usize)| {
+        let last = axis.start as i128 + (axis.length as i128 - 1) * i128::from(axis.step);
+        axis.length == 0 || (axis.start < size && (0..size as i128).contains(&last))
+    };
+    if axes.len() != x.ty.rank() || !axes.iter().zip(x.shape()).all(fits) {
+        refuse!("a slice reaches outside {:?}", x.shape());
+    }
+    let shape: Vec<_> = axes.iter().map(|axis| axis.length).collect();
+    Ok(task.map_as("slice", x.dtype(), &shape, |i| {
+        x.at(i.iter().zip(axes).map(|(i, axis)| i * axis.step + axis.start as i64))
+    }))
+}
+
+pub(super) fn concat(
+    task: &mut TaskBuilder,
+    parts: &[TensorRef],
+    axis: usize,
+) -> Result<TensorRef> {
+    let first = &parts[0];
+    let across = |part: &TensorRef| {
+        (axis < part.ty.rank()).then(|| [&part.shape()[..axis], &part.shape()[axis + 1..]].concat())
+    };
+    let suits = |part: &TensorRef| {
+        part.dtype() == first.dtype() && across(part).is_some() && across(part) == across(first)
+    };
+    if let Some(odd) = parts.iter().find(|part| !suits(part)) {
+        refuse!("cannot join {} and {} along axis {axis}", first.ty, odd.ty);
+    }
+    let mut shape = first.shape().to_vec();
+    shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
+    Ok(task.map_as("concat", first.dtype(), &shape, |i| {
+        let mut start = 0;
+        parts.iter().fold(Expr::constant(0.0, first.dtype()), |earlier, part| {
+            let mut index = i.to_vec();
+            index[axis] = &i[axis] - start;
+            start += part.shape()[axis] as i64;
+            part.at_or(index, earlier)
+        })
+    }))
+}

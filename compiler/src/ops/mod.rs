@@ -1,0 +1,238 @@
+//! The graph's operators, each defined once, in the compute DSL.
+//!
+//! An operator has a variant of its own only if a rewrite looks for it or makes it. Any other is
+//! a [`Defined`]: a task, its word in symbols, and how it fuses.
+
+mod attention;
+mod elementwise;
+mod layout;
+mod norm;
+mod product;
+mod reduce;
+mod window;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use attention::Attention;
+pub(crate) use elementwise::{Function, broadcast};
+pub(crate) use layout::SliceAxis;
+pub(crate) use reduce::{Reduce, ReduceKind, Reduced};
+pub(crate) use window::{Window, WindowAxis};
+
+use crate::dsl::{Scalar, Task, TaskBuilder, TensorRef, TensorType};
+use crate::error::{Error, Result, refuse};
+use crate::graph::Constant;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Input(usize),
+    Constant(Constant),
+    /// Broadcasts its operands, as NumPy does.
+    Elementwise(Function),
+    Reshape(Vec<usize>),
+    /// Axis `i` of the result is axis `permutation[i]` of the operand.
+    Transpose(Vec<usize>),
+    /// Broadcasts the operand and this shape together.
+    Expand(Vec<usize>),
+    /// One entry for every axis.
+    Slice(Vec<SliceAxis>),
+    Concat(usize),
+    /// NumPy's `matmul`.
+    MatMul,
+    /// Takes `[batch, channels, ..]`, weights `[filters, channels / groups, ..]` and maybe a bias.
+    Conv {
+        window: Window,
+        groups: usize,
+    },
+    Reduce(Reduce),
+    /// Normalises over these axes together.
+    Softmax(Vec<usize>),
+    /// Takes the tensor, then maybe a scale, then maybe a bias.
+    LayerNorm {
+        axes: Vec<usize>,
+        epsilon: Scalar,
+    },
+    /// Takes the tensor, then maybe a scale.
+    RmsNorm {
+        axes: Vec<usize>,
+        epsilon: Scalar,
+    },
+    /// Takes the tensor, and the scale, bias, mean and variance of each channel along axis 1.
+    BatchNorm {
+        epsilon: Scalar,
+    },
+    Attention(Attention),
+    Defined(Defined),
+    /// A user's task, whose kernels are named for its nodes. Its value is the first output.
+    Call(Arc<Task>),
+    /// A later output of the call that is its operand.
+    Result(usize),
+}
+
+/// An operator with one output that no rewrite needs to look into.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Defined {
+    class: Class,
+    /// Named with the operator's word.
+    task: Arc<Task>,
+}
+
+/// How an operator fuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Class {
+    /// An input or a constant.
+    Given,
+    /// Only renumbers its operand's elements, so every reader can apply it for free.
+    View,
+    /// Each element comes from the operands' elements at the same place.
+    Elementwise,
+    /// Each element comes from elsewhere in the operands, so it fuses only with later work.
+    Indexing,
+    /// Reads each operand element a few times, so it takes the work before and after it.
+    Reduction,
+    /// Reads each operand element many times, so it takes only the work after it.
+    Product,
+    /// Fuses with nothing.
+    Opaque,
+}
+
+impl Op {
+    /// An operator whose `body` builds its result from operands of the given types.
+    pub fn defined(
+        word: &str,
+        class: Class,
+        operands: &[&TensorType],
+        body: impl FnOnce(&mut TaskBuilder, &[TensorRef]) -> Result<TensorRef>,
+    ) -> Result<Self> {
+        Ok(Self::Defined(Defined { class, task: build_task(word, operands, body)? }))
+    }
+
+    /// What it computes from operands of these types, or why they do not suit it.
+    pub fn define(&self, operands: &[&TensorType]) -> Result<Arc<Task>> {
+        let (Self::Defined(Defined { task, .. }) | Self::Call(task)) = self else {
+            return build_task(&self.word(), operands, |task, operands| self.build(task, operands));
+        };
+        let expected: Vec<_> = task.inputs().map(|input| &task.tensor(input).ty).collect();
+        if expected != operands {
+            let list = |types: &[&TensorType]| {
+                types.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+            };
+            refuse!("`{}` takes ({}), not ({})", task.name(), list(&expected), list(operands));
+        }
+        Ok(task.clone())
+    }
+
+    /// Adds its nodes to `task`, so that one operator can be defined by others.
+    pub fn build(&self, task: &mut TaskBuilder, operands: &[TensorRef]) -> Result<TensorRef> {
+        match (self, operands) {
+            (Self::Elementwise(function), _) => elementwise::apply(task, *function, operands),
+            (Self::Reshape(shape), [x]) => layout::reshape(task, x, shape),
+            (Self::Transpose(permutation), [x]) => layout::transpose(task, x, permutation),
+            (Self::Expand(shape), [x]) => layout::expand(task, x, shape),
+            (Self::Slice(axes), [x]) => layout::slice(task, x, axes),
+            (Self::Concat(axis), [_, ..]) => layout::concat(task, operands, *axis),
+            (Self::MatMul, [a, b]) => product::matmul(task, a, b),
+            (Self::Conv { window, groups }, [x, weights, bias @ ..]) if bias.len() <= 1 => {
+                product::conv(task, x, weights, bias.first(), window, *groups)
+            }
+            (Self::Reduce(reduction), [x]) => reduction.build(task, x),
+            (Self::Softmax(axes), [x]) => norm::softmax(task, x, axes),
+            (Self::LayerNorm { axes, epsilon }, [x, affine @ ..]) if affine.len() <= 2 => {
+                norm::layer_norm(task, x, affine, axes, epsilon.float())
+            }
+            (Self::RmsNorm { axes, epsilon }, [x, scale @ ..]) if scale.len() <= 1 => {
+                norm::rms_norm(task, x, scale, axes, epsilon.float())
+            }
+            (Self::BatchNorm { epsilon }, [x, statistics @ ..]) if statistics.len() == 4 => {
+                norm::batch_norm(task, x, statistics, epsilon.float())
+            }
+            (Self::Attention(attention), [query, keys, values, mask @ ..]) if mask.len() <= 1 => {
+                attention.build(task, [query, keys, values], mask.first())
+            }
+            (Self::Defined(_) | Self::Call(_), _) => {
+                let types: Vec<_> = operands.iter().map(|operand| &operand.ty).collect();
+                Ok(task.call(&*self.define(&types)?, operands).swap_remove(0))
+            }
+            (Self::Input(_) | Self::Constant(_) | Self::Result(_), _) => {
+                Err(Error::bug("ops", format!("`{self}` has no definition")))
+            }
+            _ => refuse!("`{}` cannot take {} operands", self.word(), operands.len()),
+        }
+    }
+
+    pub fn class(&self) -> Class {
+        match self {
+            Self::Input(_) | Self::Constant(_) => Class::Given,
+            Self::Reshape(_) | Self::Transpose(_) | Self::Expand(_) | Self::Slice(_) => Class::View,
+            Self::Elementwise(_) | Self::BatchNorm { .. } => Class::Elementwise,
+            Self::Concat(_) => Class::Indexing,
+            Self::Reduce(_) | Self::Softmax(_) | Self::LayerNorm { .. } | Self::RmsNorm { .. } => {
+                Class::Reduction
+            }
+            Self::MatMul | Self::Conv { .. } | Self::Attention(_) => Class::Product,
+            Self::Defined(defined) => defined.class,
+            Self::Call(_) | Self::Result(_) => Class::Opaque,
+        }
+    }
+
+    /// Its word in symbols and in rewrite patterns.
+    pub fn word(&self) -> String {
+        match self {
+            Self::Elementwise(function) => return function.word(),
+            Self::Reduce(reduction) => reduction.kind.word(),
+            Self::Defined(Defined { task, .. }) | Self::Call(task) => task.name(),
+            Self::Input(_) => "input",
+            Self::Constant(_) => "constant",
+            Self::Reshape(_) => "reshape",
+            Self::Transpose(_) => "transpose",
+            Self::Expand(_) => "expand",
+            Self::Slice(_) => "slice",
+            Self::Concat(_) => "concat",
+            Self::MatMul => "matmul",
+            Self::Conv { .. } => "conv",
+            Self::Softmax(_) => "softmax",
+            Self::LayerNorm { .. } => "layer_norm",
+            Self::RmsNorm { .. } => "rms_norm",
+            Self::BatchNorm { .. } => "batch_norm",
+            Self::Attention(_) => "attention",
+            Self::Result(_) => "result",
+        }
+        .into()
+    }
+
+    /// Layout changes and casts are left out of a symbol that has anything else to say.
+    pub fn is_silent(&self) -> bool {
+        self.class() == Class::View
+            || matches!(self, Self::Concat(_) | Self::Elementwise(Function::Cast(_)))
+    }
+}
+
+fn build_task(
+    word: &str,
+    operands: &[&TensorType],
+    body: impl FnOnce(&mut TaskBuilder, &[TensorRef]) -> Result<TensorRef>,
+) -> Result<Arc<Task>> {
+    let mut task = TaskBuilder::new(word);
+    let inputs: Vec<_> = operands.iter().map(|ty| task.input("x", ty.dtype, &ty.shape)).collect();
+    let output = body(&mut task, &inputs)?;
+    Ok(Arc::new(task.finish_builtin(&[&output])?))
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.word())?;
+        match self {
+            Self::Transpose(axes)
+            | Self::Softmax(axes)
+            | Self::LayerNorm { axes, .. }
+            | Self::RmsNorm { axes, .. }
+            | Self::Reduce(Reduce { axes, .. }) => write!(f, "{axes:?}"),
+            Self::Concat(number) | Self::Result(number) => write!(f, "[{number}]"),
+            Self::Slice(axes) => {
+                write!(f, "{:?}", axes.iter().map(|a| a.start).collect::<Vec<_>>())
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Reductions over whole axes.
+
+use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
+use crate::error::{Result, refuse};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Reduce {
+    pub kind: ReduceKind,
+    /// In ascending order.
+    pub axes: Vec<usize>,
+    /// Whether the reduced axes stay, with size 1.
+    pub keep_axes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ReduceKind {
+    Plain(Reduction),
+    Mean,
+}
+
+impl ReduceKind {
+    pub(super) fn word(self) -> &'static str {
+        match self {
+            Self::Plain(Reduction::Sum) => "reduce_sum",
+            Self::Plain(Reduction::Product) => "reduce_prod",
+            Self::Plain(Reduction::Max) => "reduce_max",
+            Self::Plain(Reduction::Min) => "reduce_min",
+            Self::Mean => "reduce_mean",
+        }
+    }
+}
+
+/// Some axes of a shape, to reduce over.
+pub(crate) struct Reduced<'a> {
+    shape: &'a [usize],
+    axes: &'a [usize],
+}
+
+impl<'a> Reduced<'a> {
+    pub fn new(shape: &'a [usize], axes: &'a [usize]) -> Result<Self> {
+        if !axes.is_sorted_by(|a, b| a < b) || axes.iter().any(|&axis| axis >= shape.len()) {
+            refuse!("{axes:?} are not distinct axes of {shape:?}");
+        }
+        Ok(Self { shape, axes })
+    }
+
+    /// How many elements each reduction combines.
+    pub fn count(&self) -> usize {
+        self.axes.iter().map(|&axis| self.shape[axis]).product()
+    }
+
+    /// The entries of an index or a shape that are not reduced.
+    pub fn kept<T: Clone>(&self, all: &[T]) -> Vec<T> {
+        let kept = all.iter().enumerate().filter(|(axis, _)| !self.axes.contains(axis));
+        kept.map(|(_, entry)| entry.clone()).collect()
+    }
+
+    /// Adds a node over the kept axes. `term` is given an index into the whole shape.
+    pub fn node(
+        &self,
+        task: &mut TaskBuilder,
+        name: &str,
+        op: Reduction,
+        term: impl FnOnce(&[Index]) -> Expr,
+    ) -> TensorRef {
+        let extents: Vec<_> = self.axes.iter().map(|&axis| self.shape[axis]).collect();
+        task.reduce(name, &self.kept(self.shape), op, &extents, |kept, reduced| {
+            let mut index = kept.to_vec();
+            self.axes.iter().zip(reduced).for_each(|(&axis, k)| index.insert(axis, k.clone()));
+            term(&index)
+        })
+    }
+}
+
+impl Reduce {
+    pub(super) fn build(&self, task: &mut TaskBuilder, x: &TensorRef) -> Result<TensorRef> {
+        let reduced = Reduced::new(x.shape(), &self.axes)?;
+        let (op, divisor) = match self.kind {
+            ReduceKind::Plain(op) => (op, 1),
+            ReduceKind::Mean => (Reduction::Sum, reduced.count()),
+        };
+        let total = reduced.node(task, "total", op, |i| x.at(i));
+        let mut shape = total.shape().to_vec();
+        if self.keep_axes {
+            self.axes.iter().for_each(|&axis| shape.insert(axis, 1));
+        }
+        Ok(task.map_as(self.kind.word(), x.dtype(), &shape, |i| {
+            let total = if self.keep_axes { total.at(reduced.kept(i)) } else { total.at(i) };
+            if divisor == 1 { total } else { total / divisor as i64 }
+        }))
+    }
+}

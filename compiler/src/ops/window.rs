@@ -1,0 +1,37 @@
+//! The sliding window of a convolution or a pool.
+
+use crate::dsl::Index;
+
+/// One entry for each spatial axis.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Window(pub Vec<WindowAxis>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct WindowAxis {
+    /// How many taps the window has.
+    pub size: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    /// How far before the first element the first window starts.
+    pub padding: usize,
+    /// How many windows there are, which implies the padding at the end.
+    pub outputs: usize,
+}
+
+impl Window {
+    pub fn sizes(&self) -> Vec<usize> {
+        self.0.iter().map(|axis| axis.size).collect()
+    }
+
+    pub fn outputs(&self) -> Vec<usize> {
+        self.0.iter().map(|axis| axis.outputs).collect()
+    }
+
+    /// The position, perhaps in the padding, that `tap` of the window at `output` reads.
+    pub fn position(&self, output: &[Index], tap: &[Index]) -> Vec<Index> {
+        let along = |((axis, output), tap): ((&WindowAxis, &Index), &Index)| {
+            output * axis.stride as i64 + tap * axis.dilation as i64 - axis.padding as i64
+        };
+        self.0.iter().zip(output).zip(tap).map(along).collect()
+    }
+}
