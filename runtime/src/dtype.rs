@@ -35,6 +35,11 @@ impl DType {
         }
     }
 
+    /// The size of a dense tensor of this type, unless that overflows.
+    pub(crate) fn bytes_for(self, shape: &[usize]) -> Option<usize> {
+        shape.iter().try_fold(self.size(), |size, &dim| size.checked_mul(dim))
+    }
+
     /// Whether this is a floating-point type.
     pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)

@@ -1,10 +1,58 @@
 //! Runs and traces kernym artifacts on the CPU and on CUDA.
+//!
+//! An [`Artifact`] is a folder that the compiler wrote. A [`Session`] loads it, plans and allocates
+//! all its memory, and runs it. A [`Tracer`] reads back the names of the kernels that really ran.
+//!
+//! ```no_run
+//! use kernym_runtime::{Artifact, Session, SessionOptions, Tracer, numpy};
+//!
+//! let artifact = Artifact::open("minilm.kernym")?;
+//! let mut session = Session::new(&artifact, &SessionOptions::default())?;
+//! for (name, tensor) in numpy::read_npz("inputs.npz")? {
+//!     session.set_input(&name, &tensor)?;
+//! }
+//! session.run()?;
+//! numpy::write_npz("outputs.npz", &session.outputs()?)?;
+//!
+//! let mut tracer = Tracer::start(&mut session)?;
+//! tracer.run()?;
+//! let trace = tracer.stop()?;
+//! trace.check(artifact.manifest())?;
+//! for kernel in trace.summary() {
+//!     println!("{:>10.1?}  {}", kernel.total, kernel.name);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! This crate must never depend on the compiler or on LLVM: the [`manifest`] is all that it knows
+//! of them. Nor does it link to CUDA; the driver and CUPTI are loaded when they are first needed.
 
+mod artifact;
+mod backend;
+mod cpu;
+mod cuda;
 mod dtype;
 mod element;
+mod error;
+mod input;
 pub mod manifest;
+pub mod numpy;
+mod plan;
+mod random;
+mod session;
 mod tensor;
+pub mod trace;
+mod validate;
 
+pub use artifact::Artifact;
+pub use cuda::Gpu;
 pub use dtype::DType;
 pub use element::Element;
+pub use error::{Error, Result};
+pub use input::Conversion;
+pub use session::{Session, SessionOptions};
 pub use tensor::{SizeMismatch, Tensor};
+pub use trace::{Trace, Tracer};
+
+#[cfg(test)]
+mod tests;

@@ -29,8 +29,7 @@ impl Tensor {
         bytes: impl Into<Bytes>,
     ) -> Result<Self, SizeMismatch> {
         let (shape, bytes) = (shape.to_vec(), bytes.into());
-        let expected = shape.iter().try_fold(dtype.size(), |size, &dim| size.checked_mul(dim));
-        if expected != Some(bytes.len()) {
+        if dtype.bytes_for(&shape) != Some(bytes.len()) {
             return Err(SizeMismatch { dtype, shape, bytes: bytes.len() });
         }
         Ok(Self { dtype, shape, bytes })
@@ -47,8 +46,7 @@ impl Tensor {
 
     /// The elements in row-major order, or none if they are not of type `T`.
     pub fn to_vec<T: Element>(&self) -> Option<Vec<T>> {
-        let elements = self.bytes.chunks_exact(size_of::<T>()).map(T::decode);
-        (self.dtype == T::DTYPE).then(|| elements.collect())
+        (self.dtype == T::DTYPE).then(|| self.elements().collect())
     }
 
     /// The element type.
@@ -64,5 +62,25 @@ impl Tensor {
     /// The elements, little-endian.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// Fills `shape` from `elements`, of which there must be enough.
+    pub(crate) fn collect<T: Element>(shape: &[usize], elements: impl Iterator<Item = T>) -> Self {
+        let mut bytes = vec![0; T::DTYPE.bytes_for(shape).expect("the shape fits in memory")];
+        for (slot, element) in bytes.chunks_exact_mut(size_of::<T>()).zip(elements) {
+            element.encode(slot);
+        }
+        Self { dtype: T::DTYPE, shape: shape.to_vec(), bytes: bytes.into() }
+    }
+
+    /// The elements, which must be of type `T`.
+    pub(crate) fn elements<T: Element>(&self) -> impl Iterator<Item = T> {
+        debug_assert_eq!(self.dtype, T::DTYPE);
+        self.bytes.chunks_exact(size_of::<T>()).map(T::decode)
+    }
+
+    /// Converts each element, which must be of type `T`.
+    pub(crate) fn map<T: Element, U: Element>(&self, convert: impl FnMut(T) -> U) -> Tensor {
+        Self::collect(&self.shape, self.elements().map(convert))
     }
 }

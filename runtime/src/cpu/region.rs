@@ -1,0 +1,51 @@
+//! Large blocks of zeroed host memory.
+
+use std::slice;
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Anonymous memory, on huge pages where the system has them.
+///
+/// Every run streams all the weights, and on small pages much of that time goes to TLB misses.
+pub(super) struct Region {
+    map: MmapRaw,
+    /// Where the region starts in `map`, which is larger so that it can start on a huge page.
+    start: usize,
+    len: usize,
+}
+
+impl Region {
+    pub(super) fn new(bytes: u64) -> Result<Self> {
+        let out_of_memory = || Error::OutOfMemory { memory: "host", bytes };
+        let len = usize::try_from(bytes).map_err(|_| out_of_memory())?;
+        let mapped = len.checked_add(2 * HUGE_PAGE).ok_or_else(out_of_memory)?;
+        let map: MmapRaw =
+            MmapOptions::new().len(mapped).map_anon().map_err(|_| out_of_memory())?.into();
+        let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        if len >= HUGE_PAGE / 4 {
+            // Only advice: a system without huge pages refuses it, and all still works.
+            let _ = map.advise_range(Advice::HugePage, start, len.next_multiple_of(HUGE_PAGE));
+        }
+        Ok(Self { map, start, len })
+    }
+
+    /// The address of the byte at `offset`, for a kernel to read or write.
+    pub(super) fn pointer(&self, offset: u64) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.start + offset as usize)
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        // SAFETY: the range is mapped and initialised. Kernels write to it only while the backend
+        // that owns this region is borrowed mutably, which this borrow rules out.
+        unsafe { slice::from_raw_parts(self.pointer(0), self.len) }
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `bytes`, and this borrow is exclusive.
+        unsafe { slice::from_raw_parts_mut(self.pointer(0), self.len) }
+    }
+}

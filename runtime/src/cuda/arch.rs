@@ -1,0 +1,76 @@
+//! GPU architectures, and which code runs on which.
+
+use std::fmt;
+
+/// An architecture as PTX names it, such as `sm_80` or `sm_90a`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Arch {
+    /// Ten times the major version, plus the minor.
+    number: u32,
+    reach: Reach,
+}
+
+/// The GPUs besides its own that an architecture's code runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reach {
+    AllLater,
+    /// The suffix `f`: later ones of the same major version.
+    Family,
+    /// The suffix `a`.
+    NoOther,
+}
+
+impl Arch {
+    pub(super) fn of_device(major: u32, minor: u32) -> Self {
+        Self { number: major * 10 + minor, reach: Reach::AllLater }
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let text = text.strip_prefix("sm_")?;
+        let (digits, suffix) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
+        let reach = match suffix {
+            "" => Reach::AllLater,
+            "f" => Reach::Family,
+            "a" => Reach::NoOther,
+            _ => return None,
+        };
+        Some(Self { number: digits.parse().ok()?, reach })
+    }
+
+    pub(super) fn runs_on(self, device: Self) -> bool {
+        match self.reach {
+            Reach::AllLater => self.number <= device.number,
+            Reach::Family => self.number <= device.number && self.number / 10 == device.number / 10,
+            Reach::NoOther => self.number == device.number,
+        }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let suffix = match self.reach {
+            Reach::AllLater => "",
+            Reach::Family => "f",
+            Reach::NoOther => "a",
+        };
+        write!(f, "sm_{}{suffix}", self.number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Arch;
+
+    #[test]
+    fn a_suffix_narrows_where_code_runs() {
+        let gpus = [(7, 5), (8, 0), (9, 0), (10, 0), (10, 3), (12, 0)];
+        let gpus = gpus.map(|(major, minor)| Arch::of_device(major, minor));
+        let hosts = |code| -> Vec<_> {
+            let code = Arch::parse(code).unwrap();
+            gpus.iter().filter(|&&gpu| code.runs_on(gpu)).map(Arch::to_string).collect()
+        };
+        assert_eq!(hosts("sm_90"), ["sm_90", "sm_100", "sm_103", "sm_120"]);
+        assert_eq!(hosts("sm_90a"), ["sm_90"]);
+        assert_eq!(hosts("sm_100f"), ["sm_100", "sm_103"]);
+    }
+}

@@ -1,0 +1,144 @@
+//! From a body's PTX to machine code under a kernel's name.
+//!
+//! Each body is assembled once, under a placeholder. A profiler shows one name for each copy of
+//! the code, so every kernel then gets a copy with its own symbol stamped on it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::{CStr, CString, c_void};
+use std::path::Path;
+use std::sync::Mutex;
+use std::{fs, ptr, slice, thread};
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{self, CUjit_option, CUjitInputType};
+
+use super::cache::CubinCache;
+use super::device::{Device, describe, output};
+use crate::manifest::{PTX_ENTRY, ptx_file};
+use crate::{Artifact, Error, Result};
+
+const _: () = assert!(PTX_ENTRY.len() >= kernym_naming::MAX_SYMBOL_LEN);
+
+/// The machine code of one body, still under the placeholder.
+pub(super) struct Cubin {
+    image: Vec<u8>,
+    placeholders: Vec<usize>,
+}
+
+impl Cubin {
+    fn new(image: Vec<u8>) -> Self {
+        let windows = image.windows(PTX_ENTRY.len()).enumerate();
+        let placeholders = windows.filter(|(_, text)| *text == PTX_ENTRY.as_bytes());
+        Self { placeholders: placeholders.map(|(at, _)| at).collect(), image }
+    }
+
+    /// A copy whose kernel is called `symbol`. Padding with NULs keeps every offset valid.
+    pub(super) fn stamp(&self, symbol: &str) -> Vec<u8> {
+        let mut image = self.image.clone();
+        for &at in &self.placeholders {
+            let (name, padding) = image[at..][..PTX_ENTRY.len()].split_at_mut(symbol.len());
+            name.copy_from_slice(symbol.as_bytes());
+            padding.fill(0);
+        }
+        image
+    }
+}
+
+/// Assembles, in parallel, every body that a kernel uses.
+pub(super) fn assemble_bodies(
+    device: &Device,
+    artifact: &Artifact,
+    cache_dir: Option<&Path>,
+) -> Result<HashMap<usize, Cubin>> {
+    let cache = cache_dir.map(|dir| CubinCache::new(dir, &device.gpu.arch, device.driver_version));
+    let bodies: BTreeSet<usize> = artifact.manifest().kernels.iter().map(|k| k.body).collect();
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(bodies.len());
+    let (queue, cubins) = (Mutex::new(bodies.into_iter()), Mutex::new(Vec::new()));
+    let next = || queue.lock().expect("no holder panics").next();
+    let work = || {
+        while let Some(body) = next() {
+            let cubin = load_body(device, &artifact.dir().join(ptx_file(body)), cache.as_ref());
+            cubins.lock().expect("no holder panics").push((body, cubin));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // A thread that cannot start leaves its bodies to the others.
+            let _ = thread::Builder::new().spawn_scoped(scope, work);
+        }
+        work();
+    });
+
+    // Sorted, so that the error which is reported does not depend on timing.
+    let mut cubins = cubins.into_inner().expect("no holder panics");
+    cubins.sort_by_key(|(body, _)| *body);
+    cubins.into_iter().map(|(body, cubin)| Ok((body, cubin?))).collect()
+}
+
+fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result<Cubin> {
+    let ptx = fs::read(path).map_err(Error::io(path))?;
+    let ptx = CString::new(ptx).map_err(|_| Error::damaged(path, "it is not text"))?;
+    if let Some(image) = cache.and_then(|cache| cache.get(ptx.as_bytes())) {
+        return Ok(Cubin::new(image));
+    }
+
+    device.bind()?;
+    let mut log = vec![0; 8192];
+    let image = assemble(device, &ptx, &mut log).map_err(|error| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        let reason = format!("{}\n{log}", describe(error)).trim_end().to_owned();
+        Error::Cuda { action: format!("assemble {}", path.display()), reason }
+    })?;
+    let cubin = Cubin::new(image);
+    if cubin.placeholders.is_empty() {
+        return Err(Error::damaged(path, "its entry does not have the placeholder name"));
+    }
+    if let Some(cache) = cache {
+        cache.put(ptx.as_bytes(), &cubin.image);
+    }
+    Ok(cubin)
+}
+
+/// Runs the driver's assembler, which writes any complaints to `log`.
+fn assemble(device: &Device, ptx: &CStr, log: &mut [u8]) -> Result<Vec<u8>, DriverError> {
+    let mut options =
+        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values: [*mut c_void; 2] =
+        [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len())];
+    let (count, options, values) =
+        (options.len() as u32, options.as_mut_ptr(), values.as_mut_ptr());
+    let text = ptx.to_bytes_with_nul();
+
+    // SAFETY: the options and the log outlive the linker, as the driver requires. The text is only
+    // read. The image belongs to the linker, and is copied before that is destroyed.
+    unsafe {
+        let create = |linker| sys::cuLinkCreate_v2(count, options, values, linker);
+        let linker = device.own(create, sys::cuLinkDestroy)?;
+        sys::cuLinkAddData_v2(
+            linker.get(),
+            CUjitInputType::CU_JIT_INPUT_PTX,
+            text.as_ptr().cast_mut().cast(),
+            text.len(),
+            c"body.ptx".as_ptr(),
+            0,
+            ptr::null_mut(),
+            ptr::null_mut(),
+        )
+        .result()?;
+        let mut length = 0;
+        let image = output(|image| sys::cuLinkComplete(linker.get(), image, &mut length))?;
+        Ok(slice::from_raw_parts(image.cast::<u8>(), length).to_vec())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stamping_renames_every_occurrence_in_place() {
+        let image = |name: &str| format!("\x7fELF.text.{name}\0{name}\0code").into_bytes();
+        let padded = format!("{:\0<1$}", "a_compute_b", PTX_ENTRY.len());
+        assert_eq!(Cubin::new(image(PTX_ENTRY)).stamp("a_compute_b"), image(&padded));
+    }
+}

@@ -1,0 +1,173 @@
+//! Finding the driver and the GPU, and owning the driver's handles.
+
+use std::fmt::Display;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::{CudaContext, DriverError, result};
+
+use super::Arch;
+use crate::{Error, Result};
+
+/// CUDA 12.0. An older driver lacks functions that we call, and cudarc would panic at the first.
+const OLDEST_DRIVER: i32 = 12_000;
+
+/// The GPU that CUDA artifacts run on: the first that `CUDA_VISIBLE_DEVICES` leaves visible.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gpu {
+    /// The product's name.
+    pub name: String,
+    /// Its architecture, such as `sm_90`.
+    pub arch: String,
+    /// How many streaming multiprocessors it has.
+    pub multiprocessors: u32,
+}
+
+impl Gpu {
+    /// Asks the driver. With no driver or no GPU this fails with [`Error::NoDriver`].
+    pub fn detect() -> Result<Self> {
+        start_driver()?;
+        let device = result::device::get(0).during("find the GPU")?;
+        let attribute = |attribute| attribute_of(device, attribute);
+        let arch = Arch::of_device(
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        Ok(Self {
+            name: result::device::get_name(device).during("name the GPU")?,
+            arch: arch.to_string(),
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        })
+    }
+}
+
+fn attribute_of(device: CUdevice, attribute: Attribute) -> Result<u32> {
+    // SAFETY: the driver gave us this device.
+    let value = unsafe { result::device::get_attribute(device, attribute) };
+    Ok(value.during("describe the GPU")? as u32)
+}
+
+/// Initialises the driver, and gives the CUDA version that it supports, such as 13000.
+fn start_driver() -> Result<i32> {
+    let unusable = |reason: String| Error::NoDriver { reason };
+    // SAFETY: this loads the system's driver, whose initialisers have no preconditions.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(unusable("libcuda.so.1 was not found; it comes with NVIDIA's driver".into()));
+    }
+    result::init().map_err(|error| unusable(describe(error)))?;
+    // SAFETY: the call writes one integer.
+    let version = unsafe { output(|version| sys::cuDriverGetVersion(version)) };
+    match version.map_err(|error| unusable(describe(error)))? {
+        version @ OLDEST_DRIVER.. => Ok(version),
+        old => Err(unusable(format!("it supports CUDA {}, but 12 is needed", old / 1000))),
+    }
+}
+
+/// The GPU's primary context, which is shared with any other CUDA library in the process.
+pub(super) struct Device {
+    context: Arc<CudaContext>,
+    pub(super) gpu: Gpu,
+    pub(super) driver_version: i32,
+}
+
+impl Device {
+    /// Opens the GPU on this thread, if it can run code for `arch`.
+    pub(super) fn open(arch: &str) -> Result<Self> {
+        let driver_version = start_driver()?;
+        let gpu = Gpu::detect()?;
+        let pair = Arch::parse(arch).zip(Arch::parse(&gpu.arch));
+        if !pair.is_some_and(|(code, device)| code.runs_on(device)) {
+            return Err(Error::WrongGpu { name: gpu.name, found: gpu.arch, needed: arch.into() });
+        }
+        Ok(Self { context: CudaContext::new(0).during("open the GPU")?, gpu, driver_version })
+    }
+
+    /// Makes this the context of the calling thread, as nearly every driver call requires.
+    pub(super) fn bind(&self) -> Result<()> {
+        self.context.bind_to_thread().during("select the GPU")
+    }
+
+    /// Waits for all work in the context, whoever launched it.
+    pub(super) fn synchronize(&self) -> Result<()> {
+        self.context.synchronize().during("finish its work")
+    }
+
+    /// Makes a driver object that is destroyed when it is dropped.
+    ///
+    /// # Safety
+    ///
+    /// If `create` succeeds, it must have written a handle that `destroy` takes.
+    pub(super) unsafe fn own<T: Copy>(
+        &self,
+        create: impl FnOnce(*mut T) -> CUresult,
+        destroy: unsafe fn(T) -> CUresult,
+    ) -> Result<Owned<T>, DriverError> {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { output(create) }?;
+        Ok(Owned { handle, destroy, context: Arc::clone(&self.context) })
+    }
+}
+
+/// A handle to a driver object, which keeps its context alive.
+pub(super) struct Owned<T: Copy> {
+    handle: T,
+    destroy: unsafe fn(T) -> CUresult,
+    context: Arc<CudaContext>,
+}
+
+// SAFETY: driver objects belong to a context, not to a thread.
+unsafe impl<T: Copy> Send for Owned<T> {}
+
+impl<T: Copy> Owned<T> {
+    pub(super) fn get(&self) -> T {
+        self.handle
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // Either call fails only if the context is lost, and the object with it.
+        if self.context.bind_to_thread().is_ok() {
+            // SAFETY: `own` paired the handle with this function, and it is not used again.
+            let _ = unsafe { (self.destroy)(self.handle) };
+        }
+    }
+}
+
+/// The value that a driver call gives through a pointer.
+///
+/// # Safety
+///
+/// If `call` succeeds, it must have written the value.
+pub(super) unsafe fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T, DriverError> {
+    let mut value = MaybeUninit::uninit();
+    call(value.as_mut_ptr()).result()?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// Says what we were doing when the driver failed.
+pub(super) trait During<T> {
+    fn during(self, action: impl Display) -> Result<T>;
+}
+
+impl<T> During<T> for Result<T, DriverError> {
+    fn during(self, action: impl Display) -> Result<T> {
+        self.map_err(|error| Error::Cuda { action: action.to_string(), reason: describe(error) })
+    }
+}
+
+impl During<()> for CUresult {
+    fn during(self, action: impl Display) -> Result<()> {
+        self.result().during(action)
+    }
+}
+
+pub(super) fn describe(error: DriverError) -> String {
+    match (error.error_string(), error.error_name()) {
+        (Ok(text), Ok(name)) => format!("{} ({})", text.to_string_lossy(), name.to_string_lossy()),
+        _ => format!("error {}", error.0 as u32),
+    }
+}

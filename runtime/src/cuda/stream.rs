@@ -1,0 +1,77 @@
+//! Device memory, and the stream that orders all work on it.
+
+use cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream, CUstream_flags};
+
+use super::device::{Device, During, Owned};
+use crate::{Error, Result};
+
+/// A block of device memory.
+pub(super) struct Memory {
+    base: Owned<CUdeviceptr>,
+    bytes: u64,
+}
+
+impl Memory {
+    /// Allocates `bytes`, uninitialised.
+    pub(super) fn new(device: &Device, bytes: u64) -> Result<Self> {
+        // The driver refuses to allocate nothing.
+        let size = bytes.max(1) as usize;
+        // SAFETY: the two functions are a pair.
+        match unsafe { device.own(|base| sys::cuMemAlloc_v2(base, size), sys::cuMemFree_v2) } {
+            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                Err(Error::OutOfMemory { memory: "GPU", bytes })
+            }
+            base => Ok(Self { base: base.during("allocate memory")?, bytes }),
+        }
+    }
+
+    /// The address of the `length` bytes at `offset`.
+    pub(super) fn address(&self, offset: u64, length: usize) -> CUdeviceptr {
+        assert!(offset + length as u64 <= self.bytes, "the plan keeps buffers inside their block");
+        self.base.get() + offset
+    }
+}
+
+/// A stream that does not wait for the default stream, on which others may be working.
+pub(super) struct Stream(Owned<CUstream>);
+
+impl Stream {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the two functions are a pair.
+        let stream =
+            unsafe { device.own(|s| sys::cuStreamCreate(s, flags), sys::cuStreamDestroy_v2) };
+        stream.map(Self).during("create a stream")
+    }
+
+    pub(super) fn handle(&self) -> CUstream {
+        self.0.get()
+    }
+
+    pub(super) fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { sys::cuStreamSynchronize(self.handle()) }.during("finish its work")
+    }
+
+    pub(super) fn upload(&self, memory: &Memory, offset: u64, bytes: &[u8]) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let (to, from) = (memory.address(offset, bytes.len()), bytes.as_ptr().cast());
+        // SAFETY: both ranges are valid, and stay borrowed until the copy has been waited for.
+        unsafe { sys::cuMemcpyHtoDAsync_v2(to, from, bytes.len(), self.handle()) }
+            .during("copy to the GPU")?;
+        self.wait()
+    }
+
+    pub(super) fn download(&self, memory: &Memory, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let (to, from) = (bytes.as_mut_ptr().cast(), memory.address(offset, bytes.len()));
+        // SAFETY: as in `upload`.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(to, from, bytes.len(), self.handle()) }
+            .during("copy from the GPU")?;
+        self.wait()
+    }
+}

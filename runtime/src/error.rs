@@ -1,0 +1,95 @@
+//! Everything that can go wrong in the runtime.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::DType;
+use crate::manifest::FORMAT;
+
+/// The result of a runtime operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an artifact could not be loaded, run or traced. Each message is complete by itself.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("cannot access {}: {error}", path.display())]
+    Io { path: PathBuf, error: io::Error },
+
+    #[error("{} is not a usable NumPy file: {reason}", path.display())]
+    Numpy { path: PathBuf, reason: String },
+
+    #[error("the artifact has format {found}, but this release reads {FORMAT}; compile it again")]
+    Format { found: u64 },
+
+    #[error("the artifact is damaged: {}: {reason}", path.display())]
+    Damaged { path: PathBuf, reason: String },
+
+    #[error("this processor lacks {}, which the artifact uses; compile it here", missing.join(", "))]
+    Processor { missing: Vec<String> },
+
+    #[error("out of {memory} memory: cannot allocate {bytes} bytes")]
+    OutOfMemory { memory: &'static str, bytes: u64 },
+
+    #[error("cannot start {threads} threads: {error}")]
+    Threads { threads: usize, error: io::Error },
+
+    #[error("the model has no input {name:?}; its inputs are {known:?}")]
+    UnknownInput { name: String, known: Vec<String> },
+
+    #[error("the model has no output {name:?}; its outputs are {known:?}")]
+    UnknownOutput { name: String, known: Vec<String> },
+
+    #[error("missing inputs: {names:?}")]
+    MissingInputs { names: Vec<String> },
+
+    #[error("input {name:?} has shape {found:?}, but the model was compiled for {expected:?}")]
+    InputShape { name: String, expected: Vec<usize>, found: Vec<usize> },
+
+    #[error("input {name:?} has type {found}, but the model takes {expected}")]
+    InputType { name: String, expected: DType, found: DType },
+
+    #[error("there are no outputs to read: no run has succeeded since the inputs were set")]
+    NoOutputs,
+
+    /// A kernel met a value that it cannot work with. The session can run again.
+    #[error("{fault} (in kernel {symbol})")]
+    Fault { symbol: String, fault: String },
+
+    #[error("no usable CUDA driver: {reason}")]
+    NoDriver { reason: String },
+
+    #[error("code for {needed} cannot run on this {name} ({found}); compile it for {found}")]
+    WrongGpu { name: String, found: String, needed: String },
+
+    #[error("CUDA failed to {action}: {reason}")]
+    Cuda { action: String, reason: String },
+
+    #[error(
+        "cannot load CUPTI, which tracing on CUDA needs: {reason}. Install the CUDA toolkit or \
+         the pip package nvidia-cuda-cupti, or set KERNYM_CUPTI to the path of libcupti.so"
+    )]
+    NoCupti { reason: String },
+
+    /// Another profiler owns the GPU's records. Running without a tracer still works.
+    #[error("the tracer stands down, because this process is being watched by {tool}")]
+    OtherProfiler { tool: &'static str },
+
+    #[error("another CUDA tracer is running in this process")]
+    TracerBusy,
+
+    #[error("CUPTI failed in {call}: {reason}")]
+    Cupti { call: &'static str, reason: String },
+}
+
+impl Error {
+    /// Names the file in an I/O error, for `map_err`.
+    pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::Io { path: path.to_owned(), error }
+    }
+
+    pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
+    }
+}

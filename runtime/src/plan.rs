@@ -1,0 +1,115 @@
+//! The memory plan: where each buffer lives during a run.
+//!
+//! Everything but the weights shares one arena: first the fault words, then the ports, which keep
+//! their values between runs, and then the temporaries, which reuse each other's space. The plan
+//! is safe when kernels run one after another, in the manifest's order.
+
+use std::ops::Range;
+
+use crate::manifest::{BUFFER_ALIGNMENT, Manifest};
+
+/// The size of a kernel's fault word.
+pub(crate) const FAULT_BYTES: usize = size_of::<u32>();
+/// Where the fault words start in the arena. They follow each other in launch order.
+pub(crate) const FAULTS_OFFSET: u64 = 0;
+
+/// A byte offset into one of a session's two blocks of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Weights(u64),
+    Arena(u64),
+}
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    /// The place of each buffer.
+    pub(crate) places: Vec<Place>,
+    pub(crate) arena_bytes: u64,
+}
+
+impl Plan {
+    pub(crate) fn new(manifest: &Manifest) -> Self {
+        let Manifest { buffers, kernels, inputs, outputs, .. } = manifest;
+        let mut places: Vec<_> =
+            buffers.iter().map(|b| b.weight_offset.map(Place::Weights)).collect();
+        let mut last_use = vec![0; buffers.len()];
+        for (step, kernel) in kernels.iter().enumerate() {
+            kernel.reads.iter().chain(&kernel.writes).for_each(|&buffer| last_use[buffer] = step);
+        }
+
+        let mut arena = Arena::default();
+        let faults = arena.allocate((kernels.len() * FAULT_BYTES) as u64, FOREVER);
+        debug_assert_eq!(faults, FAULTS_OFFSET);
+        let mut place = |arena: &mut Arena, buffer: usize, until: usize| {
+            let allocate = || Place::Arena(arena.allocate(buffers[buffer].bytes, until));
+            places[buffer].get_or_insert_with(allocate);
+        };
+        for port in inputs.iter().chain(outputs) {
+            place(&mut arena, port.buffer, FOREVER);
+        }
+        for (step, kernel) in kernels.iter().enumerate() {
+            for &buffer in &kernel.writes {
+                place(&mut arena, buffer, last_use[buffer]);
+            }
+            arena.release(step);
+        }
+
+        // A buffer that nothing writes is empty or unused, so any address serves.
+        let places = places.into_iter().map(|place| place.unwrap_or(Place::Arena(0))).collect();
+        Self { places, arena_bytes: arena.size }
+    }
+
+    /// What the pointers passed to the `step`th kernel point at.
+    pub(crate) fn arguments(
+        &self,
+        manifest: &Manifest,
+        step: usize,
+    ) -> impl Iterator<Item = Place> {
+        let kernel = &manifest.kernels[step];
+        let fault = Place::Arena(FAULTS_OFFSET + (step * FAULT_BYTES) as u64);
+        kernel.reads.iter().chain(&kernel.writes).map(|&buffer| self.places[buffer]).chain([fault])
+    }
+}
+
+const FOREVER: usize = usize::MAX;
+
+#[derive(Default)]
+struct Arena {
+    size: u64,
+    /// The ranges in use, in ascending order, each with the last step that needs it.
+    live: Vec<(Range<u64>, usize)>,
+    /// Where released ranges started, the most recent last.
+    released: Vec<u64>,
+}
+
+impl Arena {
+    fn allocate(&mut self, bytes: u64, until: usize) -> u64 {
+        if bytes == 0 {
+            return 0;
+        }
+        let bytes = bytes.next_multiple_of(BUFFER_ALIGNMENT);
+        // What was released last is the most likely to be in cache still.
+        let warm = self.released.iter().rev().copied().filter(|start| start + bytes <= self.size);
+        let gaps = [0].into_iter().chain(self.live.iter().map(|(range, _)| range.end));
+        let start = warm
+            .chain(gaps)
+            .find(|&start| self.is_free(start..start + bytes))
+            .expect("all space after the last live range is free");
+        let position = self.live.partition_point(|(range, _)| range.start < start);
+        self.live.insert(position, (start..start + bytes, until));
+        self.size = self.size.max(start + bytes);
+        start
+    }
+
+    fn is_free(&self, wanted: Range<u64>) -> bool {
+        let next = self.live.partition_point(|(range, _)| range.end <= wanted.start);
+        self.live.get(next).is_none_or(|(range, _)| wanted.end <= range.start)
+    }
+
+    fn release(&mut self, step: usize) {
+        for (range, _) in self.live.extract_if(.., |(_, until)| *until == step) {
+            self.released.retain(|&start| start != range.start);
+            self.released.push(range.start);
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Sessions and traces on a GPU. With none, each test says that it was skipped.
+
+use std::io::Write;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, fs, io, thread};
+
+use super::allocations::allocations;
+use super::fixture::*;
+use super::trace::trace;
+use crate::manifest::{Launch, Machine, PTX_ENTRY, ptx_file};
+use crate::{Error, Gpu, SessionOptions, Tracer};
+
+const GATHER: &str = "
+    .visible .entry ENTRY(.param .u64 ENTRY_param_0, .param .u64 ENTRY_param_1,
+                          .param .u64 ENTRY_param_2, .param .u64 ENTRY_param_3) {
+        PROLOGUE
+        ld.param.u64 %a, [ENTRY_param_0]; mad.wide.u32 %a, %i, 8, %a; ld.global.u64 %b, [%a];
+        setp.ge.u64 %bad, %b, 10;
+        ld.param.u64 %a, [ENTRY_param_3];
+        @%bad st.global.u32 [%a], 1;
+        @%bad ret;
+        ld.param.u64 %a, [ENTRY_param_1]; mad.lo.u64 %a, %b, 4, %a; ld.global.f32 %x, [%a];
+        ld.param.u64 %a, [ENTRY_param_2]; mad.wide.u32 %a, %i, 4, %a; st.global.f32 [%a], %x;
+        ret;
+    }";
+
+/// Doubles by way of the far end of 64 KB of shared memory, and of an exact division, for which
+/// the assembler adds a subroutine that is named after the entry.
+const LAYER: &str = "
+    .extern .shared .align 16 .b8 tile[];
+    .visible .entry ENTRY(.param .u64 ENTRY_param_0, .param .u64 ENTRY_param_1,
+                          .param .u64 ENTRY_param_2) {
+        PROLOGUE
+        ld.param.u64 %a, [ENTRY_param_0]; mad.wide.u32 %a, %i, 4, %a; ld.global.f32 %x, [%a];
+        mov.u64 %b, tile; mad.wide.u32 %b, %t, 4, %b;
+        st.volatile.shared.f32 [%b+65000], %x;
+        ld.volatile.shared.f32 %x, [%b+65000];
+        cvt.rn.f32.u32 %y, %n; mul.f32 %x, %x, 64.0; div.rn.f32 %x, %x, %y;
+        ld.param.u64 %a, [ENTRY_param_1]; mad.wide.u32 %a, %i, 4, %a; st.global.f32 [%a], %x;
+        ret;
+    }";
+
+const PROLOGUE: &str = "
+    .reg .pred %bad; .reg .u32 %i, %t, %n; .reg .u64 %a, %b; .reg .f32 %x, %y;
+    mov.u32 %t, %tid.x; mov.u32 %n, %ntid.x; mov.u32 %i, %ctaid.x; mad.lo.u32 %i, %i, %n, %t;";
+
+fn model() -> Fixture {
+    let launch = Launch::Cuda { blocks: LENGTH as u32 / 32, threads: 32, shared_bytes: 64 << 10 };
+    let fixture = Fixture::new(Machine::Cuda { arch: "sm_80".into() }, launch);
+    for (body, text) in [LAYER, GATHER].into_iter().enumerate() {
+        let text = text.replace("PROLOGUE", PROLOGUE).replace("ENTRY", PTX_ENTRY);
+        fixture
+            .write(&ptx_file(body), format!(".version 7.0\n.target sm_80\n.address_size 64{text}"));
+    }
+    fixture
+}
+
+/// The GPU, for one test at a time, since a tracer sees the kernels of the whole process.
+fn gpu() -> Option<MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    if let Err(error) = Gpu::detect() {
+        // Written directly, as the harness hides what a passing test prints.
+        let test = thread::current();
+        writeln!(io::stderr(), "skipped {}: {error}", test.name().unwrap_or_default()).unwrap();
+        return None;
+    }
+    Some(TURN.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+fn with_and_without_graph() -> [SessionOptions; 2] {
+    [true, false].map(|graph| SessionOptions { graph, ..Default::default() })
+}
+
+/// Whether this is a process in which `variable` is set. If not, runs the calling test in one.
+fn in_process_with(variable: &str, value: &str) -> bool {
+    if env::var(variable).is_ok_and(|found| found == value) {
+        return true;
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["--exact", thread::current().name().unwrap()]).env(variable, value);
+    let report = String::from_utf8(child.output().unwrap().stdout).unwrap();
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    false
+}
+
+#[test]
+fn having_no_gpu_is_a_clear_error() {
+    if in_process_with("CUDA_VISIBLE_DEVICES", "-1") {
+        assert!(matches!(Gpu::detect(), Err(Error::NoDriver { .. })));
+        assert!(matches!(model().load(&Default::default()), Err(Error::NoDriver { .. })));
+    }
+}
+
+#[test]
+fn runs_are_right_survive_faults_and_do_not_allocate() {
+    let Some(_gpu) = gpu() else { return };
+    for options in with_and_without_graph() {
+        let mut session = model().ready(&options);
+        assert_eq!(allocations(|| session.run().unwrap()), 0);
+        assert_recovers_from_faults(&mut session);
+        thread::spawn(move || assert_computes(&mut session, 4.0)).join().unwrap();
+    }
+}
+
+#[test]
+fn a_warm_cache_serves_a_model_with_other_names() {
+    let Some(_gpu) = gpu() else { return };
+    let cache = tempfile::tempdir().unwrap();
+    let options = SessionOptions { cache_dir: Some(cache.path().into()), ..Default::default() };
+    let mut fixture = model();
+    assert_computes(&mut fixture.ready(&options), 4.0);
+    fixture.manifest.kernels[1].symbol = format!("{}_compute_add", "x".repeat(87));
+    let mut session = fixture.ready(&options);
+    assert_computes(&mut session, 4.0);
+    assert_eq!(fs::read_dir(&cache).unwrap().count(), 2);
+    assert_eq!(trace(&mut session, 1).check(&fixture.manifest), Ok(()));
+}
+
+#[test]
+fn what_the_gpu_cannot_do_is_an_error_and_the_process_goes_on() {
+    let Some(_gpu) = gpu() else { return };
+    let failure = |change: fn(&mut Fixture)| {
+        let mut fixture = model();
+        change(&mut fixture);
+        fixture.load(&Default::default()).unwrap_err().to_string()
+    };
+    const GREEDY: Launch = Launch::Cuda { blocks: 1, threads: 1, shared_bytes: 1 << 20 };
+    for (message, expected) in [
+        (failure(|f| f.manifest.machine = Machine::Cuda { arch: "sm_990".into() }), "for sm_990"),
+        (failure(|f| f.manifest.buffers[2].bytes = 1 << 42), "out of GPU memory"),
+        (failure(|f| f.manifest.kernels[1].launch = GREEDY), "bytes of shared memory"),
+        (failure(|f| f.write(&ptx_file(1), ".version 7.0\n.target sm_80\nnonsense")), "nonsense"),
+    ] {
+        assert!(message.contains(expected), "{message}");
+    }
+    assert_computes(&mut model().ready(&Default::default()), 4.0);
+}
+
+#[test]
+fn cupti_gives_the_stamped_names_and_nothing_leaks_between_traces() {
+    let Some(_gpu) = gpu() else { return };
+    for options in with_and_without_graph() {
+        let mut session = model().ready(&options);
+        for runs in [1, 0, 3, 10_000, 1] {
+            let trace = trace(&mut session, runs);
+            assert_eq!(trace.check(session.manifest()), Ok(()));
+            assert!(trace.names().eq(SYMBOLS.repeat(runs)));
+            assert!(trace.launches.iter().all(|launch| !launch.duration.is_zero()));
+            Tracer::start(&mut session).unwrap().run().unwrap();
+            assert_computes(&mut session, 4.0);
+        }
+    }
+}
+
+#[test]
+fn a_second_tracer_is_refused_and_the_first_sees_every_session() {
+    let Some(_gpu) = gpu() else { return };
+    let [mut first, mut second] = with_and_without_graph().map(|options| model().ready(&options));
+    let tracer = Tracer::start(&mut first).unwrap();
+    assert!(matches!(Tracer::start(&mut second), Err(Error::TracerBusy)));
+    second.run().unwrap();
+    assert!(tracer.stop().unwrap().names().eq(SYMBOLS));
+}
+
+#[test]
+fn the_tracer_stands_down_under_another_profiler() {
+    let Some(_gpu) = gpu() else { return };
+    if in_process_with("NSYS_PROFILING_SESSION_ID", "1") {
+        let mut session = model().ready(&Default::default());
+        assert!(matches!(Tracer::start(&mut session), Err(Error::OtherProfiler { tool: "nsys" })));
+        assert_computes(&mut session, 4.0);
+    }
+}
+
+#[test]
+fn having_no_cupti_is_a_clear_error() {
+    let Some(_gpu) = gpu() else { return };
+    if in_process_with("KERNYM_CUPTI", "/nowhere/libcupti.so") {
+        let error = Tracer::start(&mut model().ready(&Default::default())).unwrap_err();
+        assert!(matches!(&error, Error::NoCupti { reason } if reason.contains("/nowhere")));
+    }
+}
+
+#[test]
+#[ignore = "run it under nsys, ncu or compute-sanitizer, which should list all three kernels"]
+fn the_tracer_stands_down_under_a_real_profiler() {
+    let mut session = model().ready(&Default::default());
+    let error = Tracer::start(&mut session).unwrap_err();
+    println!("{error}");
+    assert!(matches!(error, Error::OtherProfiler { .. }));
+    assert_computes(&mut session, 4.0);
+}

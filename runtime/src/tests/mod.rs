@@ -1,0 +1,14 @@
+//! Tests of the whole crate, on small artifacts written without the compiler.
+//!
+//! They live inside the crate, because some must tamper with what users cannot reach.
+
+mod allocations;
+mod artifact;
+mod cpu;
+mod cuda;
+mod fixture;
+mod inputs;
+mod numpy;
+mod plan;
+mod pool;
+mod trace;

@@ -1,0 +1,90 @@
+//! Comparing what ran with what was planned.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+
+use super::Trace;
+use crate::manifest::Manifest;
+
+/// How many differences a message spells out.
+const SHOWN: usize = 20;
+
+/// A [`Trace`] that is not what the manifest planned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mismatch {
+    /// What differs; at least one thing.
+    pub differences: Vec<Difference>,
+}
+
+/// One way in which a trace departs from the plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Difference {
+    /// Records were lost, so the trace cannot vouch for the run.
+    Dropped { records: u64 },
+    /// A kernel ran more or less often than planned. One that is not in the plan has `planned` 0.
+    Count { name: String, planned: usize, launched: usize },
+    /// The right kernels ran in the wrong order, first at this index of the trace's launches.
+    Order { position: usize, planned: String, launched: String },
+}
+
+impl Trace {
+    /// Checks that each run launched the kernels of `manifest`, in order, and nothing else.
+    pub fn check(&self, manifest: &Manifest) -> Result<(), Mismatch> {
+        let plan = (0..self.runs).flat_map(|_| &manifest.kernels).map(|k| k.symbol.as_str());
+        let mut counts: IndexMap<&str, (usize, usize)> = IndexMap::new();
+        plan.clone().for_each(|name| counts.entry(name).or_default().0 += 1);
+        self.names().for_each(|name| counts.entry(name).or_default().1 += 1);
+
+        let mut differences = Vec::new();
+        for (name, (planned, launched)) in counts {
+            if planned != launched {
+                differences.push(Difference::Count { name: name.into(), planned, launched });
+            }
+        }
+        // One missing launch shifts all that follow, so order is news only when counts agree.
+        if differences.is_empty()
+            && let Some((position, (planned, launched))) =
+                plan.zip(self.names()).enumerate().find(|(_, (a, b))| a != b)
+        {
+            let (planned, launched) = (planned.into(), launched.into());
+            differences.push(Difference::Order { position, planned, launched });
+        }
+        if self.dropped > 0 {
+            differences.insert(0, Difference::Dropped { records: self.dropped });
+        }
+        if differences.is_empty() { Ok(()) } else { Err(Mismatch { differences }) }
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dropped { records } => write!(f, "records lost: {records}"),
+            Self::Count { name, planned, launched } => {
+                write!(f, "{name}: planned {planned}, launched {launched}")
+            }
+            Self::Order { position, planned, launched } => {
+                write!(f, "launch {position} was {launched}, where {planned} was planned")
+            }
+        }
+    }
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the kernels that ran differ from the plan:")?;
+        for difference in self.differences.iter().take(SHOWN) {
+            write!(f, "\n  {difference}")?;
+        }
+        if self.differences.len() > SHOWN {
+            write!(f, "\n  and {} more", self.differences.len() - SHOWN)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Mismatch {}
