@@ -3,6 +3,8 @@
 pub mod dsl;
 mod error;
 mod graph;
+mod import;
 mod ops;
 
 pub use error::Error;
+pub use import::Dimensions;

@@ -5,8 +5,10 @@
 
 mod attention;
 mod elementwise;
+pub(crate) mod gather;
 mod layout;
 mod norm;
+pub(crate) mod pool;
 mod product;
 mod reduce;
 mod window;

@@ -1,0 +1,202 @@
+//! Gives every node of a graph the best layer that the file holds for it.
+//!
+//! In order: the scope that the exporter recorded; the module of a weight that only this node
+//! reads; a name that a person gave the node; a neighbour's layer; and last the node's generated
+//! name, its output's name or its operator.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use super::order::producers;
+use super::proto::{GraphProto, NodeProto, lookup};
+use super::scopes::{self, Scope};
+use crate::graph::Layer;
+
+/// One layer for each node of `graph`, whose nodes can run in `order`.
+pub(super) fn assign(graph: &GraphProto, order: &[usize]) -> Vec<Layer> {
+    let weights = Weights::new(graph);
+    let scopes: Vec<_> = graph.node.iter().map(|node| weights.true_scope(node)).collect();
+    let mut layers = vec![None; graph.node.len()];
+    number_dynamo_calls(graph, order, &scopes, &weights, &mut layers);
+    number_legacy_calls(graph, &scopes, &weights, &mut layers);
+    for ((node, scope), layer) in graph.node.iter().zip(scopes).zip(&mut layers) {
+        if layer.is_none() {
+            let path = scope.map(Scope::into_path).or_else(|| weights.own_module(node));
+            *layer = path.map(Layer::new);
+        }
+    }
+    borrow_from_neighbours(&graph.node, order, &weights, &mut layers);
+    let or_own_name = |(layer, node): (Option<Layer>, &NodeProto)| {
+        let mut names = [&node.name].into_iter().chain(&node.output);
+        layer.unwrap_or_else(|| Layer::new(names.find(|n| !n.is_empty()).unwrap_or(&node.op_type)))
+    };
+    layers.into_iter().zip(&graph.node).map(or_own_name).collect()
+}
+
+/// The initializers of a graph, by name.
+struct Weights<'a>(HashMap<&'a str, Weight>);
+
+struct Weight {
+    module: Option<String>,
+    readers: usize,
+    /// Exporters merge equal scalars and shapes, so sharing one of those means nothing.
+    is_learned: bool,
+}
+
+impl<'a> Weights<'a> {
+    fn new(graph: &'a GraphProto) -> Self {
+        const INT64: i32 = 7;
+        let mut weights = HashMap::new();
+        for tensor in &graph.initializer {
+            let module = scopes::weight_module(&tensor.name);
+            let is_learned = tensor.data_type != INT64 && tensor.dims.iter().any(|&size| size > 1);
+            weights.insert(tensor.name.as_str(), Weight { module, readers: 0, is_learned });
+        }
+        for info in &graph.value_info {
+            let originals = lookup(&info.metadata_props, "pkg.onnxscript.optimizer.folded_from");
+            if let (Some(weight), Some(originals)) = (weights.get_mut(&*info.name), originals) {
+                let originals = scopes::python_strings(originals);
+                let module = originals.iter().find_map(|name| scopes::weight_module(name));
+                weight.module = weight.module.take().or(module);
+            }
+        }
+        for name in graph.node.iter().flat_map(|node| &node.input) {
+            weights.entry(name).and_modify(|weight| weight.readers += 1);
+        }
+        Self(weights)
+    }
+
+    fn read_by(&self, node: &NodeProto) -> impl Iterator<Item = &Weight> {
+        node.input.iter().filter_map(|name| self.0.get(name.as_str()))
+    }
+
+    fn learned<'n>(&self, node: &'n NodeProto) -> impl Iterator<Item = &'n str> {
+        let names = node.input.iter().map(String::as_str);
+        names.filter(|name| self.0.get(name).is_some_and(|weight| weight.is_learned))
+    }
+
+    /// A tied weight bears the name of just one of its readers, so only unshared ones count.
+    fn own_module(&self, node: &NodeProto) -> Option<String> {
+        self.read_by(node).filter(|weight| weight.readers == 1).find_map(|w| w.module.clone())
+    }
+
+    fn true_scope(&self, node: &NodeProto) -> Option<Scope> {
+        let module = self.read_by(node).find_map(|weight| weight.module.as_ref());
+        match module {
+            Some(module) if scopes::has_batch_norm_scope(node) => {
+                Some(Scope::Dynamo(module.clone()))
+            }
+            _ => Scope::of(node),
+        }
+    }
+}
+
+/// Whether `inner` is the module `outer` or lies within it.
+fn holds(outer: &str, inner: &str) -> bool {
+    outer.is_empty()
+        || inner.strip_prefix(outer).is_some_and(|r| r.is_empty() || r.starts_with('.'))
+}
+
+/// Dynamo lists nodes as they ran, so a module is called again when its nodes resume after those
+/// of an outsider, or when it applies one of its weights a second time.
+fn number_dynamo_calls(
+    graph: &GraphProto,
+    order: &[usize],
+    scopes: &[Option<Scope>],
+    weights: &Weights,
+    layers: &mut [Option<Layer>],
+) {
+    // Arithmetic on shapes and weights is moved and merged, so it says nothing about calls.
+    let inputs = graph.input.iter().map(|input| input.name.as_str());
+    let mut activations: HashSet<_> = inputs.filter(|name| !weights.0.contains_key(name)).collect();
+    let mut calls: HashMap<&str, u32> = HashMap::new();
+    // The modules that are running, outermost first, and the weights that each has applied.
+    let mut running: Vec<(&str, HashSet<(&str, &str)>)> = Vec::new();
+    for &position in order {
+        let node = &graph.node[position];
+        let computes = !matches!(node.op_type.as_str(), "Shape" | "Size")
+            && node.input.iter().any(|name| activations.contains(name.as_str()));
+        if computes {
+            activations.extend(node.output.iter().map(String::as_str));
+        }
+        let Some(Scope::Dynamo(path)) = &scopes[position] else { continue };
+        if computes {
+            let uses: Vec<_> = weights.learned(node).map(|name| (&*node.op_type, name)).collect();
+            running.retain(|(module, used)| {
+                let again = !path.is_empty() && uses.iter().any(|usage| used.contains(usage));
+                holds(module, path) && !(module == path && again)
+            });
+            if running.last().is_none_or(|(module, _)| module != path) {
+                *calls.entry(path).or_default() += 1;
+                running.push((path, HashSet::new()));
+            }
+            running.last_mut().expect("the module is running").1.extend(uses);
+        }
+        let call = calls.get(path.as_str()).copied().unwrap_or(1);
+        layers[position] = Some(Layer { path: path.clone(), call });
+    }
+}
+
+/// The legacy exporter writes the second call of `relu` as `relu_1`. A module may really have
+/// such a name: then there is no earlier call, or it has children or weights of its own.
+fn number_legacy_calls(
+    graph: &GraphProto,
+    scopes: &[Option<Scope>],
+    weights: &Weights,
+    layers: &mut [Option<Layer>],
+) {
+    let mut learned: HashMap<&str, BTreeSet<&str>> = HashMap::new();
+    let mut parents = HashSet::new();
+    for (node, scope) in graph.node.iter().zip(scopes) {
+        let Some(Scope::Legacy(path)) = scope else { continue };
+        learned.entry(path).or_default().extend(weights.learned(node));
+        parents.extend(path.match_indices('.').map(|(end, _)| &path[..end]));
+    }
+    let later_call = |path: &str| {
+        let (module, suffix) = path.rsplit_once('_')?;
+        let earlier = suffix.parse::<u16>().ok().filter(|_| !suffix.starts_with(['0', '+']))?;
+        let follows = earlier == 1 || learned.contains_key(&*format!("{module}_{}", earlier - 1));
+        (follows && !parents.contains(path) && learned[path].is_subset(learned.get(module)?))
+            .then(|| Layer { path: module.into(), call: u32::from(earlier) + 1 })
+    };
+    for (scope, layer) in scopes.iter().zip(layers) {
+        if let Some(Scope::Legacy(path)) = scope {
+            *layer = later_call(path);
+        }
+    }
+}
+
+/// Fills the holes among nodes that have only a generated name.
+fn borrow_from_neighbours(
+    nodes: &[NodeProto],
+    order: &[usize],
+    weights: &Weights,
+    layers: &mut [Option<Layer>],
+) {
+    let producers = producers(nodes);
+    let sources = |position: usize| {
+        nodes[position].input.iter().filter_map(|name| producers.get(name.as_str()).copied())
+    };
+    let mut first_reader = vec![None; nodes.len()];
+    for &position in order.iter().rev() {
+        sources(position).for_each(|source| first_reader[source] = Some(position));
+    }
+    let is_hole = |&&at: &&usize| layers[at].is_none() && scopes::has_generated_name(&nodes[at]);
+    let holes: Vec<usize> = order.iter().filter(is_hole).copied().collect();
+    for &hole in &holes {
+        let before = sources(hole).find_map(|source| layers[source].as_ref());
+        let after = first_reader[hole].and_then(|reader| layers[reader].as_ref());
+        layers[hole] = match (before, after) {
+            // A product's weight loses its name when it is transposed, but the bias keeps its own.
+            (_, Some(after)) if weights.learned(&nodes[hole]).next().is_some() => Some(after),
+            // What follows a child's result, on the way to its parent's code, is the parent's.
+            (Some(before), Some(after)) if holds(&after.path, &before.path) => Some(after),
+            _ => before,
+        }
+        .cloned();
+    }
+    for &hole in holes.iter().rev() {
+        if let (None, Some(reader)) = (&layers[hole], first_reader[hole]) {
+            layers[hole] = layers[reader].clone();
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! What an operator's importer works with: one ONNX node, and the graph that it adds to.
+
+use std::collections::{BTreeSet, HashMap};
+
+use indexmap::IndexMap;
+use kernym_runtime::{DType, Tensor};
+
+use super::attributes::Attributes;
+use super::tensors::TensorReader;
+use crate::dsl::{BinaryOp, Expr, Scalar, TaskBuilder, TensorRef, TensorType};
+use crate::error::{Error, Result, refuse};
+use crate::graph::{Constant, Graph, Origins, Removal, ValueId};
+use crate::ops::{Class, Function, Op, broadcast};
+
+/// The most numbers in a list of sizes, axes or the like.
+pub(super) const MAX_LIST: usize = 1 << 16;
+
+/// The graph under construction.
+pub(super) struct Builder<'m> {
+    pub graph: Graph,
+    pub tensors: TensorReader,
+    /// The values that the user gave for inputs.
+    pub given: &'m IndexMap<String, Tensor>,
+    /// Those of them that decided a shape.
+    pub bound: IndexMap<String, Tensor>,
+}
+
+pub(super) struct Node<'a, 'm> {
+    pub builder: &'a mut Builder<'m>,
+    pub attributes: Attributes<'m>,
+    /// `None` where an optional input is skipped.
+    pub inputs: Vec<Option<ValueId>>,
+    /// The names of its outputs; empty where one is skipped.
+    pub outputs: &'m [String],
+    pub opset: i64,
+    pub origins: Origins,
+}
+
+impl Builder<'_> {
+    /// The compile-time value of `value`. Binds the inputs that it depends on.
+    pub fn known(&mut self, value: ValueId) -> Result<Constant> {
+        let (mut needed, mut stack) = (BTreeSet::new(), vec![value]);
+        while let Some(value) = stack.pop() {
+            if needed.insert(value) {
+                stack.extend(&self.graph[value].inputs);
+            }
+        }
+        let mut known: HashMap<ValueId, Constant> = HashMap::new();
+        for value in needed {
+            let node = &self.graph[value];
+            let constant = match &node.op {
+                Op::Constant(constant) => constant.clone(),
+                Op::Input(position) => self.bind(*position)?,
+                op => compute(op, node.inputs.iter().map(|input| known[input].clone()).collect())?,
+            };
+            known.insert(value, constant);
+        }
+        Ok(known[&value].clone())
+    }
+
+    fn bind(&mut self, position: usize) -> Result<Constant> {
+        let Some((name, &input)) = self.graph.inputs.get_index(position) else {
+            return Err(Error::bug("import", "an input has no name"));
+        };
+        let Some(given) = self.given.get(name) else {
+            refuse!(
+                "its shape or its kernel depends on the values of input `{name}`; \
+                 give them with --inputs to compile them in"
+            );
+        };
+        let convert = Op::Elementwise(Function::Cast(self.graph[input].ty.dtype));
+        let tensor = compute(&convert, vec![given.clone().into()])?.tensor()?;
+        self.bound.insert(name.clone(), tensor.clone());
+        Ok(tensor.into())
+    }
+}
+
+fn compute(op: &Op, operands: Vec<Constant>) -> Result<Constant> {
+    let task = op.define(&operands.iter().map(Constant::ty).collect::<Vec<_>>())?;
+    Constant::computed(task, operands)
+}
+
+/// Reading the node.
+impl Node<'_, '_> {
+    pub fn input(&self, position: usize) -> Result<ValueId> {
+        self.optional(position).map_or_else(|| refuse!("input {position} is missing"), Ok)
+    }
+
+    pub fn optional(&self, position: usize) -> Option<ValueId> {
+        self.inputs.get(position).copied().flatten()
+    }
+
+    /// Every input up to the last that is present, and at least one.
+    pub fn operands(&self) -> Result<Vec<ValueId>> {
+        let last = self.inputs.iter().rposition(Option::is_some).unwrap_or(0);
+        (0..=last).map(|position| self.input(position)).collect()
+    }
+
+    /// Whether any output after the first is named.
+    pub fn has_more_outputs(&self) -> bool {
+        self.outputs.iter().skip(1).any(|name| !name.is_empty())
+    }
+
+    pub fn shape(&self, value: ValueId) -> Vec<usize> {
+        self.builder.graph[value].ty.shape.clone()
+    }
+
+    pub fn rank(&self, value: ValueId) -> usize {
+        self.builder.graph[value].ty.rank()
+    }
+
+    pub fn dtype(&self, value: ValueId) -> DType {
+        self.builder.graph[value].ty.dtype
+    }
+
+    /// The attribute `axis`, as an axis of `value`.
+    pub fn axis_of(&self, value: ValueId, default: i64) -> Result<usize> {
+        axis(self.attributes.int_or("axis", default)?, self.rank(value))
+    }
+
+    /// The elements of an optional input that must be known at compile time.
+    pub fn known(&mut self, position: usize) -> Result<Option<Vec<Scalar>>> {
+        let Some(value) = self.optional(position) else { return Ok(None) };
+        let ty = &self.builder.graph[value].ty;
+        if ty.elements() > MAX_LIST {
+            refuse!("input {position} must be a short list, not {ty}");
+        }
+        self.builder.known(value)?.scalars().map(Some)
+    }
+
+    /// Like [`known`](Self::known), for an input with one element.
+    pub fn known_scalar(&mut self, position: usize) -> Result<Option<Scalar>> {
+        match self.known(position)?.as_deref() {
+            None => Ok(None),
+            Some(&[scalar]) => Ok(Some(scalar)),
+            Some(_) => refuse!("input {position} must be a single number"),
+        }
+    }
+
+    /// Integers that are the attribute `name` in older opsets and an input in newer ones.
+    pub fn list(&mut self, name: &str, position: usize) -> Result<Option<Vec<i64>>> {
+        match self.attributes.ints(name)? {
+            Some(values) => Ok(Some(values.to_vec())),
+            None => Ok(self.known(position)?.map(|all| all.into_iter().map(Scalar::int).collect())),
+        }
+    }
+}
+
+/// Adding to the graph.
+impl Node<'_, '_> {
+    pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
+        self.builder.graph.add(op, inputs, self.origins.clone())
+    }
+
+    pub fn apply(&mut self, function: Function, inputs: &[ValueId]) -> Result<ValueId> {
+        self.add(Op::Elementwise(function), inputs)
+    }
+
+    pub fn binary(&mut self, op: BinaryOp, a: ValueId, b: ValueId) -> Result<ValueId> {
+        self.apply(Function::Binary(op), &[a, b])
+    }
+
+    pub fn reshape(&mut self, value: ValueId, shape: &[usize]) -> Result<ValueId> {
+        self.add(Op::Reshape(shape.to_vec()), &[value])
+    }
+
+    pub fn cast(&mut self, value: ValueId, dtype: DType) -> Result<ValueId> {
+        if self.dtype(value) == dtype {
+            return Ok(value);
+        }
+        self.apply(Function::Cast(dtype), &[value])
+    }
+
+    /// Applies an operator that `body` defines.
+    pub fn define(
+        &mut self,
+        word: &str,
+        class: Class,
+        inputs: &[ValueId],
+        body: impl FnOnce(&mut TaskBuilder, &[TensorRef]) -> Result<TensorRef>,
+    ) -> Result<ValueId> {
+        let types: Vec<_> = inputs.iter().map(|&input| &self.builder.graph[input].ty).collect();
+        let op = Op::defined(word, class, &types, body)?;
+        self.add(op, inputs)
+    }
+
+    /// Applies a function of single elements, with broadcasting.
+    pub fn map<const N: usize>(
+        &mut self,
+        word: &str,
+        inputs: [ValueId; N],
+        element: impl FnOnce([Expr; N]) -> Expr,
+    ) -> Result<ValueId> {
+        self.define(word, Class::Elementwise, &inputs, |task, x| {
+            let shape = broadcast(&x.iter().map(TensorRef::shape).collect::<Vec<_>>())?;
+            Ok(task.map_as(word, x[0].dtype(), &shape, |i| {
+                element(std::array::from_fn(|operand| x[operand].broadcast_at(i)))
+            }))
+        })
+    }
+
+    pub fn scalar(&mut self, value: f64, dtype: DType) -> ValueId {
+        let ty = TensorType::new(dtype, &[]);
+        self.builder.graph.add_constant(Constant::from_scalars(&ty, [Scalar::number(value, dtype)]))
+    }
+
+    /// The result of a node that is a constant.
+    pub fn folded(&mut self, constant: impl Into<Constant>) -> ValueId {
+        self.builder.graph.remove(&self.origins.sources, Removal::Folded);
+        self.builder.graph.add_constant(constant)
+    }
+
+    /// The result of a node that gives back `value`.
+    pub fn unchanged(&mut self, value: ValueId) -> ValueId {
+        self.builder.graph.remove(&self.origins.sources, Removal::Identity);
+        value
+    }
+}
+
+/// An axis among `rank`, counted from the end if it is negative.
+pub(super) fn axis(axis: i64, rank: usize) -> Result<usize> {
+    match usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }) {
+        Ok(axis) if axis < rank => Ok(axis),
+        _ => refuse!("there is no axis {axis} in a tensor of rank {rank}"),
+    }
+}
+
+/// Distinct axes among `rank`, in the order given.
+pub(super) fn axes(list: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let axes = list.iter().map(|&entry| axis(entry, rank)).collect::<Result<Vec<_>>>()?;
+    if axes.iter().collect::<BTreeSet<_>>().len() != axes.len() {
+        refuse!("the axes {list:?} repeat");
+    }
+    Ok(axes)
+}
+
+/// A size or count of at least `least`, small enough that the product of two cannot overflow.
+pub(super) fn size(value: i64, least: i64, what: &str) -> Result<usize> {
+    if !(least..=i32::MAX.into()).contains(&value) {
+        refuse!("{what} must be between {least} and {}, not {value}", i32::MAX);
+    }
+    Ok(value as usize)
+}
+
+pub(super) fn sizes(values: &[i64], least: i64, what: &str) -> Result<Vec<usize>> {
+    values.iter().map(|&value| size(value, least, what)).collect()
+}

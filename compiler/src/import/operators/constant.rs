@@ -1,0 +1,93 @@
+//! Operators whose results are known at compile time.
+
+use kernym_runtime::DType;
+
+use crate::dsl::{Expr, Scalar, TensorType};
+use crate::error::{Result, refuse};
+use crate::graph::{Constant, ValueId};
+use crate::import::attributes::required;
+use crate::import::node::{Node, size, sizes};
+use crate::import::proto::GraphProto;
+use crate::ops::{Class, Op};
+
+fn integers(shape: &[usize], values: impl IntoIterator<Item = i64>) -> Constant {
+    Constant::from_scalars(&TensorType::new(DType::I64, shape), values.into_iter().map(Scalar::Int))
+}
+
+fn floats(shape: &[usize], values: impl IntoIterator<Item = f64>) -> Constant {
+    let values = values.into_iter().map(Scalar::Float);
+    Constant::from_scalars(&TensorType::new(DType::F32, shape), values)
+}
+
+pub(super) fn constant(node: &mut Node) -> Result<ValueId> {
+    let attributes = &node.attributes;
+    let constant = if let Some(tensor) = attributes.tensor("value")? {
+        node.builder.tensors.read(tensor)?.into()
+    } else if let Some(value) = attributes.int("value_int")? {
+        integers(&[], [value])
+    } else if let Some(values) = attributes.ints("value_ints")? {
+        integers(&[values.len()], values.iter().copied())
+    } else if let Some(value) = attributes.float("value_float")? {
+        floats(&[], [value])
+    } else if let Some(values) = attributes.floats("value_floats")? {
+        floats(&[values.len()], values.iter().map(|&value| value.into()))
+    } else {
+        refuse!("only dense tensors of numbers are supported");
+    };
+    Ok(node.folded(constant))
+}
+
+pub(super) fn of_shape(node: &mut Node) -> Result<ValueId> {
+    let shape = sizes(&required(node.list("shape", 0)?, "shape")?, 0, "a size")?;
+    let value = match node.attributes.tensor("value")? {
+        Some(tensor) => node.builder.tensors.read(tensor)?.into(),
+        None => floats(&[], [0.0]),
+    };
+    let value = node.folded(value);
+    let scalar = node.reshape(value, &[])?;
+    node.add(Op::Expand(shape), &[scalar])
+}
+
+pub(super) fn shape(node: &mut Node) -> Result<ValueId> {
+    let shape = node.shape(node.input(0)?);
+    let rank = shape.len() as i64;
+    let clamp = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
+    let start = clamp(node.attributes.int_or("start", 0)?);
+    let end = clamp(node.attributes.int_or("end", rank)?).max(start);
+    Ok(node.folded(integers(&[end - start], shape[start..end].iter().map(|&size| size as i64))))
+}
+
+pub(super) fn element_count(node: &mut Node) -> Result<ValueId> {
+    let count: usize = node.shape(node.input(0)?).iter().product();
+    Ok(node.folded(integers(&[], [count as i64])))
+}
+
+pub(super) fn range(node: &mut Node) -> Result<ValueId> {
+    node.attributes.ignore(&["stash_type"]);
+    let dtype = node.dtype(node.input(0)?);
+    let start = required(node.known_scalar(0)?, "start")?;
+    let limit = required(node.known_scalar(1)?, "limit")?;
+    let delta = required(node.known_scalar(2)?, "delta")?;
+    let length = match (start, limit, delta) {
+        _ if delta.float() == 0.0 => refuse!("`delta` is zero"),
+        (Scalar::Int(start), Scalar::Int(limit), Scalar::Int(delta)) => {
+            let (span, step) = (i128::from(limit) - i128::from(start), i128::from(delta));
+            ((span + step - step.signum()) / step).clamp(0, i64::MAX.into()) as i64
+        }
+        _ => ((limit.float() - start.float()) / delta.float()).ceil().max(0.0) as i64,
+    };
+    let length = size(length, 0, "the length")?;
+    node.define("range", Class::Indexing, &[], |task, _| {
+        let [start, delta] = [start, delta].map(|value| Expr::scalar(value.fit(dtype), dtype));
+        Ok(task.map_as("range", dtype, &[length], |i| {
+            Expr::from(i[0].clone()).cast(delta.dtype()) * delta + start
+        }))
+    })
+}
+
+/// The branch of an `If` that its condition picks.
+pub(super) fn branch<'m>(node: &mut Node<'_, 'm>) -> Result<&'m GraphProto> {
+    let condition = required(node.known_scalar(0)?, "cond")?;
+    let name = if condition.int() != 0 { "then_branch" } else { "else_branch" };
+    required(node.attributes.graph(name)?, name)
+}

@@ -1,0 +1,140 @@
+//! Operators that become reshapes, transposes, slices and joins.
+
+use crate::dsl::TensorType;
+use crate::error::{Result, refuse};
+use crate::graph::ValueId;
+use crate::import::attributes::required;
+use crate::import::node::{Node, axes, axis, size, sizes};
+use crate::ops::{Op, SliceAxis};
+
+pub(super) fn reshape(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let (from, wanted) = (node.shape(x), required(node.list("shape", 1)?, "shape")?);
+    let zero_copies = !node.attributes.flag("allowzero", false)?;
+    let open = wanted.iter().position(|&entry| entry == -1);
+    let entry = |(axis, &entry): (usize, &i64)| match from.get(axis) {
+        Some(&same) if entry == 0 && zero_copies => Ok(same),
+        _ if Some(axis) == open => Ok(1),
+        _ => size(entry, 0, "a size"),
+    };
+    let shape = wanted.iter().enumerate().map(entry).collect::<Result<_>>()?;
+    let mut to = TensorType { dtype: node.dtype(x), shape };
+    to.check()?;
+    if let Some(open) = open {
+        let elements: usize = from.iter().product();
+        if elements.checked_rem(to.elements()) != Some(0) {
+            refuse!("cannot reshape {from:?} to {wanted:?}");
+        }
+        to.shape[open] = elements / to.elements();
+    }
+    node.reshape(x, &to.shape)
+}
+
+pub(super) fn flatten(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let shape = node.shape(x);
+    let split = match node.attributes.int_or("axis", 1)? {
+        end if end == shape.len() as i64 => shape.len(),
+        inner => axis(inner, shape.len())?,
+    };
+    node.reshape(x, &[shape[..split].iter().product(), shape[split..].iter().product()])
+}
+
+pub(super) fn squeeze(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let shape = node.shape(x);
+    let dropped = match node.list("axes", 1)? {
+        Some(list) => axes(&list, shape.len())?,
+        None => (0..shape.len()).filter(|&axis| shape[axis] == 1).collect(),
+    };
+    if let Some(axis) = dropped.iter().find(|&&axis| shape[axis] != 1) {
+        refuse!("axis {axis} of {shape:?} does not have size 1");
+    }
+    let kept = (0..shape.len()).filter(|axis| !dropped.contains(axis));
+    node.reshape(x, &kept.map(|axis| shape[axis]).collect::<Vec<_>>())
+}
+
+pub(super) fn unsqueeze(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let mut shape = node.shape(x);
+    let list = required(node.list("axes", 1)?, "axes")?;
+    let mut added = axes(&list, shape.len() + list.len())?;
+    added.sort_unstable();
+    added.into_iter().for_each(|axis| shape.insert(axis, 1));
+    node.reshape(x, &shape)
+}
+
+pub(super) fn transpose(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let permutation = match node.attributes.ints("perm")? {
+        Some(list) => axes(list, node.rank(x))?,
+        None => (0..node.rank(x)).rev().collect(),
+    };
+    node.add(Op::Transpose(permutation), &[x])
+}
+
+pub(super) fn expand(node: &mut Node) -> Result<ValueId> {
+    let shape = sizes(&required(node.list("shape", 1)?, "shape")?, 0, "a size")?;
+    node.add(Op::Expand(shape), &[node.input(0)?])
+}
+
+pub(super) fn concat(node: &mut Node) -> Result<ValueId> {
+    let parts = node.operands()?;
+    let along = axis(required(node.attributes.int("axis")?, "axis")?, node.rank(parts[0]))?;
+    node.add(Op::Concat(along), &parts)
+}
+
+pub(super) fn slice(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let shape = node.shape(x);
+    let starts = required(node.list("starts", 1)?, "starts")?;
+    let ends = required(node.list("ends", 2)?, "ends")?;
+    let sliced = node.list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let steps = node.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
+    if [&ends, &sliced, &steps].iter().any(|list| list.len() != starts.len()) {
+        refuse!("`starts`, `ends`, `axes` and `steps` differ in length");
+    }
+    let mut slices: Vec<_> =
+        shape.iter().map(|&length| SliceAxis { start: 0, step: 1, length }).collect();
+    for (entry, axis) in axes(&sliced, shape.len())?.into_iter().enumerate() {
+        slices[axis] = slice_axis(shape[axis] as i64, starts[entry], ends[entry], steps[entry])?;
+    }
+    node.add(Op::Slice(slices), &[x])
+}
+
+fn slice_axis(size: i64, start: i64, end: i64, step: i64) -> Result<SliceAxis> {
+    let [start, end] = [start, end].map(|bound| if bound < 0 { bound + size } else { bound });
+    let (start, span) = match step.signum() {
+        0 => refuse!("a step is zero"),
+        _ if size == 0 => (0, 0),
+        1 => (start.clamp(0, size), end.clamp(0, size) - start.clamp(0, size)),
+        _ => (start.clamp(0, size - 1), start.clamp(0, size - 1) - end.clamp(-1, size - 1)),
+    };
+    let length = (span.max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
+    // A step that is never taken may be too large for index arithmetic.
+    Ok(SliceAxis { start: start as usize, step: if length > 1 { step } else { 1 }, length })
+}
+
+pub(super) fn split(node: &mut Node) -> Result<Vec<ValueId>> {
+    let x = node.input(0)?;
+    let (shape, axis, parts) = (node.shape(x), node.axis_of(x, 0)?, node.outputs.len());
+    if parts == 0 || node.attributes.int_or("num_outputs", parts as i64)? != parts as i64 {
+        refuse!("it cannot give {parts} outputs");
+    }
+    let lengths = match node.list("split", 1)? {
+        Some(list) => sizes(&list, 0, "a length")?,
+        None => {
+            let each = shape[axis].div_ceil(parts);
+            (0..parts).map(|part| shape[axis].saturating_sub(part * each).min(each)).collect()
+        }
+    };
+    if lengths.len() != parts || lengths.iter().sum::<usize>() != shape[axis] {
+        refuse!("cannot split axis {axis} of {shape:?} into {parts} parts of {lengths:?}");
+    }
+    let mut end = 0;
+    let part = |length| {
+        end += length;
+        node.add(Op::Slice(SliceAxis::along(&shape, axis, end - length, length)), &[x])
+    };
+    lengths.into_iter().map(part).collect()
+}

@@ -1,0 +1,45 @@
+//! Pools.
+
+use super::window::{Geometry, spatial};
+use crate::error::Result;
+use crate::graph::ValueId;
+use crate::import::node::Node;
+use crate::ops::{Class, Op, Reduce, ReduceKind, Window, pool};
+
+/// The window over the first input, and the padding before and after each axis.
+fn window(node: &Node) -> Result<(Window, Vec<[usize; 2]>)> {
+    let shape = node.shape(node.input(0)?);
+    let space = spatial(&shape)?;
+    let mut geometry = Geometry::read(&node.attributes, space.len(), None)?;
+    Ok((geometry.slide(space, node.attributes.flag("ceil_mode", false)?)?, geometry.pads))
+}
+
+pub(super) fn max(node: &mut Node) -> Result<Vec<ValueId>> {
+    let (x, (window, _)) = (node.input(0)?, window(node)?);
+    let column_major = node.attributes.flag("storage_order", false)?;
+    let max = node.define("max_pool", Class::Reduction, &[x], |task, x| {
+        Ok(pool::max(task, &x[0], &window))
+    })?;
+    if !node.has_more_outputs() {
+        return Ok(vec![max]);
+    }
+    let positions = node.define("max_pool_indices", Class::Reduction, &[x, max], |task, x| {
+        Ok(pool::positions(task, &x[0], &x[1], &window, column_major))
+    })?;
+    Ok(vec![max, positions])
+}
+
+pub(super) fn average(node: &mut Node) -> Result<ValueId> {
+    let (window, mut counted) = window(node)?;
+    if !node.attributes.flag("count_include_pad", false)? {
+        counted.fill([0, 0]);
+    }
+    node.define("average_pool", Class::Reduction, &[node.input(0)?], |task, x| {
+        Ok(pool::average(task, &x[0], &window, &counted))
+    })
+}
+
+pub(super) fn global(node: &mut Node, kind: ReduceKind) -> Result<ValueId> {
+    let x = node.input(0)?;
+    node.add(Op::Reduce(Reduce { kind, axes: (2..node.rank(x)).collect(), keep_axes: true }), &[x])
+}

@@ -1,0 +1,100 @@
+//! The attributes that convolutions and pools share.
+
+use crate::error::{Result, refuse};
+use crate::import::attributes::Attributes;
+use crate::import::node::sizes;
+use crate::ops::{Window, WindowAxis};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Padding {
+    Explicit,
+    /// Enough to keep the size, with the odd element at the end.
+    SameUpper,
+    /// Enough to keep the size, with the odd element at the start.
+    SameLower,
+}
+
+/// One entry for each spatial axis.
+pub(super) struct Geometry {
+    pub taps: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub dilations: Vec<usize>,
+    /// Before and after.
+    pub pads: Vec<[usize; 2]>,
+    pub padding: Padding,
+}
+
+/// The sizes of `shape` after its batch and channel axes.
+pub(super) fn spatial(shape: &[usize]) -> Result<&[usize]> {
+    shape.get(2..).map_or_else(|| refuse!("{shape:?} has no batch and channel axes"), Ok)
+}
+
+/// The attribute `name`: `count` numbers of at least `least`, which is also their default.
+pub(super) fn per_axis(
+    attributes: &Attributes,
+    name: &str,
+    count: usize,
+    least: i64,
+) -> Result<Vec<usize>> {
+    match attributes.ints(name)? {
+        None | Some([]) => Ok(vec![least as usize; count]),
+        Some(list) if list.len() == count => sizes(list, least, &format!("each of `{name}`")),
+        Some(list) => refuse!("`{name}` must have {count} entries, not {}", list.len()),
+    }
+}
+
+impl Geometry {
+    /// Reads a window over `rank` axes. `taps` are the sizes of the weights, if there are any.
+    pub fn read(attributes: &Attributes, rank: usize, taps: Option<&[usize]>) -> Result<Self> {
+        let taps = match (attributes.ints("kernel_shape")?, taps) {
+            (Some(_), _) => per_axis(attributes, "kernel_shape", rank, 1)?,
+            (None, Some(taps)) if taps.len() == rank && !taps.contains(&0) => taps.to_vec(),
+            (None, Some(taps)) => refuse!("a window of {taps:?} does not suit {rank} axes"),
+            (None, None) => refuse!("`kernel_shape` is missing"),
+        };
+        let paddings = [
+            ("NOTSET", Padding::Explicit),
+            ("VALID", Padding::Explicit),
+            ("SAME_UPPER", Padding::SameUpper),
+            ("SAME_LOWER", Padding::SameLower),
+        ];
+        let pads = per_axis(attributes, "pads", 2 * rank, 0)?;
+        Ok(Self {
+            taps,
+            strides: per_axis(attributes, "strides", rank, 1)?,
+            dilations: per_axis(attributes, "dilations", rank, 1)?,
+            pads: (0..rank).map(|axis| [pads[axis], pads[rank + axis]]).collect(),
+            padding: attributes.choice("auto_pad", &paddings)?,
+        })
+    }
+
+    /// How many elements a window covers along `axis`, from its first tap to its last.
+    pub fn span(&self, axis: usize) -> usize {
+        (self.taps[axis] - 1) * self.dilations[axis] + 1
+    }
+
+    /// Slides the window over `space`, and settles automatic padding. With `keep_partial`, a last
+    /// window that overhangs the padding counts, unless it would see no element.
+    pub fn slide(&mut self, space: &[usize], keep_partial: bool) -> Result<Window> {
+        let along = |(axis, &length): (usize, &usize)| {
+            let (span, stride) = (self.span(axis), self.strides[axis]);
+            if self.padding != Padding::Explicit {
+                let reach = length.div_ceil(stride).saturating_sub(1) * stride + span;
+                let total = reach.saturating_sub(length);
+                let before = (total + usize::from(self.padding == Padding::SameLower)) / 2;
+                self.pads[axis] = [before, total - before];
+            }
+            let [before, after] = self.pads[axis];
+            let overhang = if keep_partial { stride - 1 } else { 0 };
+            let room = (before + length + after + overhang).checked_sub(span);
+            let Some(room) = room.filter(|_| span <= i32::MAX as usize) else {
+                refuse!("a window of {:?} does not fit in {space:?}", self.taps);
+            };
+            let last = room / stride;
+            let outputs = last + usize::from(!keep_partial || last * stride < before + length);
+            let (size, dilation) = (self.taps[axis], self.dilations[axis]);
+            Ok(WindowAxis { size, stride, dilation, padding: before, outputs })
+        };
+        space.iter().enumerate().map(along).collect::<Result<_>>().map(Window)
+    }
+}

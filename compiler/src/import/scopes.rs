@@ -1,0 +1,151 @@
+//! Reads what each exporter records about where one node or weight came from.
+
+use super::operators;
+use super::proto::{NodeProto, lookup};
+
+/// The scope that torch.export gives to nodes that its own passes add.
+const NO_MODULE: &str = "_empty_nn_module_stack_from_metadata_hook";
+
+/// How the names of TensorFlow's operators start, where ONNX has none of the same name.
+const TENSORFLOW_OPERATORS: &str = "AddN AddV2 AvgPool BatchMatMul BiasAdd ConcatV2 Conv1D Conv2D \
+    Conv3D Depthwise ExpandDims FusedBatchNorm GatherV2 Maximum MaxPool Minimum ReadVariableOp \
+    RealDiv Relu6 Resize ResourceGather Rsqrt Square StridedSlice Tensordot batchnorm concat \
+    convolution depthwise embedding_lookup moments mul strided_slice truediv";
+
+/// A module path, by the exporter that wrote it.
+#[derive(Debug, PartialEq)]
+pub(super) enum Scope {
+    /// torch.onnx's default exporter, which does not tell the calls of a module apart.
+    Dynamo(String),
+    /// The TorchScript exporter, which appends `_1`, `_2` and so on for later calls.
+    Legacy(String),
+    TensorFlow(String),
+}
+
+impl Scope {
+    pub fn of(node: &NodeProto) -> Option<Self> {
+        if let Some(scopes) = lookup(&node.metadata_props, "pkg.torch.onnx.name_scopes") {
+            // The last entry is the FX node, and the one before it the whole module path.
+            let module = python_strings(scopes).into_iter().rev().nth(1)?;
+            return (module != NO_MODULE).then_some(Self::Dynamo(module));
+        }
+        // An optimiser may drop a node's name and keep its output's.
+        let name = if node.name.is_empty() { node.output.first()? } else { &node.name };
+        match name.strip_prefix('/') {
+            Some(path) => legacy_path(path).map(Self::Legacy),
+            None => tensorflow_path(name, &node.op_type).map(Self::TensorFlow),
+        }
+    }
+
+    pub fn into_path(self) -> String {
+        let (Self::Dynamo(path) | Self::Legacy(path) | Self::TensorFlow(path)) = self;
+        path
+    }
+}
+
+/// `layer1/layer1.0/conv2/Conv` gives `layer1.0.conv2`. Quantisers extend only the last segment.
+fn legacy_path(name: &str) -> Option<String> {
+    let mut segments: Vec<&str> = name.split('/').collect();
+    let operator = segments.pop()?;
+    if operator.len() < 2 || !operator.starts_with(|c: char| c.is_ascii_uppercase()) {
+        return None;
+    }
+    // A child of a `Sequential` repeats its parent's name.
+    let repeats = |child: &str, parent: &str| {
+        let index = child.strip_prefix(parent).and_then(|rest| rest.strip_prefix('.'));
+        index.is_some_and(|index| index.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    let kept = segments.iter().enumerate().filter(|&(position, segment)| {
+        !segments.get(position + 1).is_some_and(|child| repeats(child, segment))
+    });
+    Some(kept.map(|(_, segment)| *segment).collect::<Vec<_>>().join("."))
+}
+
+/// `model/dense_1/BiasAdd:0` gives `model.dense_1`. Converters join fused names with `;`.
+fn tensorflow_path(name: &str, op_type: &str) -> Option<String> {
+    let mut segments: Vec<&str> = name.split(';').next()?.split('/').collect();
+    let whole = segments.len();
+    let is_operator = |segment: &str, last: bool| {
+        let word = segment.split(['_', ':']).next().unwrap_or(segment);
+        // Keras layers are often named `relu` or `depthwise_conv2d`, but never come last.
+        let known = |start| if last { segment.starts_with(start) } else { word == start };
+        let lower_case_layer = !last && segment.contains('_');
+        operators::standard(word).is_some()
+            || (last && word.eq_ignore_ascii_case(op_type))
+            || (!lower_case_layer && TENSORFLOW_OPERATORS.split(' ').any(known))
+    };
+    while segments.len() > 1 && is_operator(segments[segments.len() - 1], segments.len() == whole) {
+        segments.pop();
+    }
+    (segments.len() < whole).then(|| segments.join("."))
+}
+
+/// Whether the exporter folded a batch norm into `node`, and left it the batch norm's scope.
+pub(super) fn has_batch_norm_scope(node: &NodeProto) -> bool {
+    let rules = lookup(&node.metadata_props, "pkg.onnxscript.rewriter.rule_name");
+    rules.is_some_and(|rules| rules.contains("FuseBatchNormInto"))
+}
+
+/// The module that owns the parameter `name`, if the name says.
+pub(super) fn weight_module(name: &str) -> Option<String> {
+    if name.contains('/') {
+        return tensorflow_path(name, "").filter(|_| !name.starts_with('/'));
+    }
+    let module = match name.rsplit_once('.') {
+        // `input.1` is a counter, not a parameter.
+        Some((module, own)) if own.starts_with(char::is_alphabetic) => module,
+        _ => ["_weight", "_bias", "_gamma"].iter().find_map(|own| name.strip_suffix(own))?,
+    };
+    (!module.is_empty()).then(|| module.into())
+}
+
+/// Whether the name of `node` is empty or was made by a tool, like `node_add_3` or `Conv_12`.
+pub(super) fn has_generated_name(node: &NodeProto) -> bool {
+    let name = &node.name;
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
+    name.is_empty()
+        || name.starts_with("node_")
+        || stem == node.op_type
+        || ["QuantizeLinear", "DequantizeLinear", "_quant", "_cast"]
+            .iter()
+            .any(|s| name.contains(s))
+}
+
+/// The innermost `file:line` of the recorded Python stack that is not PyTorch's own.
+pub(super) fn location(node: &NodeProto) -> Option<String> {
+    let legacy_stack = str::from_utf8(&node.doc_string).unwrap_or_default();
+    let frames: Vec<(&str, &str)> = match lookup(&node.metadata_props, "pkg.torch.onnx.stack_trace")
+    {
+        Some(stack) => stack.lines().rev().filter_map(traceback_frame).collect(),
+        None => legacy_stack.lines().filter_map(torchscript_frame).collect(),
+    };
+    let is_authors = |path: &str| !path.split(['/', '\\']).any(|folder| folder == "torch");
+    let (path, line) = frames.iter().find(|(path, _)| is_authors(path)).or(frames.first())?;
+    // The folders are those of the exporting machine.
+    Some(format!("{}:{}", path.rsplit(['/', '\\']).next()?, line.parse::<u32>().ok()?))
+}
+
+/// Splits `File "path", line 7, in forward`.
+fn traceback_frame(text: &str) -> Option<(&str, &str)> {
+    let (path, rest) = text.trim_start().strip_prefix("File \"")?.split_once("\", line ")?;
+    Some((path, rest.split(',').next()?))
+}
+
+/// Splits `path(7): forward`.
+fn torchscript_frame(text: &str) -> Option<(&str, &str)> {
+    text.split_once("): ")?.0.rsplit_once('(')
+}
+
+/// The strings in the `repr` of a Python list.
+pub(super) fn python_strings(list: &str) -> Vec<String> {
+    let mut strings = Vec::new();
+    let mut characters = list.chars();
+    while let Some(quote) = characters.find(|c| matches!(c, '\'' | '"')) {
+        let mut string = String::new();
+        while let Some(c) = characters.next().filter(|&c| c != quote) {
+            string.extend(if c == '\\' { characters.next() } else { Some(c) });
+        }
+        strings.push(string);
+    }
+    strings
+}

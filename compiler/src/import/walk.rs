@@ -1,0 +1,305 @@
+//! Walks a model's nodes, expanding its functions and the branches that are known to be taken.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use indexmap::IndexMap;
+use kernym_naming::Source;
+
+use super::attributes::{Attributes, required};
+use super::node::{Builder, Node};
+use super::operators::{self, Importer};
+use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto, is_standard};
+use super::scopes::{self, Scope};
+use super::tensors::TensorReader;
+use super::{Dimensions, Imported, dimensions, layers, order};
+use crate::error::{Result, refuse};
+use crate::graph::{Graph, Layer, Origins, Removal, ValueId};
+
+/// Earlier opsets broadcast by other rules.
+const OLDEST_OPSET: i64 = 7;
+/// How deeply functions and branches may nest.
+const MAX_NESTING: usize = 32;
+/// How many nodes a model may expand to. Functions that call each other twice grow exponentially.
+const MAX_NODES: usize = 1 << 20;
+
+/// A model's functions, by domain, name and overload.
+type Functions<'m> = HashMap<(&'m str, &'m str, &'m str), &'m FunctionProto>;
+
+struct Walker<'m> {
+    builder: Builder<'m>,
+    functions: Functions<'m>,
+    nodes_left: usize,
+    nesting: usize,
+}
+
+/// What the nodes of the main graph, or of one call of a function, can see.
+struct Frame<'m> {
+    /// `None` for an optional input that the call skipped.
+    values: HashMap<&'m str, Option<ValueId>>,
+    call: Attributes<'m>,
+    opset: i64,
+}
+
+pub(super) fn import_model(
+    model: &ModelProto,
+    path: &Path,
+    options: &Dimensions,
+) -> Result<Imported> {
+    let main = required(model.graph.as_ref(), "graph")?;
+    let functions = model.functions.iter().map(|f| ((&*f.domain, &*f.name, &*f.overload), f));
+    let functions = functions.collect();
+    refuse_unsupported(main, &functions)?;
+    let opset = required(standard_opset(&model.opset_import)?, "opset_import")?;
+
+    // An input with an initializer is a constant, unless the user feeds it.
+    let stored: HashSet<_> = main.initializer.iter().map(|tensor| &tensor.name).collect();
+    let is_fed = |name| !stored.contains(name) || options.inputs.contains_key(name);
+    let inputs: Vec<_> = main.input.iter().filter(|input| is_fed(&input.name)).collect();
+    let resolved = dimensions::resolve(&inputs, options)?;
+
+    let builder = Builder {
+        graph: Graph::default(),
+        tensors: TensorReader::new(path),
+        given: &options.inputs,
+        bound: IndexMap::new(),
+    };
+    let mut walker = Walker { builder, functions, nodes_left: MAX_NODES, nesting: 0 };
+    let mut frame = Frame { values: HashMap::new(), call: Attributes::default(), opset };
+    let mut fed = Vec::new();
+    for (name, ty) in &resolved.types {
+        fed.push((name.as_str(), Some(walker.builder.graph.add_input(name, ty.clone())?)));
+    }
+    walker.initializers(main, &mut frame)?;
+    frame.values.extend(fed);
+    walker.main_graph(main, &mut frame)?;
+
+    let Builder { graph, tensors, bound, .. } = walker.builder;
+    let mut notes = resolved.notes;
+    notes.extend(bound.keys().map(|name| format!("the values of input `{name}` are compiled in")));
+    Ok(Imported {
+        graph,
+        dims: resolved.dims,
+        notes,
+        files: tensors.into_files(),
+        bound_inputs: bound,
+    })
+}
+
+fn standard_opset(opsets: &[OpsetProto]) -> Result<Option<i64>> {
+    match opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version) {
+        Some(version) if version < OLDEST_OPSET => refuse!(
+            "opset {version} is older than {OLDEST_OPSET}; upgrade it with onnx.version_converter"
+        ),
+        version => Ok(version),
+    }
+}
+
+fn callee<'m>(functions: &Functions<'m>, node: &'m NodeProto) -> Option<&'m FunctionProto> {
+    functions.get(&(&*node.domain, &*node.op_type, &*node.overload)).copied()
+}
+
+/// Lists every operator that has no importer, so that the user learns of them all at once.
+fn refuse_unsupported<'m>(main: &'m GraphProto, functions: &Functions<'m>) -> Result<()> {
+    let mut unsupported: IndexMap<String, (usize, &NodeProto)> = IndexMap::new();
+    let mut entered = HashSet::new();
+    let mut bodies = vec![&main.node];
+    while let Some(body) = bodies.pop() {
+        for node in body {
+            bodies.extend(node.subgraphs().map(|graph| &graph.node));
+            if let Some(function) = callee(functions, node) {
+                bodies.extend(entered.insert(&raw const *function).then_some(&function.node));
+            } else if operators::find(node).is_none() {
+                let domain = if is_standard(&node.domain) { "" } else { &node.domain };
+                let name = [domain, &node.op_type].join(if domain.is_empty() { "" } else { "." });
+                unsupported.entry(name).or_insert((0, node)).0 += 1;
+            }
+        }
+    }
+    let entry = |(op, (count, first)): (&String, &(usize, &NodeProto))| match (count, &*first.name)
+    {
+        (1, "") => op.clone(),
+        (1, name) => format!("{op} (node `{name}`)"),
+        (_, "") => format!("{op} ({count} nodes)"),
+        (_, name) => format!("{op} ({count} nodes, the first `{name}`)"),
+    };
+    let entries: Vec<_> = unsupported.iter().map(entry).collect();
+    if entries.is_empty() {
+        Ok(())
+    } else {
+        refuse!("unsupported operators: {}", entries.join(", "))
+    }
+}
+
+impl<'m> Walker<'m> {
+    fn initializers(&mut self, graph: &'m GraphProto, frame: &mut Frame<'m>) -> Result<()> {
+        if !graph.sparse_initializer.is_empty() {
+            refuse!("sparse initializers are not supported");
+        }
+        for proto in &graph.initializer {
+            let tensor = self.builder.tensors.read(proto);
+            let tensor =
+                tensor.map_err(|error| error.within(format!("tensor `{}`", proto.name)))?;
+            frame.values.insert(&proto.name, Some(self.builder.graph.add_constant(tensor)));
+        }
+        Ok(())
+    }
+
+    fn main_graph(&mut self, main: &'m GraphProto, frame: &mut Frame<'m>) -> Result<()> {
+        if main.output.is_empty() {
+            refuse!("the graph has no outputs");
+        }
+        let order = order::topological(&main.node)?;
+        let mut origins = Vec::new();
+        for (index, (node, layer)) in main.node.iter().zip(layers::assign(main, &order)).enumerate()
+        {
+            let (name, op) = (node.name.clone(), node.op_type.clone());
+            let source = Source { index, name, op, location: scopes::location(node) };
+            origins.push(Origins::new(layer, self.builder.graph.add_source(source)));
+        }
+        self.nodes(&main.node, &order, frame, &|position| origins[position].clone())?;
+        for output in &main.output {
+            self.builder.graph.outputs.insert(output.name.clone(), frame.output(&output.name)?);
+        }
+        Ok(())
+    }
+
+    fn nodes(
+        &mut self,
+        nodes: &'m [NodeProto],
+        order: &[usize],
+        frame: &mut Frame<'m>,
+        origins: &dyn Fn(usize) -> Origins,
+    ) -> Result<()> {
+        for &position in order {
+            let node = &nodes[position];
+            let results = self.node(node, frame, origins(position));
+            let defined = results.and_then(|results| frame.define(&node.output, &results));
+            defined.map_err(|error| error.within(node.describe(position)))?;
+        }
+        Ok(())
+    }
+
+    /// Imports the body of a function or a branch, which stands for the node that holds it.
+    fn nested(
+        &mut self,
+        nodes: &'m [NodeProto],
+        frame: &mut Frame<'m>,
+        origins: &dyn Fn(usize) -> Origins,
+    ) -> Result<()> {
+        if self.nesting == MAX_NESTING {
+            refuse!("functions and branches nest more than {MAX_NESTING} deep");
+        }
+        self.nesting += 1;
+        self.nodes(nodes, &order::topological(nodes)?, frame, origins)?;
+        self.nesting -= 1;
+        Ok(())
+    }
+
+    fn node(
+        &mut self,
+        proto: &'m NodeProto,
+        frame: &mut Frame<'m>,
+        origins: Origins,
+    ) -> Result<Vec<ValueId>> {
+        let Some(nodes_left) = self.nodes_left.checked_sub(1) else {
+            refuse!("the model expands to more than {MAX_NODES} nodes");
+        };
+        self.nodes_left = nodes_left;
+        let inputs = proto.input.iter().map(|name| frame.input(name)).collect::<Result<_>>()?;
+        let attributes = Attributes::new(&proto.attribute, &frame.call);
+        if let Some(function) = callee(&self.functions, proto) {
+            return self.call(function, inputs, attributes, frame.opset, origins);
+        }
+        let (builder, outputs, opset) = (&mut self.builder, &proto.output[..], frame.opset);
+        let mut node = Node { builder, attributes, inputs, outputs, opset, origins };
+        let results = match required(operators::find(proto), &proto.op_type)? {
+            Importer::Function(function) => vec![node.apply(function, &node.operands()?)?],
+            Importer::One(import) => vec![import(&mut node)?],
+            Importer::Many(import) => import(&mut node)?,
+            Importer::Branch(choose) => {
+                let (branch, origins) = (choose(&mut node)?, node.origins);
+                return self.branch(branch, frame, origins);
+            }
+        };
+        node.attributes.refuse_unread()?;
+        Ok(results)
+    }
+
+    fn call(
+        &mut self,
+        function: &'m FunctionProto,
+        mut arguments: Vec<Option<ValueId>>,
+        attributes: Attributes<'m>,
+        opset: i64,
+        origins: Origins,
+    ) -> Result<Vec<ValueId>> {
+        if arguments.len() > function.input.len() {
+            refuse!("the function takes {} inputs, not {}", function.input.len(), arguments.len());
+        }
+        arguments.resize(function.input.len(), None);
+        let mut frame = Frame {
+            values: function.input.iter().map(String::as_str).zip(arguments).collect(),
+            call: attributes.with_defaults(&function.attribute_proto),
+            opset: standard_opset(&function.opset_import)?.unwrap_or(opset),
+        };
+        if function.node.is_empty() {
+            self.builder.graph.remove(&origins.sources, Removal::Identity);
+        }
+        self.nested(&function.node, &mut frame, &|_| origins.clone())?;
+        function.output.iter().map(|name| frame.output(name)).collect()
+    }
+
+    fn branch(
+        &mut self,
+        graph: &'m GraphProto,
+        frame: &mut Frame<'m>,
+        origins: Origins,
+    ) -> Result<Vec<ValueId>> {
+        self.builder.graph.remove(&origins.sources, Removal::Folded);
+        // The branch's own names hide those outside it until it ends.
+        let own = graph.node.iter().flat_map(|node| &node.output);
+        let own = own.chain(graph.initializer.iter().map(|tensor| &tensor.name));
+        let hidden: Vec<_> = own.map(|name| (name, frame.values.remove(name.as_str()))).collect();
+        self.initializers(graph, frame)?;
+        self.nested(&graph.node, frame, &|position| match Scope::of(&graph.node[position]) {
+            Some(scope) => Origins { layer: Layer::new(scope.into_path()), ..origins.clone() },
+            None => origins.clone(),
+        })?;
+        let results = graph.output.iter().map(|output| frame.output(&output.name)).collect();
+        for (name, outer) in hidden {
+            frame.values.remove(name.as_str());
+            frame.values.extend(outer.map(|outer| (name.as_str(), outer)));
+        }
+        results
+    }
+}
+
+impl<'m> Frame<'m> {
+    fn input(&self, name: &str) -> Result<Option<ValueId>> {
+        match self.values.get(name) {
+            _ if name.is_empty() => Ok(None),
+            Some(&value) => Ok(value),
+            None => refuse!("nothing defines its input `{name}`"),
+        }
+    }
+
+    fn output(&self, name: &str) -> Result<ValueId> {
+        match self.values.get(name) {
+            Some(&Some(value)) => Ok(value),
+            _ => refuse!("nothing defines the output `{name}`"),
+        }
+    }
+
+    fn define(&mut self, names: &'m [String], results: &[ValueId]) -> Result<()> {
+        for (position, name) in names.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            let Some(&result) = results.get(position) else {
+                refuse!("its output {position}, `{name}`, is not supported");
+            };
+            if self.values.insert(name, Some(result)).is_some() {
+                refuse!("its output `{name}` is already defined");
+            }
+        }
+        Ok(())
+    }
+}

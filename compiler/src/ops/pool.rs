@@ -1,0 +1,75 @@
+//! Pools over `[batch, channels, ..]`. A window has one axis for each of the rest.
+
+use super::{Window, WindowAxis};
+use crate::dsl::{Expr, Guard, Index, Reduction, TaskBuilder, TensorRef};
+
+/// Adds a node that combines a `term` for each index, perhaps in the padding, under each window.
+fn slide(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    window: &Window,
+    op: Reduction,
+    term: impl FnOnce(&[Index], Vec<Index>) -> Expr,
+) -> TensorRef {
+    let shape = [&x.shape()[..2], &window.outputs()].concat();
+    task.reduce("window", &shape, op, &window.sizes(), |i, tap| {
+        term(i, [&i[..2], &window.position(&i[2..], tap)].concat())
+    })
+}
+
+pub(crate) fn max(task: &mut TaskBuilder, x: &TensorRef, window: &Window) -> TensorRef {
+    let lowest = Expr::constant(f64::NEG_INFINITY, x.dtype());
+    let max = slide(task, x, window, Reduction::Max, |_, under| x.at_or(under, lowest));
+    task.stored_as(max, x.dtype())
+}
+
+/// Where in all of `x` each of `max` first occurs, with the spatial axes perhaps in reverse order.
+pub(crate) fn positions(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    max: &TensorRef,
+    window: &Window,
+    column_major: bool,
+) -> TensorRef {
+    slide(task, x, window, Reduction::Min, |i, mut under| {
+        let mut shape = x.shape().to_vec();
+        let bounds = under.iter().cloned().zip(x.shape());
+        let inside = Expr::inside(bounds.map(|(index, &bound)| Guard { index, bound }).collect());
+        let value = x.at_or(&under, 0);
+        if column_major {
+            under[2..].reverse();
+            shape[2..].reverse();
+        }
+        let found = inside & (value.equals(max.at(i)) | value.is_nan());
+        found.select(Index::flatten(&under, &shape), i64::MAX)
+    })
+}
+
+/// Divides by the number of taps within `x` and the `counted` padding before and after each axis.
+pub(crate) fn average(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    window: &Window,
+    counted: &[[usize; 2]],
+) -> TensorRef {
+    let sum = slide(task, x, window, Reduction::Sum, |_, under| x.at_or(under, 0));
+    task.map_as("average_pool", x.dtype(), sum.shape(), |i| {
+        window.0.iter().enumerate().fold(sum.at(i), |mean, (axis, along)| {
+            let [before, after] = counted[axis].map(|padding| padding as i64);
+            let end = x.shape()[axis + 2] as i64 + after;
+            &mean / taps_within(along, &i[axis + 2], -before, end).cast(mean.dtype())
+        })
+    })
+}
+
+/// How many taps of the window at `output` fall in `start..end`.
+fn taps_within(axis: &WindowAxis, output: &Index, start: i64, end: i64) -> Expr {
+    let (size, dilation) = (axis.size as i64, axis.dilation as i64);
+    let origin = output * axis.stride as i64 - axis.padding as i64;
+    let taps_before = |bound: i64| (Index::from(bound + dilation - 1) - &origin) / dilation;
+    let (first, last) = (taps_before(start), taps_before(end));
+    if first.range().1 <= 0 && last.range().0 >= size {
+        return size.into();
+    }
+    (Expr::from(last).min(size) - Expr::from(first).max(0)).max(1)
+}
