@@ -215,6 +215,9 @@ impl<'m> Walker<'m> {
         let mut node = Node { builder, attributes, inputs, outputs, opset, origins };
         let results = match required(operators::find(proto), &proto.op_type)? {
             Importer::Function(function) => vec![node.apply(function, &node.operands()?)?],
+            Importer::Formula(word, formula) => {
+                vec![node.map(word, [node.input(0)?], |[x]| formula(x))?]
+            }
             Importer::One(import) => vec![import(&mut node)?],
             Importer::Many(import) => import(&mut node)?,
             Importer::Branch(choose) => {

@@ -1,6 +1,8 @@
 //! Reads at indices that another tensor holds. A negative index counts from the end.
 
-use crate::dsl::{TaskBuilder, TensorRef};
+use kernym_runtime::DType;
+
+use crate::dsl::{Expr, TaskBuilder, TensorRef};
 use crate::error::{Result, refuse};
 
 /// NumPy's `take`: the axes of `indices` replace `axis` of `table`.
@@ -62,5 +64,45 @@ pub(crate) fn by_coordinates(
         };
         let picked: Vec<_> = (0..depth).map(coordinate).collect();
         table.at([&which[..batch_rank], &picked, after].concat())
+    }))
+}
+
+/// Inserts an `axis` of length `depth` that holds `values[1]` at each index, and `values[0]`
+/// elsewhere. An index that is out of range marks nothing.
+pub(crate) fn one_hot(
+    task: &mut TaskBuilder,
+    indices: &TensorRef,
+    values: &TensorRef,
+    axis: usize,
+    depth: usize,
+) -> Result<TensorRef> {
+    if values.shape() != [2] {
+        refuse!("the values must be a pair, not {}", values.ty);
+    }
+    let mut shape = indices.shape().to_vec();
+    shape.insert(axis, depth);
+    Ok(task.map_as("one_hot", values.dtype(), &shape, |i| {
+        let index = indices.at([&i[..axis], &i[axis + 1..]].concat()).cast(DType::I64);
+        let hot = index.equals(i[axis].clone()) | index.equals(&i[axis] - depth as i64);
+        hot.select(values.at([1]), values.at([0]))
+    }))
+}
+
+/// Reverses the first `lengths[b]` elements along `time` of each sequence `b` along `batch`.
+pub(crate) fn reverse_prefixes(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    lengths: &TensorRef,
+    [batch, time]: [usize; 2],
+) -> Result<TensorRef> {
+    if lengths.shape() != [x.shape()[batch]] {
+        refuse!("the lengths {} do not suit {}", lengths.ty, x.ty);
+    }
+    Ok(task.map_as("reverse", x.dtype(), x.shape(), |i| {
+        let (length, step) = (lengths.at([&i[batch]]), Expr::from(i[time].clone()));
+        let mut index = i.to_vec();
+        index[time] = (step.less_than(&length).select(length - 1 - &step, &step))
+            .as_index(x.shape()[time].max(1), "ReverseSequence's length");
+        x.at(index)
     }))
 }

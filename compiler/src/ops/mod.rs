@@ -3,14 +3,23 @@
 //! An operator has a variant of its own only if a rewrite looks for it or makes it. Any other is
 //! a [`Defined`]: a task, its word in symbols, and how it fuses.
 
+pub(crate) mod activation;
 mod attention;
+pub(crate) mod contraction;
+pub(crate) mod cumulative;
 mod elementwise;
 pub(crate) mod gather;
 mod layout;
+pub(crate) mod math;
 mod norm;
+pub(crate) mod pad;
 pub(crate) mod pool;
+pub(crate) mod position;
 mod product;
+pub(crate) mod quantize;
 mod reduce;
+pub(crate) mod resize;
+pub(crate) mod statistics;
 mod window;
 
 use std::fmt;

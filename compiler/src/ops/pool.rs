@@ -1,5 +1,6 @@
 //! Pools over `[batch, channels, ..]`. A window has one axis for each of the rest.
 
+use super::statistics::root;
 use super::{Window, WindowAxis};
 use crate::dsl::{Expr, Guard, Index, Reduction, TaskBuilder, TensorRef};
 
@@ -72,4 +73,10 @@ fn taps_within(axis: &WindowAxis, output: &Index, start: i64, end: i64) -> Expr 
         return size.into();
     }
     (Expr::from(last).min(size) - Expr::from(first).max(0)).max(1)
+}
+
+/// The `p`-norm of each window.
+pub(crate) fn norm(task: &mut TaskBuilder, x: &TensorRef, window: &Window, p: f64) -> TensorRef {
+    let sum = slide(task, x, window, Reduction::Sum, |_, under| x.at_or(under, 0).abs().pow(p));
+    task.map_as("lp_pool", x.dtype(), sum.shape(), |i| root(sum.at(i), p))
 }

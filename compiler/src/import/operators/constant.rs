@@ -91,3 +91,17 @@ pub(super) fn branch<'m>(node: &mut Node<'_, 'm>) -> Result<&'m GraphProto> {
     let name = if condition.int() != 0 { "then_branch" } else { "else_branch" };
     required(node.attributes.graph(name)?, name)
 }
+
+pub(super) fn eye(node: &mut Node) -> Result<ValueId> {
+    let like = node.input(0)?;
+    let dtype = node.attributes.dtype("dtype")?.unwrap_or(node.dtype(like));
+    let (shape, diagonal) = (node.shape(like), node.attributes.int_or("k", 0)?);
+    if shape.len() != 2 {
+        refuse!("{shape:?} is not the shape of a matrix");
+    }
+    node.define("eye", Class::Indexing, &[], |task, _| {
+        Ok(task.map_as("eye", dtype, &shape, |i| {
+            Expr::from(&i[1] - &i[0]).equals(diagonal).cast(dtype)
+        }))
+    })
+}

@@ -2,12 +2,12 @@
 
 use kernym_runtime::DType;
 
-use crate::dsl::BinaryOp;
+use crate::dsl::{BinaryOp, Expr};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::attributes::required;
 use crate::import::node::Node;
-use crate::ops::{Function, Op};
+use crate::ops::{Op, math};
 
 pub(super) fn cast(node: &mut Node) -> Result<ValueId> {
     convert(node, required(node.attributes.dtype("to")?, "to")?)
@@ -59,7 +59,36 @@ pub(super) fn pow(node: &mut Node) -> Result<ValueId> {
     node.cast(power, dtype)
 }
 
-pub(super) fn gelu(node: &mut Node) -> Result<ValueId> {
-    let choices = [("none", Function::Gelu), ("tanh", Function::GeluTanh)];
-    node.apply(node.attributes.choice("approximate", &choices)?, &[node.input(0)?])
+pub(super) fn mean(node: &mut Node) -> Result<ValueId> {
+    let sum = fold(node, BinaryOp::Add)?;
+    let count = node.scalar(node.operands()?.len() as f64, node.dtype(sum));
+    node.binary(BinaryOp::Div, sum, count)
+}
+
+pub(super) fn remainder(node: &mut Node) -> Result<ValueId> {
+    let (a, b) = (node.input(0)?, node.input(1)?);
+    if node.attributes.flag("fmod", false)? {
+        return node.binary(BinaryOp::Rem, a, b);
+    }
+    node.map("mod", [a, b], |[a, b]| math::floored_remainder(a, b))
+}
+
+pub(super) fn shift(node: &mut Node) -> Result<ValueId> {
+    let op = match required(node.attributes.text("direction")?, "direction")? {
+        "LEFT" => BinaryOp::Shl,
+        "RIGHT" => BinaryOp::Shr,
+        other => refuse!("the direction `{other}` is not supported"),
+    };
+    node.binary(op, node.input(0)?, node.input(1)?)
+}
+
+pub(super) fn is_infinite(node: &mut Node) -> Result<ValueId> {
+    let negative = node.attributes.flag("detect_negative", true)?;
+    let positive = node.attributes.flag("detect_positive", true)?;
+    node.map("is_inf", [node.input(0)?], |[x]| match (negative, positive) {
+        (true, true) => x.abs().equals(f64::INFINITY),
+        (true, false) => x.equals(f64::NEG_INFINITY),
+        (false, true) => x.equals(f64::INFINITY),
+        (false, false) => Expr::constant(0.0, DType::Bool),
+    })
 }

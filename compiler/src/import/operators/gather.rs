@@ -1,8 +1,9 @@
 //! Operators that read at indices held in a tensor.
 
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::graph::ValueId;
-use crate::import::node::{Node, size};
+use crate::import::attributes::required;
+use crate::import::node::{Node, axis, size};
 use crate::ops::{Class, gather};
 
 pub(super) fn gather(node: &mut Node) -> Result<ValueId> {
@@ -26,5 +27,26 @@ pub(super) fn nd(node: &mut Node) -> Result<ValueId> {
     let batch_rank = size(node.attributes.int_or("batch_dims", 0)?, 0, "`batch_dims`")?;
     node.define("gather", Class::Indexing, &inputs, |task, x| {
         gather::by_coordinates(task, &x[0], &x[1], batch_rank)
+    })
+}
+
+pub(super) fn one_hot(node: &mut Node) -> Result<ValueId> {
+    let inputs = [node.input(0)?, node.input(2)?];
+    let depth = size(required(node.known_scalar(1)?, "depth")?.int(), 0, "`depth`")?;
+    let axis = axis(node.attributes.int_or("axis", -1)?, node.rank(inputs[0]) + 1)?;
+    node.define("one_hot", Class::Indexing, &inputs, |task, x| {
+        gather::one_hot(task, &x[0], &x[1], axis, depth)
+    })
+}
+
+pub(super) fn reverse_sequence(node: &mut Node) -> Result<ValueId> {
+    let inputs = [node.input(0)?, node.input(1)?];
+    let batch = axis(node.attributes.int_or("batch_axis", 1)?, node.rank(inputs[0]))?;
+    let time = axis(node.attributes.int_or("time_axis", 0)?, node.rank(inputs[0]))?;
+    if batch == time {
+        refuse!("`batch_axis` and `time_axis` are the same");
+    }
+    node.define("reverse", Class::Indexing, &inputs, |task, x| {
+        gather::reverse_prefixes(task, &x[0], &x[1], [batch, time])
     })
 }

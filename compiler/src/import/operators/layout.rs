@@ -1,5 +1,6 @@
 //! Operators that become reshapes, transposes, slices and joins.
 
+use super::window::spatial;
 use crate::dsl::TensorType;
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
@@ -137,4 +138,45 @@ pub(super) fn split(node: &mut Node) -> Result<Vec<ValueId>> {
         node.add(Op::Slice(SliceAxis::along(&shape, axis, end - length, length)), &[x])
     };
     lengths.into_iter().map(part).collect()
+}
+
+/// Views `x` as `parts`, reorders those, and views the result as `shape`.
+fn shuffle(
+    node: &mut Node,
+    x: ValueId,
+    parts: &[usize],
+    order: &[usize],
+    shape: &[usize],
+) -> Result<ValueId> {
+    let parts = node.reshape(x, parts)?;
+    let moved = node.add(Op::Transpose(order.to_vec()), &[parts])?;
+    node.reshape(moved, shape)
+}
+
+/// The input's shape, the block size, and whether a block's position is the slower part of a channel.
+fn blocks(node: &Node) -> Result<([usize; 4], usize, bool)> {
+    let shape = node.shape(node.input(0)?);
+    let &[height, width] = spatial(&shape)? else { refuse!("{shape:?} is not a batch of images") };
+    let block = size(required(node.attributes.int("blocksize")?, "blocksize")?, 1, "`blocksize`")?;
+    let block_first = node.attributes.choice("mode", &[("DCR", true), ("CRD", false)])?;
+    Ok(([shape[0], shape[1], height, width], block, block_first))
+}
+
+pub(super) fn depth_to_space(node: &mut Node) -> Result<ValueId> {
+    let ([batch, channels, height, width], block, block_first) = blocks(node)?;
+    let depth = channels / (block * block);
+    let (parts, order) = if block_first {
+        ([batch, block, block, depth, height, width], [0, 3, 4, 1, 5, 2])
+    } else {
+        ([batch, depth, block, block, height, width], [0, 1, 4, 2, 5, 3])
+    };
+    shuffle(node, node.input(0)?, &parts, &order, &[batch, depth, height * block, width * block])
+}
+
+pub(super) fn space_to_depth(node: &mut Node) -> Result<ValueId> {
+    let ([batch, channels, height, width], block, block_first) = blocks(node)?;
+    let (rows, columns) = (height / block, width / block);
+    let order = if block_first { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
+    let shape = [batch, channels.saturating_mul(block * block), rows, columns];
+    shuffle(node, node.input(0)?, &[batch, channels, rows, block, columns, block], &order, &shape)
 }

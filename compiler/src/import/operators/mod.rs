@@ -1,26 +1,36 @@
 //! The table of ONNX operators. An importer reads attributes; `ops` holds the mathematics.
 
+mod activation;
+mod attention;
 mod constant;
+mod einsum;
 mod elementwise;
 mod gather;
 mod layout;
+mod microsoft;
 mod norm;
+mod pad;
 mod pool;
 mod product;
+mod quantize;
 mod reduce;
+mod resize;
 mod window;
 
 use super::node::Node;
 use super::proto::{GraphProto, NodeProto, is_standard};
-use crate::dsl::{BinaryOp, Reduction, UnaryOp};
+use crate::dsl::{BinaryOp, Expr, Reduction, UnaryOp};
 use crate::error::Result;
 use crate::graph::ValueId;
-use crate::ops::{Function, ReduceKind};
+use crate::ops::statistics::Summary;
+use crate::ops::{Function, ReduceKind, activation as formula, math};
 
 #[derive(Clone, Copy)]
 pub(super) enum Importer {
     /// Applies the function to the inputs.
     Function(Function),
+    /// Applies a formula, known in symbols by this word, to the one input.
+    Formula(&'static str, fn(Expr) -> Expr),
     One(fn(&mut Node) -> Result<ValueId>),
     Many(fn(&mut Node) -> Result<Vec<ValueId>>),
     /// Chooses a subgraph, whose outputs are the node's.
@@ -28,86 +38,166 @@ pub(super) enum Importer {
 }
 
 pub(super) fn find(node: &NodeProto) -> Option<Importer> {
-    standard(&node.op_type).filter(|_| is_standard(&node.domain))
+    match node.domain.as_str() {
+        "com.microsoft" => microsoft::find(&node.op_type),
+        domain => standard(&node.op_type).filter(|_| is_standard(domain)),
+    }
 }
 
 /// The importer of an operator of ONNX's own domain.
 pub(super) fn standard(op_type: &str) -> Option<Importer> {
-    use Importer::{Branch, Many, One};
+    use Importer::{Branch, Formula, Many, One};
     let function = Importer::Function;
     let unary = |op| function(Function::Unary(op));
     let binary = |op| function(Function::Binary(op));
     Some(match op_type {
         "Abs" => unary(UnaryOp::Abs),
+        "Acos" => Formula("acos", math::acos),
+        "Acosh" => Formula("acosh", math::acosh),
         "Add" => binary(BinaryOp::Add),
         "And" | "BitwiseAnd" => binary(BinaryOp::And),
+        "ArgMax" => One(|node| reduce::position(node, Reduction::Max)),
+        "ArgMin" => One(|node| reduce::position(node, Reduction::Min)),
+        "Asin" => Formula("asin", math::asin),
+        "Asinh" => Formula("asinh", math::asinh),
+        "Atan" => Formula("atan", math::atan),
+        "Atanh" => Formula("atanh", math::atanh),
+        "Attention" => Many(attention::attention),
         "AveragePool" => One(pool::average),
         "BatchNormalization" => One(norm::batch),
+        "BitShift" => One(elementwise::shift),
         "Cast" => One(elementwise::cast),
         "CastLike" => One(elementwise::cast_like),
         "Ceil" => unary(UnaryOp::Ceil),
+        "Celu" => One(|node| activation::with_alpha(node, "celu", 1.0, formula::celu)),
+        "CenterCropPad" => One(pad::centre),
+        "Clip" => One(activation::clip),
         "Concat" => One(layout::concat),
         "Constant" => One(constant::constant),
         "ConstantOfShape" => One(constant::of_shape),
         "Conv" => One(product::conv),
+        "ConvInteger" => One(quantize::conv_integer),
+        "ConvTranspose" => One(product::conv_transpose),
         "Cos" => unary(UnaryOp::Cos),
+        "Cosh" => Formula("cosh", math::cosh),
+        "CumProd" => One(|node| reduce::cumulative(node, "cumprod", Reduction::Product)),
+        "CumSum" => One(|node| reduce::cumulative(node, "cumsum", Reduction::Sum)),
+        "DepthToSpace" => One(layout::depth_to_space),
+        "DequantizeLinear" => One(quantize::dequantize),
         "Div" => binary(BinaryOp::Div),
         "Dropout" => Many(elementwise::dropout),
+        "DynamicQuantizeLinear" => Many(quantize::dynamic),
+        "Einsum" => One(einsum::einsum),
+        "Elu" => One(|node| activation::with_alpha(node, "elu", 1.0, formula::elu)),
         "Equal" => binary(BinaryOp::Eq),
         "Erf" => unary(UnaryOp::Erf),
         "Exp" => unary(UnaryOp::Exp),
         "Expand" => One(layout::expand),
+        "Expm1" => Formula("expm1", math::expm1),
+        "EyeLike" => One(constant::eye),
         "Flatten" => One(layout::flatten),
         "Floor" => unary(UnaryOp::Floor),
         "Gather" => One(gather::gather),
         "GatherElements" => One(gather::elements),
         "GatherND" => One(gather::nd),
-        "Gelu" => One(elementwise::gelu),
+        "GeGLU" => One(|node| activation::gated(node, activation::gelu)),
+        "Gelu" => One(activation::gelu),
         "Gemm" => One(product::gemm),
         "GlobalAveragePool" => One(|node| pool::global(node, ReduceKind::Mean)),
+        "GlobalLpPool" => One(pool::global_norm),
         "GlobalMaxPool" => One(|node| pool::global(node, ReduceKind::Plain(Reduction::Max))),
         "Greater" => function(Function::Greater),
         "GreaterOrEqual" => function(Function::GreaterOrEqual),
+        "GroupNormalization" => One(norm::group),
+        "Hardmax" => One(norm::hardmax),
+        "HardSigmoid" => One(activation::hard_sigmoid),
+        "HardSwish" => Formula("hard_swish", formula::hard_swish),
         "Identity" => One(|node| Ok(node.unchanged(node.input(0)?))),
         "If" => Branch(constant::branch),
+        "InstanceNormalization" => One(norm::instance),
+        "IsInf" => One(elementwise::is_infinite),
         "IsNaN" => function(Function::IsNan),
         "LayerNormalization" => Many(norm::layer),
+        "LeakyRelu" => {
+            One(|node| activation::with_alpha(node, "leaky_relu", 0.01, formula::leaky_relu))
+        }
         "Less" => binary(BinaryOp::Lt),
         "LessOrEqual" => binary(BinaryOp::Le),
         "Log" => unary(UnaryOp::Log),
+        "Log1p" => Formula("log1p", math::log1p),
+        "LogSoftmax" => One(norm::log_softmax),
+        "LpNormalization" => One(norm::unit),
+        "LpPool" => One(pool::norm),
+        "LRN" => One(norm::local_response),
         "MatMul" => One(product::matmul),
+        "MatMulInteger" => One(quantize::matmul_integer),
         "Max" => One(|node| elementwise::fold(node, BinaryOp::Max)),
         "MaxPool" => Many(pool::max),
+        "Mean" => One(elementwise::mean),
+        "MeanVarianceNormalization" => One(norm::mean_variance),
         "Min" => One(|node| elementwise::fold(node, BinaryOp::Min)),
+        "Mish" => Formula("mish", formula::mish),
+        "Mod" => One(elementwise::remainder),
         "Mul" => binary(BinaryOp::Mul),
         "Neg" => unary(UnaryOp::Neg),
         "Not" | "BitwiseNot" => unary(UnaryOp::Not),
+        "OneHot" => One(gather::one_hot),
         "Or" | "BitwiseOr" => binary(BinaryOp::Or),
+        "Pad" => One(pad::pad),
         "Pow" => One(elementwise::pow),
+        "PRelu" => One(activation::prelu),
+        "QLinearConv" => One(quantize::linear_conv),
+        "QLinearMatMul" => One(quantize::linear_matmul),
+        "QuantizeLinear" => One(quantize::quantize),
         "Range" => One(constant::range),
         "Reciprocal" => function(Function::Reciprocal),
+        "ReduceL1" => One(|node| reduce::summary(node, Summary::L1)),
+        "ReduceL2" => One(|node| reduce::summary(node, Summary::L2)),
+        "ReduceLogSum" => One(|node| reduce::summary(node, Summary::LogSum)),
+        "ReduceLogSumExp" => One(|node| reduce::summary(node, Summary::LogSumExp)),
         "ReduceMax" => One(|node| reduce::plain(node, Reduction::Max)),
         "ReduceMean" => One(reduce::mean),
         "ReduceMin" => One(|node| reduce::plain(node, Reduction::Min)),
         "ReduceProd" => One(|node| reduce::plain(node, Reduction::Product)),
         "ReduceSum" => One(|node| reduce::plain(node, Reduction::Sum)),
+        "ReduceSumSquare" => One(|node| reduce::summary(node, Summary::SumSquare)),
         "Relu" => function(Function::Relu),
         "Reshape" => One(layout::reshape),
+        "Resize" => One(resize::resize),
+        "ReverseSequence" => One(gather::reverse_sequence),
+        "RMSNormalization" | "SimplifiedLayerNormalization" => One(norm::rms),
+        "RotaryEmbedding" => One(attention::rotary),
         "Round" => unary(UnaryOp::Round),
+        "Selu" => One(activation::selu),
         "Shape" => One(constant::shape),
+        "Shrink" => One(activation::shrink),
         "Sigmoid" => function(Function::Sigmoid),
+        "Sign" => Formula("sign", math::sign),
         "Sin" => unary(UnaryOp::Sin),
+        "Sinh" => Formula("sinh", math::sinh),
         "Size" => One(constant::element_count),
         "Slice" => One(layout::slice),
         "Softmax" => One(norm::softmax),
+        "Softplus" => Formula("softplus", formula::softplus),
+        "Softsign" => Formula("softsign", formula::softsign),
+        "SpaceToDepth" => One(layout::space_to_depth),
         "Split" => Many(layout::split),
         "Sqrt" => unary(UnaryOp::Sqrt),
         "Squeeze" => One(layout::squeeze),
         "Sub" => binary(BinaryOp::Sub),
         "Sum" => One(|node| elementwise::fold(node, BinaryOp::Add)),
+        "SwiGLU" => One(|node| activation::gated(node, activation::swish)),
+        "Swish" => One(activation::swish),
+        "Tan" => Formula("tan", math::tan),
         "Tanh" => unary(UnaryOp::Tanh),
+        "ThresholdedRelu" => One(|node| {
+            activation::with_alpha(node, "thresholded_relu", 1.0, formula::thresholded_relu)
+        }),
+        "Tile" => One(pad::tile),
         "Transpose" => One(layout::transpose),
+        "Trilu" => One(pad::triangle),
         "Unsqueeze" => One(layout::unsqueeze),
+        "Upsample" => One(resize::upsample),
         "Where" => function(Function::Where),
         "Xor" | "BitwiseXor" => binary(BinaryOp::Xor),
         _ => return None,

@@ -2,11 +2,13 @@
 
 use kernym_runtime::DType;
 
+use super::window::spatial;
 use crate::dsl::{BinaryOp, Scalar};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
-use crate::import::node::Node;
-use crate::ops::{Op, Reduce, ReduceKind};
+use crate::import::attributes::required;
+use crate::import::node::{Node, axes, size};
+use crate::ops::{Class, Op, Reduce, ReduceKind, statistics};
 
 fn epsilon(node: &Node) -> Result<Scalar> {
     // Statistics are always kept in f32 or wider.
@@ -57,4 +59,89 @@ pub(super) fn batch(node: &mut Node) -> Result<ValueId> {
         refuse!("training mode is not supported");
     }
     node.add(Op::BatchNorm { epsilon: epsilon(node)? }, &node.operands()?)
+}
+
+pub(super) fn rms(node: &mut Node) -> Result<ValueId> {
+    let axes = trailing_axes(node, node.input(0)?, -1)?;
+    node.add(Op::RmsNorm { axes, epsilon: epsilon(node)? }, &node.operands()?)
+}
+
+pub(super) fn instance(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let shape = node.shape(x);
+    let ones = vec![1; spatial(&shape)?.len()];
+    affine_norm(node, "instance_norm", x, &[&shape[1..2], &ones].concat())
+}
+
+pub(super) fn group(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let shape = node.shape(x);
+    let area = spatial(&shape)?.iter().product();
+    let groups = required(node.attributes.int("num_groups")?, "num_groups")?;
+    let groups = size(groups, 1, "`num_groups`")?;
+    let grouped = node.reshape(x, &[shape[0], groups, shape[1] / groups, area])?;
+    // Opset 18 had a scale for each group, and opset 21 has one for each channel.
+    let scales: usize = node.shape(node.input(1)?).iter().product();
+    let width = if scales == groups { 1 } else { shape[1] / groups };
+    let normal = affine_norm(node, "group_norm", grouped, &[groups, width, 1])?;
+    node.reshape(normal, &shape)
+}
+
+/// Normalises `x` over the axes after its first two, with the scale and bias viewed as `affine`.
+fn affine_norm(node: &mut Node, word: &str, x: ValueId, affine: &[usize]) -> Result<ValueId> {
+    let norm = Op::LayerNorm { axes: (2..node.rank(x)).collect(), epsilon: epsilon(node)? };
+    let scale = node.reshape(node.input(1)?, affine)?;
+    let bias = node.reshape(node.input(2)?, affine)?;
+    node.define(word, Class::Reduction, &[x, scale, bias], |task, x| norm.build(task, x))
+}
+
+pub(super) fn log_softmax(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let axes = softmax_axes(node, x)?;
+    node.define("log_softmax", Class::Reduction, &[x], |task, x| {
+        statistics::log_softmax(task, &x[0], &axes)
+    })
+}
+
+pub(super) fn hardmax(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let (shape, axes) = (node.shape(x), softmax_axes(node, x)?);
+    let (first, end) = (axes[0], axes[0] + axes.len());
+    let merged = [&shape[..first], &[shape[first..end].iter().product()], &shape[end..]].concat();
+    let rows = node.reshape(x, &merged)?;
+    let marked = node.define("hardmax", Class::Reduction, &[rows], |task, x| {
+        statistics::hardmax(task, &x[0], first)
+    })?;
+    node.reshape(marked, &shape)
+}
+
+pub(super) fn unit(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let (axis, p) = (node.axis_of(x, -1)?, size(node.attributes.int_or("p", 2)?, 1, "`p`")?);
+    node.define("lp_norm", Class::Reduction, &[x], |task, x| {
+        statistics::unit_norm(task, &x[0], &[axis], p as f64)
+    })
+}
+
+pub(super) fn mean_variance(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let epsilon = node.attributes.float_or("epsilon", 1e-9)?;
+    let mut axes = match node.attributes.ints("axes")?.unwrap_or(&[0, 2, 3]) {
+        [] => (0..node.rank(x)).collect(),
+        list => axes(list, node.rank(x))?,
+    };
+    axes.sort_unstable();
+    node.define("standardise", Class::Reduction, &[x], |task, x| {
+        statistics::standardise(task, &x[0], &axes, epsilon)
+    })
+}
+
+pub(super) fn local_response(node: &mut Node) -> Result<ValueId> {
+    let channels = size(required(node.attributes.int("size")?, "size")?, 1, "`size`")?;
+    let alpha = node.attributes.float_or("alpha", 1e-4)?;
+    let beta = node.attributes.float_or("beta", 0.75)?;
+    let bias = node.attributes.float_or("bias", 1.0)?;
+    node.define("lrn", Class::Reduction, &[node.input(0)?], |task, x| {
+        statistics::local_response(task, &x[0], channels, |power| (power * alpha + bias).pow(beta))
+    })
 }

@@ -3,8 +3,8 @@
 use super::window::{Geometry, spatial};
 use crate::error::Result;
 use crate::graph::ValueId;
-use crate::import::node::Node;
-use crate::ops::{Class, Op, Reduce, ReduceKind, Window, pool};
+use crate::import::node::{Node, size};
+use crate::ops::{Class, Op, Reduce, ReduceKind, Window, WindowAxis, pool};
 
 /// The window over the first input, and the padding before and after each axis.
 fn window(node: &Node) -> Result<(Window, Vec<[usize; 2]>)> {
@@ -42,4 +42,21 @@ pub(super) fn average(node: &mut Node) -> Result<ValueId> {
 pub(super) fn global(node: &mut Node, kind: ReduceKind) -> Result<ValueId> {
     let x = node.input(0)?;
     node.add(Op::Reduce(Reduce { kind, axes: (2..node.rank(x)).collect(), keep_axes: true }), &[x])
+}
+
+pub(super) fn norm(node: &mut Node) -> Result<ValueId> {
+    norm_over(node, &window(node)?.0)
+}
+
+pub(super) fn global_norm(node: &mut Node) -> Result<ValueId> {
+    let whole = |&size: &usize| WindowAxis { size, stride: 1, dilation: 1, padding: 0, outputs: 1 };
+    let window = Window(spatial(&node.shape(node.input(0)?))?.iter().map(whole).collect());
+    norm_over(node, &window)
+}
+
+fn norm_over(node: &mut Node, window: &Window) -> Result<ValueId> {
+    let p = size(node.attributes.int_or("p", 2)?, 1, "`p`")? as f64;
+    node.define("lp_pool", Class::Reduction, &[node.input(0)?], |task, x| {
+        Ok(pool::norm(task, &x[0], window, p))
+    })
 }

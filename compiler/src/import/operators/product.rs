@@ -1,11 +1,11 @@
 //! Matrix products and convolutions.
 
-use super::window::{Geometry, spatial};
+use super::window::{Geometry, Padding, per_axis, spatial};
 use crate::dsl::BinaryOp;
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::node::{Node, size};
-use crate::ops::Op;
+use crate::ops::{Class, Op, Window, WindowAxis, contraction};
 
 pub(super) fn matmul(node: &mut Node) -> Result<ValueId> {
     node.add(Op::MatMul, &node.operands()?)
@@ -34,7 +34,7 @@ fn matrix(node: &mut Node, position: usize, transposed: &str) -> Result<ValueId>
     Ok(x)
 }
 
-fn scaled(node: &mut Node, x: ValueId, factor: f64) -> Result<ValueId> {
+pub(super) fn scaled(node: &mut Node, x: ValueId, factor: f64) -> Result<ValueId> {
     if factor == 1.0 {
         return Ok(x);
     }
@@ -46,14 +46,50 @@ fn scaled(node: &mut Node, x: ValueId, factor: f64) -> Result<ValueId> {
 }
 
 pub(super) fn conv(node: &mut Node) -> Result<ValueId> {
-    convolve(node, &node.operands()?, node.input(1)?)
+    node.add(convolution(node, node.input(1)?)?, &node.operands()?)
 }
 
-/// Applies the node's convolution to `operands`, of which `weights` is the second.
-pub(super) fn convolve(node: &mut Node, operands: &[ValueId], weights: ValueId) -> Result<ValueId> {
-    let (shape, filters) = (node.shape(operands[0]), node.shape(weights));
+/// The convolution of the first input with `weights` that the attributes describe.
+pub(super) fn convolution(node: &Node, weights: ValueId) -> Result<Op> {
+    let (mut geometry, groups) = geometry(node, weights)?;
+    Ok(Op::Conv { window: geometry.slide(spatial(&node.shape(node.input(0)?))?, false)?, groups })
+}
+
+/// The window, and the number of groups.
+fn geometry(node: &Node, weights: ValueId) -> Result<(Geometry, usize)> {
+    let rank = spatial(&node.shape(node.input(0)?))?.len();
+    let geometry = Geometry::read(&node.attributes, rank, Some(spatial(&node.shape(weights))?))?;
+    Ok((geometry, size(node.attributes.int_or("group", 1)?, 1, "`group`")?))
+}
+
+pub(super) fn conv_transpose(node: &mut Node) -> Result<ValueId> {
+    let (geometry, groups) = geometry(node, node.input(1)?)?;
+    let shape = node.shape(node.input(0)?);
     let space = spatial(&shape)?;
-    let mut geometry = Geometry::read(&node.attributes, space.len(), Some(spatial(&filters)?))?;
-    let groups = size(node.attributes.int_or("group", 1)?, 1, "`group`")?;
-    node.add(Op::Conv { window: geometry.slide(space, false)?, groups }, operands)
+    let extra = per_axis(&node.attributes, "output_padding", space.len(), 0)?;
+    // Some exporters put the batch and channel axes in `output_shape` too.
+    let wanted = node.attributes.ints("output_shape")?;
+    let wanted = wanted.map(|list| &list[list.len().saturating_sub(space.len())..]);
+    let mut window = Window(Vec::new());
+    for (axis, &length) in space.iter().enumerate() {
+        let (stride, dilation) = (geometry.strides[axis], geometry.dilations[axis]);
+        let span = size(geometry.span(axis) as i64, 1, "the window's span")?;
+        let full = (length as i64 - 1) * stride as i64 + (span + extra[axis]) as i64;
+        let same = (geometry.padding != Padding::Explicit).then_some((length * stride) as i64);
+        let (before, outputs) = match wanted.and_then(|list| list.get(axis).copied()).or(same) {
+            Some(outputs) => {
+                let total = (full - size(outputs, 0, "an output size")? as i64).max(0);
+                ((total + i64::from(geometry.padding != Padding::SameUpper)) / 2, outputs)
+            }
+            None => {
+                let [before, after] = geometry.pads[axis].map(|amount| amount as i64);
+                (before, full - before - after)
+            }
+        };
+        let (outputs, padding) = (size(outputs, 0, "an output size")?, size(before, 0, "padding")?);
+        window.0.push(WindowAxis { size: geometry.taps[axis], stride, dilation, padding, outputs });
+    }
+    node.define("conv_transpose", Class::Product, &node.operands()?, |task, x| {
+        contraction::conv_transpose(task, &x[0], &x[1], x.get(2), &window, groups)
+    })
 }

@@ -1,10 +1,13 @@
-//! Reductions over whole axes.
+//! Reductions over whole axes, and running totals along one.
 
 use crate::dsl::Reduction;
 use crate::error::Result;
 use crate::graph::ValueId;
-use crate::import::node::{Node, axes};
-use crate::ops::{Op, Reduce, ReduceKind};
+use crate::import::attributes::required;
+use crate::import::node::{Node, axes, axis};
+use crate::ops::cumulative::Cumulative;
+use crate::ops::statistics::Summary;
+use crate::ops::{Class, Op, Reduce, ReduceKind};
 
 /// The reduction of the first input that the node's attributes and inputs describe.
 fn read(node: &mut Node, kind: ReduceKind) -> Result<Reduce> {
@@ -26,4 +29,40 @@ pub(super) fn plain(node: &mut Node, op: Reduction) -> Result<ValueId> {
 pub(super) fn mean(node: &mut Node) -> Result<ValueId> {
     let reduce = read(node, ReduceKind::Mean)?;
     node.add(Op::Reduce(reduce), &[node.input(0)?])
+}
+
+pub(super) fn summary(node: &mut Node, summary: Summary) -> Result<ValueId> {
+    let Reduce { axes, keep_axes, .. } = read(node, ReduceKind::Plain(Reduction::Sum))?;
+    summarise(node, summary, &axes, keep_axes)
+}
+
+pub(super) fn position(node: &mut Node, extreme: Reduction) -> Result<ValueId> {
+    let last = node.attributes.flag("select_last_index", false)?;
+    let (axis, keep) = (node.axis_of(node.input(0)?, 0)?, node.attributes.flag("keepdims", true)?);
+    summarise(node, Summary::Position { extreme, last }, &[axis], keep)
+}
+
+fn summarise(node: &mut Node, summary: Summary, axes: &[usize], keep: bool) -> Result<ValueId> {
+    node.define(summary.word(), Class::Reduction, &[node.input(0)?], |task, x| {
+        summary.build(task, &x[0], axes, keep)
+    })
+}
+
+pub(super) fn cumulative(node: &mut Node, word: &str, op: Reduction) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let running = Cumulative {
+        op,
+        axis: axis(required(node.known_scalar(1)?, "axis")?.int(), node.rank(x))?,
+        exclusive: node.attributes.flag("exclusive", false)?,
+        reverse: node.attributes.flag("reverse", false)?,
+    };
+    let blocks = node.define(&format!("{word}_blocks"), Class::Reduction, &[x], |task, x| {
+        Ok(running.blocks(task, &x[0]))
+    })?;
+    node.define(
+        word,
+        Class::Product,
+        &[x, blocks],
+        |task, x| Ok(running.totals(task, &x[0], &x[1])),
+    )
 }

@@ -1,0 +1,157 @@
+//! ONNX's own Attention and RotaryEmbedding.
+
+use crate::dsl::{BinaryOp, Scalar};
+use crate::error::{Result, refuse};
+use crate::graph::ValueId;
+use crate::import::attributes::required;
+use crate::import::node::{Node, size};
+use crate::ops::position::{self, Band, Bias};
+use crate::ops::{Attention, Class, Op, SliceAxis, gather};
+
+/// `[batch, length, heads × width]` as `[batch, length, heads, width]`, by the attribute `count`.
+fn unpack_heads(node: &mut Node, x: ValueId, count: &str) -> Result<ValueId> {
+    let heads = size(required(node.attributes.int(count)?, count)?, 1, "the number of heads")?;
+    match node.shape(x)[..] {
+        [batch, length, features] => node.reshape(x, &[batch, length, heads, features / heads]),
+        ref other => refuse!("cannot split {other:?} into heads"),
+    }
+}
+
+/// `x` as `[batch, heads, length, width]`, which it may be already.
+pub(super) fn split_heads(node: &mut Node, x: ValueId, count: &str) -> Result<ValueId> {
+    node.attributes.ignore(&[count]);
+    if node.rank(x) == 4 {
+        return Ok(x);
+    }
+    let unpacked = unpack_heads(node, x, count)?;
+    node.add(Op::Transpose(vec![0, 2, 1, 3]), &[unpacked])
+}
+
+pub(super) fn join_heads(node: &mut Node, x: ValueId) -> Result<ValueId> {
+    let moved = node.add(Op::Transpose(vec![0, 2, 1, 3]), &[x])?;
+    let shape = node.shape(moved);
+    node.reshape(moved, &[shape[0], shape[1], shape[2] * shape[3]])
+}
+
+/// Repeats each head of `x` for the group of query `heads` that shares it.
+fn share_heads(node: &mut Node, x: ValueId, heads: usize) -> Result<ValueId> {
+    let shape = node.shape(x);
+    // Numbers of heads belong to the model, and do not change with the sizes of its inputs.
+    if shape[1] == heads || shape[1] == 0 {
+        return Ok(x);
+    }
+    let single = node.reshape(x, &[shape[0], shape[1], 1, shape[2], shape[3]])?;
+    let grouped = node.add(Op::Expand(vec![heads / shape[1], 1, 1]), &[single])?;
+    node.reshape(grouped, &[shape[0], heads, shape[2], shape[3]])
+}
+
+pub(super) fn attention(node: &mut Node) -> Result<Vec<ValueId>> {
+    // Softmax is always computed in f32 or wider.
+    node.attributes.ignore(&["softmax_precision"]);
+    let query = split_heads(node, node.input(0)?, "q_num_heads")?;
+    let mut with_past = |new, past| {
+        let new = split_heads(node, node.input(new)?, "kv_num_heads")?;
+        node.optional(past).map_or(Ok(new), |past| node.add(Op::Concat(2), &[past, new]))
+    };
+    let (all_keys, all_values) = (with_past(1, 4)?, with_past(2, 5)?);
+    let shape = node.shape(query);
+    let bias = bias(node, query, node.shape(all_keys)[2])?;
+    let keys = share_heads(node, all_keys, shape[1])?;
+    let keys = node.add(Op::Transpose(vec![0, 1, 3, 2]), &[keys])?;
+    let values = share_heads(node, all_values, shape[1])?;
+
+    let scale = node.attributes.float("scale")?.unwrap_or(1.0 / (shape[3] as f64).sqrt());
+    let cap = node.attributes.float_or("softcap", 0.0)?;
+    let shown = node.attributes.int_or("qk_matmul_output_mode", 0)?;
+    let mut results = vec![query, all_keys, all_values];
+    if cap == 0.0 && node.outputs.get(3).is_none_or(String::is_empty) {
+        let op = Attention { scale: Scalar::Float(scale), zero_masked_rows: bias.is_some() };
+        let operands: Vec<_> = [query, keys, values].into_iter().chain(bias).collect();
+        results[0] = node.add(Op::Attention(op), &operands)?;
+    } else {
+        let stages = weigh(node, [query, keys], scale, cap, bias)?;
+        let weights = node.cast(stages[3], node.dtype(values))?;
+        results[0] = node.add(Op::MatMul, &[weights, values])?;
+        results.extend(usize::try_from(shown).ok().and_then(|stage| stages.get(stage)));
+    }
+    if node.rank(node.input(0)?) == 3 {
+        results[0] = join_heads(node, results[0])?;
+    }
+    Ok(results)
+}
+
+/// The scores after scaling, after capping, after masking and after softmax.
+fn weigh(
+    node: &mut Node,
+    factors: [ValueId; 2],
+    scale: f64,
+    cap: f64,
+    bias: Option<ValueId>,
+) -> Result<[ValueId; 4]> {
+    let product = node.add(Op::MatMul, &factors)?;
+    let scaled = node.map("scale", [product], |[x]| x * scale)?;
+    let capped = if cap > 0.0 {
+        node.map("softcap", [scaled], |[x]| (x / cap).tanh() * cap)?
+    } else {
+        scaled
+    };
+    let masked = bias.map_or(Ok(capped), |bias| node.binary(BinaryOp::Add, capped, bias))?;
+    let weights = node.add(Op::Softmax(vec![3]), &[masked])?;
+    let weights = bias.map_or(Ok(weights), |bias| {
+        node.map("mask", [weights, bias], |[x, bias]| bias.equals(f64::NEG_INFINITY).select(0, x))
+    })?;
+    Ok([scaled, capped, masked, weights])
+}
+
+/// What the node's mask, lengths, causality and window add to the scores, if anything.
+fn bias(node: &mut Node, query: ValueId, keys: usize) -> Result<Option<ValueId>> {
+    let reach = |name| Ok::<_, crate::Error>(node.attributes.int(name)?.filter(|&size| size >= 0));
+    let causal = node.attributes.flag("is_causal", false)?.then_some(0);
+    let band =
+        Band { behind: reach("left_window_size")?, ahead: causal.or(reach("right_window_size")?) };
+    let (mask, lengths) = (node.optional(3), node.optional(6));
+    let operands: Vec<_> = mask.into_iter().chain(lengths).collect();
+    if operands.is_empty() && band == Band::default() {
+        return Ok(None);
+    }
+    let past = node.optional(4).map_or(0, |past| node.shape(past)[2]);
+    let (dtype, queries) = (node.dtype(query), node.shape(query)[2]);
+    let bias = node.define("mask", Class::Indexing, &operands, |task, x| {
+        let (mask, lengths) = (mask.and(x.first()), lengths.and(x.last()));
+        Bias { band, past, mask, lengths }.build(task, dtype, [queries, keys])
+    });
+    bias.map(Some)
+}
+
+pub(super) fn rotary(node: &mut Node) -> Result<ValueId> {
+    node.attributes.ignore(&["num_heads"]);
+    let x = node.input(0)?;
+    let packed = node.rank(x) != 4;
+    let heads = if packed { unpack_heads(node, x, "num_heads")? } else { x };
+    let rotated = match node.attributes.int_or("rotary_embedding_dim", 0)? {
+        0 => node.shape(heads)[3],
+        given => size(given, 2, "`rotary_embedding_dim`")?,
+    };
+    let mut angles = |position| {
+        let mut table = node.input(position)?;
+        if let Some(ids) = node.optional(3).filter(|_| node.rank(table) > 0) {
+            table = node.define("gather", Class::Indexing, &[table, ids], |task, x| {
+                Ok(gather::slices(task, &x[0], &x[1], 0))
+            })?;
+        }
+        let mut shape = node.shape(table);
+        if shape.len() != 3 {
+            refuse!("the angles {shape:?} are not one row for each position of each sequence");
+        }
+        let used = node.add(Op::Slice(SliceAxis::along(&shape, 2, 0, rotated / 2)), &[table])?;
+        shape[2] = rotated / 2;
+        shape.insert(if packed { 2 } else { 1 }, 1);
+        node.reshape(used, &shape)
+    };
+    let operands = [heads, angles(1)?, angles(2)?];
+    let interleaved = node.attributes.flag("interleaved", false)?;
+    let turned = node.define("rotary", Class::Indexing, &operands, |task, x| {
+        position::rotate(task, &x[0], [&x[1], &x[2]], interleaved)
+    })?;
+    node.reshape(turned, &node.shape(x))
+}

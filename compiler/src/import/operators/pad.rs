@@ -1,0 +1,78 @@
+//! Operators that extend, repeat or mask a tensor by position.
+
+use crate::dsl::Expr;
+use crate::error::{Result, refuse};
+use crate::graph::ValueId;
+use crate::import::attributes::required;
+use crate::import::node::{Node, axes, size, sizes};
+use crate::ops::Class;
+use crate::ops::pad::{self, Border};
+
+/// The axes of `x` that the node lists, or else all.
+fn listed_axes(node: &mut Node, x: ValueId, position: usize) -> Result<Vec<usize>> {
+    let rank = node.rank(x);
+    node.list("axes", position)?.map_or(Ok((0..rank).collect()), |list| axes(&list, rank))
+}
+
+/// The first input, then the input at `position`, if there is one, as a scalar.
+fn with_scalar(node: &mut Node, position: usize) -> Result<Vec<ValueId>> {
+    let scalar = node.optional(position).map(|value| node.reshape(value, &[])).transpose()?;
+    Ok([node.input(0)?].into_iter().chain(scalar).collect())
+}
+
+pub(super) fn pad(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let (list, padded) = (required(node.list("pads", 1)?, "pads")?, listed_axes(node, x, 3)?);
+    let pads: Result<Vec<i32>, _> = list.iter().map(|&amount| amount.try_into()).collect();
+    let Some(pads) = pads.ok().filter(|pads| pads.len() == 2 * padded.len()) else {
+        refuse!("cannot pad {} axes by {list:?}", padded.len());
+    };
+    let mut amounts = vec![[0, 0]; node.rank(x)];
+    for (entry, &axis) in padded.iter().enumerate() {
+        amounts[axis] = [pads[entry], pads[padded.len() + entry]];
+    }
+    let borders = [
+        ("constant", Border::Constant),
+        ("edge", Border::Edge),
+        ("reflect", Border::Reflect),
+        ("wrap", Border::Wrap),
+    ];
+    let border = node.attributes.choice("mode", &borders)?;
+    let default = Expr::constant(node.attributes.float_or("value", 0.0)?, node.dtype(x));
+    let operands = with_scalar(node, 2)?;
+    node.define("pad", Class::Indexing, &operands, |task, x| {
+        pad::pad(task, &x[0], &amounts, border, x.get(1).map_or(default, |v| v.broadcast_at(&[])))
+    })
+}
+
+/// Crops or pads about the centre. The odd element is cropped or added at the end.
+pub(super) fn centre(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let (shape, wanted) = (node.shape(x), required(node.list("shape", 1)?, "shape")?);
+    let changed = listed_axes(node, x, 2)?;
+    if changed.len() != wanted.len() {
+        refuse!("{wanted:?} are not the sizes of {} axes", changed.len());
+    }
+    let mut amounts = vec![[0, 0]; shape.len()];
+    for (axis, length) in changed.into_iter().zip(wanted) {
+        let growth = size(length, 0, "a size")? as i32 - shape[axis] as i32;
+        amounts[axis] = [growth / 2, growth - growth / 2];
+    }
+    node.define("pad", Class::Indexing, &[x], |task, x| {
+        pad::pad(task, &x[0], &amounts, Border::Constant, 0.into())
+    })
+}
+
+pub(super) fn tile(node: &mut Node) -> Result<ValueId> {
+    let repeats = sizes(&required(node.list("repeats", 1)?, "repeats")?, 0, "a repeat count")?;
+    node.define("tile", Class::Indexing, &[node.input(0)?], |task, x| {
+        pad::tile(task, &x[0], &repeats)
+    })
+}
+
+pub(super) fn triangle(node: &mut Node) -> Result<ValueId> {
+    let (upper, operands) = (node.attributes.flag("upper", true)?, with_scalar(node, 1)?);
+    node.define(if upper { "triu" } else { "tril" }, Class::Elementwise, &operands, |task, x| {
+        pad::triangle(task, &x[0], x.get(1).map_or(0.into(), |k| k.broadcast_at(&[])), upper)
+    })
+}

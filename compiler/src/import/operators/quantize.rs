@@ -1,0 +1,149 @@
+//! Quantisation, and products of quantised tensors.
+
+use kernym_runtime::DType;
+
+use super::product::convolution;
+use crate::dsl::{BinaryOp, Reduction};
+use crate::error::{Result, refuse};
+use crate::graph::ValueId;
+use crate::import::node::{Node, axis, size};
+use crate::ops::quantize::{self, Spread};
+use crate::ops::{Class, Op, Reduce, ReduceKind};
+
+/// For parameters that are single numbers.
+const WHOLE: Spread = Spread::Along(0);
+
+fn spread(node: &Node) -> Result<Spread> {
+    let along = axis(node.attributes.int_or("axis", 1)?, node.rank(node.input(0)?));
+    match size(node.attributes.int_or("block_size", 0)?, 0, "`block_size`")? {
+        // A single scale needs no axis, so the default need not exist.
+        0 if node.shape(node.input(1)?).iter().all(|&size| size == 1) => Ok(WHOLE),
+        0 => Ok(Spread::Along(along?)),
+        length => Ok(Spread::Blocks { axis: along?, length }),
+    }
+}
+
+pub(super) fn quantize(node: &mut Node) -> Result<ValueId> {
+    // This applies only to 8-bit floats.
+    node.attributes.ignore(&["saturate"]);
+    let declared = node.attributes.dtype("output_dtype")?;
+    let to = node.optional(2).map(|zero| node.dtype(zero)).or(declared).unwrap_or(DType::U8);
+    let (spread, mut operands) = (spread(node)?, node.operands()?);
+    if let Some(precision) = node.attributes.dtype("precision")? {
+        operands[1] = node.cast(operands[1], precision)?;
+    }
+    to_integers(node, &operands, spread, to)
+}
+
+fn to_integers(
+    node: &mut Node,
+    operands: &[ValueId],
+    spread: Spread,
+    to: DType,
+) -> Result<ValueId> {
+    node.define("quantize", Class::Elementwise, operands, |task, x| {
+        quantize::quantize(task, x, spread, to)
+    })
+}
+
+pub(super) fn dequantize(node: &mut Node) -> Result<ValueId> {
+    let to = node.attributes.dtype("output_dtype")?.unwrap_or(node.dtype(node.input(1)?));
+    to_floats(node, &node.operands()?, spread(node)?, to)
+}
+
+fn to_floats(node: &mut Node, operands: &[ValueId], spread: Spread, to: DType) -> Result<ValueId> {
+    node.define("dequantize", Class::Elementwise, operands, |task, x| {
+        quantize::dequantize(task, x, spread, to)
+    })
+}
+
+pub(super) fn dynamic(node: &mut Node) -> Result<Vec<ValueId>> {
+    let x = node.input(0)?;
+    let mut extreme = |op| {
+        let axes = (0..node.rank(x)).collect();
+        node.add(Op::Reduce(Reduce { kind: ReduceKind::Plain(op), axes, keep_axes: false }), &[x])
+    };
+    let (low, high) = (extreme(Reduction::Min)?, extreme(Reduction::Max)?);
+    let scale = node.map("scale", [low, high], |[low, high]| quantize::range_scale(low, high))?;
+    let zero =
+        node.map("zero_point", [low, scale], |[low, s]| quantize::range_zero_point(low, s))?;
+    Ok(vec![to_integers(node, &[x, scale, zero], WHOLE, DType::U8)?, scale, zero])
+}
+
+/// One side of an integer product: the positions of its inputs, and how its zero points lie.
+struct Factor {
+    levels: usize,
+    zero: usize,
+    spread: Spread,
+}
+
+/// Applies `op` in `i32` to two factors less their zero points. They stay 8 bits wide in memory.
+fn integer_product(node: &mut Node, op: &Op, factors: [Factor; 2]) -> Result<ValueId> {
+    let zeros = factors.each_ref().map(|factor| node.optional(factor.zero));
+    let mut operands = vec![node.input(factors[0].levels)?, node.input(factors[1].levels)?];
+    operands.extend(zeros.iter().flatten());
+    node.define(&format!("{}_integer", op.word()), Class::Product, &operands, |task, x| {
+        let mut given = x[2..].iter();
+        let centre = |side: usize| {
+            let zero = zeros[side].and_then(|_| given.next());
+            quantize::centre(task, &x[side], zero, factors[side].spread)
+        };
+        let centred = (0..2).map(centre).collect::<Result<Vec<_>>>()?;
+        op.build(task, &centred)
+    })
+}
+
+/// The product of the inputs at `levels`, less their `zeros`: one for each row, and for each column.
+fn matmul(node: &mut Node, levels: [usize; 2], zeros: [usize; 2]) -> Result<ValueId> {
+    let rows = Spread::Along(node.rank(node.input(levels[0])?).saturating_sub(2));
+    let columns = Spread::Along(node.rank(node.input(levels[1])?).saturating_sub(1));
+    let factor = |side: usize, spread| Factor { levels: levels[side], zero: zeros[side], spread };
+    integer_product(node, &Op::MatMul, [factor(0, rows), factor(1, columns)])
+}
+
+/// The convolution of the inputs at `levels`, less their `zeros`: one, and one for each filter.
+fn conv(node: &mut Node, levels: [usize; 2], zeros: [usize; 2]) -> Result<ValueId> {
+    let op = convolution(node, node.input(levels[1])?)?;
+    let factor = |side: usize, axis| Factor {
+        levels: levels[side],
+        zero: zeros[side],
+        spread: Spread::Along(axis),
+    };
+    integer_product(node, &op, [factor(0, 1), factor(1, 0)])
+}
+
+pub(super) fn matmul_integer(node: &mut Node) -> Result<ValueId> {
+    matmul(node, [0, 1], [2, 3])
+}
+
+pub(super) fn conv_integer(node: &mut Node) -> Result<ValueId> {
+    conv(node, [0, 1], [2, 3])
+}
+
+pub(super) fn linear_matmul(node: &mut Node) -> Result<ValueId> {
+    let product = matmul(node, [0, 3], [2, 5])?;
+    let Some(row) = node.rank(product).checked_sub(2) else { refuse!("it needs matrices") };
+    requantize(node, product, [row, row + 1])
+}
+
+pub(super) fn linear_conv(node: &mut Node) -> Result<ValueId> {
+    let mut product = conv(node, [0, 3], [2, 5])?;
+    if let Some(bias) = node.optional(8) {
+        let mut per_filter = vec![1; node.rank(product) - 1];
+        per_filter[0] = node.shape(product)[1];
+        let bias = node.reshape(bias, &per_filter)?;
+        product = node.binary(BinaryOp::Add, product, bias)?;
+    }
+    requantize(node, product, [0, 1])
+}
+
+/// Scales `product` by its factors' scales, which lie along these axes, to the output's levels.
+fn requantize(node: &mut Node, product: ValueId, axes: [usize; 2]) -> Result<ValueId> {
+    let [first, second] = axes.map(Spread::Along);
+    let operands = [product, node.input(1)?, node.input(4)?];
+    let real = node.define("dequantize", Class::Elementwise, &operands, |task, x| {
+        Ok(quantize::rescale(task, &x[0], [(&x[1], first), (&x[2], second)]))
+    })?;
+    let (scale, zero) = (node.cast(node.input(6)?, DType::F32)?, node.input(7)?);
+    to_integers(node, &[real, scale, zero], first, node.dtype(zero))
+}

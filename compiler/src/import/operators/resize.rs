@@ -1,0 +1,208 @@
+//! Resize, and Upsample before it.
+
+use kernym_runtime::DType;
+
+use crate::dsl::{Scalar, TensorType};
+use crate::error::{Result, refuse};
+use crate::graph::{Constant, ValueId};
+use crate::import::attributes::required;
+use crate::import::node::{Node, axes, size};
+use crate::ops::Class;
+use crate::ops::resize::{Filter, Resampling};
+
+/// How an output's position maps to a coordinate in the input.
+#[derive(Clone, Copy, PartialEq)]
+enum Mapping {
+    HalfPixel,
+    HalfPixelSymmetric,
+    PytorchHalfPixel,
+    TensorFlowHalfPixel,
+    AlignCorners,
+    Asymmetric,
+    Crop,
+}
+
+const MAPPINGS: [(&str, Mapping); 7] = [
+    ("half_pixel", Mapping::HalfPixel),
+    ("half_pixel_symmetric", Mapping::HalfPixelSymmetric),
+    ("pytorch_half_pixel", Mapping::PytorchHalfPixel),
+    ("tf_half_pixel_for_nn", Mapping::TensorFlowHalfPixel),
+    ("align_corners", Mapping::AlignCorners),
+    ("asymmetric", Mapping::Asymmetric),
+    ("tf_crop_and_resize", Mapping::Crop),
+];
+
+/// What happens to one axis.
+#[derive(Clone, Copy)]
+struct Stretch {
+    length: usize,
+    outputs: usize,
+    scale: f64,
+    /// The part to crop, as fractions of the axis.
+    region: [f64; 2],
+}
+
+impl Stretch {
+    fn by(length: usize, scale: f64, round: fn(f64) -> f64) -> Result<Self> {
+        if !(scale > 0.0 && scale.is_finite()) {
+            refuse!("a scale must be positive, not {scale}");
+        }
+        // Scales are stored as f32, and 10 × 0.7 is 7 only if the product is rounded as one.
+        let outputs = round((length as f64 * scale) as f32 as f64) as i64;
+        Ok(Self { length, outputs: size(outputs, 0, "a size")?, scale, region: [0.0, 1.0] })
+    }
+
+    /// Where `output` samples the input, unless that is outside a crop's source.
+    fn coordinate(&self, mapping: Mapping, output: f64) -> Option<f64> {
+        let (length, outputs) = (self.length as f64, self.outputs as f64);
+        let centre = (output + 0.5) / self.scale;
+        let spread = |span: f64| output * span * (length - 1.0) / (outputs - 1.0);
+        Some(match mapping {
+            Mapping::PytorchHalfPixel | Mapping::AlignCorners if self.outputs == 1 => 0.0,
+            Mapping::HalfPixel | Mapping::PytorchHalfPixel => centre - 0.5,
+            Mapping::HalfPixelSymmetric => (length - outputs / self.scale) / 2.0 + centre - 0.5,
+            Mapping::TensorFlowHalfPixel => centre,
+            Mapping::AlignCorners => spread(1.0),
+            Mapping::Asymmetric => output / self.scale,
+            Mapping::Crop => {
+                let [start, end] = self.region;
+                let middle = (end - start) * (length - 1.0) / 2.0;
+                let offset = if self.outputs == 1 { middle } else { spread(end - start) };
+                let coordinate = start * (length - 1.0) + offset;
+                return (0.0..=length - 1.0).contains(&coordinate).then_some(coordinate);
+            }
+        })
+    }
+}
+
+fn numbers(node: &mut Node, position: usize) -> Result<Option<Vec<f64>>> {
+    // Opset 11 has no optional inputs here, so an empty tensor stands for none.
+    if node.optional(position).is_none_or(|value| node.shape(value).contains(&0)) {
+        return Ok(None);
+    }
+    Ok(node.known(position)?.map(|list| list.into_iter().map(Scalar::float).collect()))
+}
+
+pub(super) fn upsample(node: &mut Node) -> Result<ValueId> {
+    let shape = node.shape(node.input(0)?);
+    let scales = match node.attributes.floats("scales")? {
+        Some(list) => list.iter().map(|&scale| scale.into()).collect(),
+        None => required(numbers(node, 1)?, "scales")?,
+    };
+    if scales.len() != shape.len() {
+        refuse!("the scales {scales:?} do not suit {shape:?}");
+    }
+    // ONNX leaves the rounding open. This is what ONNX Runtime does.
+    let shrinks = scales.iter().any(|&scale| scale < 1.0);
+    let nearest = Filter::Nearest(if shrinks { f64::ceil } else { f64::floor });
+    let filters = [("nearest", nearest), ("linear", Filter::Linear), ("bilinear", Filter::Linear)];
+    let stretch = |(&length, scale)| Stretch::by(length, scale, f64::floor);
+    let stretches = shape.iter().zip(scales).map(stretch).collect::<Result<Vec<_>>>()?;
+    resample(node, node.attributes.choice("mode", &filters)?, Mapping::Asymmetric, &stretches)
+}
+
+pub(super) fn resize(node: &mut Node) -> Result<ValueId> {
+    if node.opset < 11 {
+        return upsample(node);
+    }
+    let roundings = [
+        ("round_prefer_floor", Filter::Nearest(|x| (x - 0.5).ceil())),
+        ("round_prefer_ceil", Filter::Nearest(|x| (x + 0.5).floor())),
+        ("floor", Filter::Nearest(f64::floor)),
+        ("ceil", Filter::Nearest(f64::ceil)),
+    ];
+    let filters = [
+        ("nearest", node.attributes.choice("nearest_mode", &roundings)?),
+        ("linear", Filter::Linear),
+        ("cubic", Filter::Cubic(node.attributes.float_or("cubic_coeff_a", -0.75)?)),
+    ];
+    let mapping = node.attributes.choice("coordinate_transformation_mode", &MAPPINGS)?;
+    let stretches = stretches(node, mapping)?;
+    resample(node, node.attributes.choice("mode", &filters)?, mapping, &stretches)
+}
+
+/// What the node's region, and its scales or sizes, do to each axis.
+fn stretches(node: &mut Node, mapping: Mapping) -> Result<Vec<Stretch>> {
+    type Choose = Option<fn(f64, f64) -> f64>;
+    let policies: [(_, Choose); 3] =
+        [("stretch", None), ("not_larger", Some(f64::min)), ("not_smaller", Some(f64::max))];
+    let policy = node.attributes.choice("keep_aspect_ratio_policy", &policies)?;
+    let shape = node.shape(node.input(0)?);
+    let resized = match node.attributes.ints("axes")? {
+        Some(list) => axes(list, shape.len())?,
+        None => (0..shape.len()).collect(),
+    };
+    let (targets, are_sizes) = match (numbers(node, 2)?, numbers(node, 3)?) {
+        (Some(scales), None) => (scales, false),
+        (None, Some(sizes)) => (sizes, true),
+        _ => refuse!("it needs either `scales` or `sizes`"),
+    };
+    let region = if mapping == Mapping::Crop { numbers(node, 1)? } else { None };
+    let count = resized.len();
+    if targets.len() != count || region.as_ref().is_some_and(|region| region.len() != 2 * count) {
+        refuse!("its scales, sizes or region do not suit {count} axes");
+    }
+    let ratios = resized.iter().zip(&targets).map(|(&axis, size)| size / shape[axis] as f64);
+    let common = policy.and_then(|choose| ratios.reduce(choose));
+    let same =
+        |&length: &usize| Stretch { length, outputs: length, scale: 1.0, region: [0.0, 1.0] };
+    let mut stretches: Vec<_> = shape.iter().map(same).collect();
+    for (entry, (axis, target)) in resized.into_iter().zip(targets).enumerate() {
+        let length = shape[axis];
+        stretches[axis] = match common {
+            _ if !are_sizes => Stretch::by(length, target, f64::floor)?,
+            Some(scale) => Stretch::by(length, scale, f64::round)?,
+            None if target == length as f64 => stretches[axis],
+            None => {
+                let outputs = size(target as i64, 0, "a size")?;
+                Stretch { outputs, scale: target / length as f64, ..stretches[axis] }
+            }
+        };
+        if let Some(region) = &region {
+            stretches[axis].region = [region[entry], region[count + entry]];
+        }
+    }
+    Ok(stretches)
+}
+
+fn resample(
+    node: &mut Node,
+    filter: Filter,
+    mapping: Mapping,
+    stretches: &[Stretch],
+) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let antialias = node.attributes.flag("antialias", false)?;
+    let fill = node.attributes.float_or("extrapolation_value", 0.0)?;
+    let mut resampling = Resampling::new(filter, node.attributes.flag("exclude_outside", false)?);
+    for stretch in stretches {
+        if stretch.scale == 1.0 && stretch.region == [0.0, 1.0] {
+            resampling.keep_axis(stretch.length);
+        } else {
+            let sharpness = if antialias { stretch.scale.min(1.0) } else { 1.0 };
+            let coordinate = |output| stretch.coordinate(mapping, output);
+            resampling.resample_axis(stretch.length, stretch.outputs, sharpness, coordinate)?;
+        }
+    }
+    let table = |dtype| TensorType::new(dtype, &[resampling.positions.len()]);
+    let positions = resampling.positions.iter().map(|&position| Scalar::Int(position.into()));
+    let positions = Constant::from_scalars(&table(DType::I32), positions);
+    let mut operands = vec![x, node.builder.graph.add_constant(positions)];
+    let mut class = Class::Indexing;
+    if !matches!(filter, Filter::Nearest(_)) {
+        let weights = resampling.weights.iter().map(|&weight| Scalar::Float(weight));
+        let weights =
+            Constant::from_scalars(&table(Resampling::weight_type(node.dtype(x))), weights);
+        operands.push(node.builder.graph.add_constant(weights));
+        class = Class::Reduction;
+    }
+    node.define("resize", class, &operands, |task, x| {
+        Ok(resampling.build(
+            task,
+            &x[0],
+            &x[1],
+            x.get(2),
+            (mapping == Mapping::Crop).then_some(fill),
+        ))
+    })
+}

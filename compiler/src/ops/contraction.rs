@@ -1,0 +1,96 @@
+//! Products other than the plain matrix product and convolution.
+
+use indexmap::IndexMap;
+
+use super::Window;
+use crate::dsl::{Expr, Guard, Index, Reduction, TaskBuilder, TensorRef};
+use crate::error::{Result, refuse};
+
+/// Names an axis in an Einstein sum.
+pub(crate) type Label = u32;
+
+/// Multiplies `factors`, whose axes have `labels`, and sums over the labels not in `kept`.
+/// An axis of size 1 broadcasts.
+pub(crate) fn einstein_sum(
+    task: &mut TaskBuilder,
+    factors: &[TensorRef],
+    labels: &[&[Label]],
+    kept: &[Label],
+) -> Result<TensorRef> {
+    let mut sizes: IndexMap<Label, usize> = kept.iter().map(|&label| (label, 1)).collect();
+    for (factor, labels) in factors.iter().zip(labels) {
+        for (&label, &size) in labels.iter().zip(factor.shape()) {
+            let joint = sizes.entry(label).or_insert(1);
+            if *joint == 1 {
+                *joint = size;
+            } else if size != 1 && size != *joint {
+                refuse!("one subscript stands for both {joint} and {size} elements");
+            }
+        }
+    }
+    let extents: Vec<_> = sizes.values().copied().collect();
+    let (shape, summed) = extents.split_at(kept.len());
+    let sum = task.reduce("product", shape, Reduction::Sum, summed, |i, k| {
+        let all: IndexMap<_, _> = sizes.keys().zip(i.iter().chain(k)).collect();
+        let element = |(factor, labels): (&TensorRef, &&[Label])| {
+            factor.broadcast_at(&labels.iter().map(|label| all[label].clone()).collect::<Vec<_>>())
+        };
+        factors.iter().zip(labels).map(element).reduce(|a, b| a * b).unwrap_or(1.into())
+    });
+    Ok(task.stored_as(sum, factors[0].dtype()))
+}
+
+/// The transpose of a convolution: each element of `x` adds its weights to a window of the result.
+///
+/// The weights are `[channels, filters / groups, ..]`. `window.outputs()` are the result's sizes,
+/// and its padding is how much of the full result is dropped at the start of each axis.
+pub(crate) fn conv_transpose(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    weights: &TensorRef,
+    bias: Option<&TensorRef>,
+    window: &Window,
+    groups: usize,
+) -> Result<TensorRef> {
+    let (channels, width) = (x.shape()[1], weights.shape()[1]);
+    let suits = weights.shape()[0] == channels && weights.shape()[2..] == window.sizes();
+    if !suits || channels % groups != 0 {
+        refuse!("the weights {} do not suit {} in {groups} groups", weights.ty, x.ty);
+    }
+    let depth = channels / groups;
+    let shape = [vec![x.shape()[0], width * groups], window.outputs()].concat();
+    // Without dilation, only every `stride`th tap can reach a given output, so the rest are skipped.
+    let skips: Vec<_> =
+        window.0.iter().map(|axis| if axis.dilation == 1 { axis.stride } else { 1 }).collect();
+    let steps = window.0.iter().zip(&skips).map(|(axis, &skip)| axis.size.div_ceil(skip));
+    let extents: Vec<_> = [depth].into_iter().chain(steps).collect();
+    let product = task.reduce("product", &shape, Reduction::Sum, &extents, |i, k| {
+        let width = width.max(1) as i64;
+        let channel = &i[1] / width * depth as i64 + &k[0];
+        let (mut element, mut weight) =
+            (vec![i[0].clone(), channel.clone()], vec![channel, &i[1] % width]);
+        let mut guards = Vec::new();
+        for (axis, along) in window.0.iter().enumerate() {
+            let (stride, skip) = (along.stride as i64, skips[axis] as i64);
+            let (output, step) = (&i[axis + 2] + along.padding as i64, &k[axis + 1]);
+            let tap = &output % skip + step * skip;
+            if along.dilation == 1 {
+                element.push(&output / stride - step);
+            } else {
+                let origin = output - &tap * along.dilation as i64;
+                guards.push(Guard { index: &origin % stride, bound: 1 });
+                element.push(origin / stride);
+            }
+            guards.push(Guard { index: tap.clone(), bound: along.size });
+            weight.push(tap);
+        }
+        Expr::guarded(x.at_or(element, 0), guards) * weights.at_or(weight, 0)
+    });
+    match bias {
+        None => Ok(task.stored_as(product, x.dtype())),
+        Some(bias) if bias.shape() == &shape[1..2] => {
+            Ok(task.map_as("biased", x.dtype(), &shape, |i| product.at(i) + bias.at([&i[1]])))
+        }
+        Some(bias) => refuse!("the bias {} does not suit {} filters", bias.ty, shape[1]),
+    }
+}

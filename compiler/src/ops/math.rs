@@ -1,0 +1,94 @@
+//! Elementary functions that the DSL has no operation for, built from those that it has.
+//!
+//! Each keeps its relative accuracy near zero, where the textbook formula cancels.
+
+use std::f64::consts::{FRAC_PI_2, LN_2};
+
+use kernym_runtime::DType;
+
+use crate::dsl::Expr;
+
+/// Beyond this, `x² ± 1` rounds to `x²` even in `f64`.
+const HUGE: f64 = 1e9;
+
+/// `magnitude`, negated where `x` is negative.
+fn odd(x: &Expr, magnitude: Expr) -> Expr {
+    x.less_than(0).select(-&magnitude, magnitude)
+}
+
+pub(crate) fn sign(x: Expr) -> Expr {
+    let one = Expr::constant(1.0, x.dtype());
+    odd(&x, (x.equals(0) | x.is_nan()).select(&x, one))
+}
+
+pub(crate) fn log1p(x: Expr) -> Expr {
+    // Dividing by what was really added to 1 cancels the rounding of that sum.
+    let sum = &x + 1.0;
+    let exact = sum.equals(1.0) | x.equals(f64::INFINITY);
+    exact.select(&x, sum.log() * (&x / (sum - 1.0)))
+}
+
+pub(crate) fn expm1(x: Expr) -> Expr {
+    x.abs().less_than(1.0).select((&x * 0.5).tanh() * (x.exp() + 1.0), x.exp() - 1.0)
+}
+
+pub(crate) fn tan(x: Expr) -> Expr {
+    x.sin() / x.cos()
+}
+
+pub(crate) fn cosh(x: Expr) -> Expr {
+    // Halving before the square keeps results near the largest float finite.
+    let root = (x.abs() * 0.5).exp();
+    let half = &root * 0.5 * root;
+    &half + 0.25 / half.clone()
+}
+
+pub(crate) fn sinh(x: Expr) -> Expr {
+    x.tanh() * cosh(x)
+}
+
+pub(crate) fn atan(x: Expr) -> Expr {
+    let steep = !x.abs().at_most(1.0);
+    let tangent = steep.select(1.0 / x.abs(), x.abs());
+    // Two halvings of the angle leave a tangent below 0.2, where the series converges fast.
+    let halve = |t: Expr| &t / ((&t * &t + 1.0).sqrt() + 1.0);
+    let small = halve(halve(tangent));
+    let terms = if x.dtype() == DType::F64 { 11 } else { 5 };
+    let series = (0..terms).rev().fold(Expr::constant(0.0, x.dtype()), |rest, term| {
+        1.0 / f64::from(2 * term + 1) - &small * &small * rest
+    });
+    let angle = small * series * 4.0;
+    odd(&x, steep.select(FRAC_PI_2 - angle.clone(), angle))
+}
+
+pub(crate) fn asin(x: Expr) -> Expr {
+    atan(&x / ((1.0 - x.clone()) * (&x + 1.0)).sqrt())
+}
+
+pub(crate) fn acos(x: Expr) -> Expr {
+    atan(((1.0 - x.clone()) / (x + 1.0)).sqrt()) * 2.0
+}
+
+pub(crate) fn asinh(x: Expr) -> Expr {
+    let (size, square) = (x.abs(), &x * &x);
+    let moderate = log1p(&size + &square / ((&square + 1.0).sqrt() + 1.0));
+    odd(&x, size.less_than(HUGE).select(moderate, size.log() + LN_2))
+}
+
+pub(crate) fn acosh(x: Expr) -> Expr {
+    let excess = &x - 1.0;
+    let moderate = log1p(&excess + excess.sqrt() * (&x + 1.0).sqrt());
+    x.less_than(HUGE).select(moderate, x.log() + LN_2)
+}
+
+pub(crate) fn atanh(x: Expr) -> Expr {
+    odd(&x, log1p(x.abs() * 2.0 / (1.0 - x.abs())) * 0.5)
+}
+
+/// The remainder that takes the divisor's sign.
+pub(crate) fn floored_remainder(dividend: Expr, divisor: Expr) -> Expr {
+    let remainder = dividend % &divisor;
+    let opposed = remainder.less_than(0) ^ divisor.less_than(0);
+    let zero = odd(&divisor, Expr::constant(0.0, divisor.dtype()));
+    remainder.equals(0).select(zero, opposed.select(&remainder + divisor, &remainder))
+}

@@ -1,0 +1,93 @@
+//! How attention learns of positions: masks and rotary embeddings.
+
+use kernym_runtime::DType;
+
+use crate::dsl::{Expr, Index, TaskBuilder, TensorRef};
+use crate::error::{Result, refuse};
+
+/// Which keys a query may see, by their distance from it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Band {
+    pub behind: Option<i64>,
+    pub ahead: Option<i64>,
+}
+
+/// What to add to attention's scores, `[batch, heads, queries, keys]`, to hide keys.
+pub(crate) struct Bias<'a> {
+    pub band: Band,
+    /// How many keys precede the first query.
+    pub past: usize,
+    /// True or a number to add where a key is seen. Keys past its end are hidden.
+    pub mask: Option<&'a TensorRef>,
+    /// How many keys each sequence of the batch has. Its queries are the last of those.
+    pub lengths: Option<&'a TensorRef>,
+}
+
+impl Bias<'_> {
+    pub fn build(
+        &self,
+        task: &mut TaskBuilder,
+        dtype: DType,
+        [queries, keys]: [usize; 2],
+    ) -> Result<TensorRef> {
+        let batch = self.lengths.map_or(1, |lengths| lengths.ty.elements());
+        let mask_shape = self.mask.map_or(&[1][..], TensorRef::shape);
+        let rows = match mask_shape.split_last() {
+            Some((_, rows)) if rows.len() <= 3 => rows,
+            _ => refuse!("a mask of {mask_shape:?} does not suit attention"),
+        };
+        let mut shape = super::broadcast(&[rows, &[batch, 1, queries]])?;
+        shape.push(keys);
+        let hidden = Expr::constant(f64::NEG_INFINITY, dtype);
+        Ok(task.map_as("mask", dtype, &shape, |i| {
+            let mut bias = Expr::constant(0.0, dtype);
+            if let Some(mask) = self.mask {
+                let stretched = |(i, &size): (&Index, &usize)| i * i64::from(size != 1);
+                let index =
+                    i[3 - rows.len()..].iter().zip(rows).map(stretched).chain([i[3].clone()]);
+                bias = match mask.dtype() {
+                    DType::Bool => mask.at_or(index, 0).select(bias, &hidden),
+                    own => mask.at_or(index, hidden.cast(own)).cast(dtype),
+                };
+            }
+            let key = Expr::from(i[3].clone());
+            let length = self.lengths.map(|lengths| lengths.broadcast_at(&i[..1]));
+            let past = length.as_ref().map_or((self.past as i64).into(), |n| n - queries as i64);
+            let lead = &key - past - i[2].clone();
+            let conditions = [
+                length.map(|length| key.less_than(length)),
+                self.band.ahead.map(|ahead| lead.at_most(ahead)),
+                self.band.behind.map(|behind| (-&lead).at_most(behind)),
+            ];
+            conditions.into_iter().flatten().fold(bias, |bias, seen| seen.select(bias, &hidden))
+        }))
+    }
+}
+
+/// Rotates pairs of the leading features of `x`, whose last axis holds one head's.
+///
+/// `cos` and `sin` broadcast to `x`, but have one entry for each pair. The two of a pair are
+/// neighbours if `interleaved`, and else in the two halves of the rotated features.
+pub(crate) fn rotate(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    [cos, sin]: [&TensorRef; 2],
+    interleaved: bool,
+) -> Result<TensorRef> {
+    let last = x.ty.rank() - 1;
+    let pairs = cos.shape()[last];
+    let joint = super::broadcast(&[&cos.shape()[..last], &x.shape()[..last]])?;
+    if cos.ty != sin.ty || pairs == 0 || 2 * pairs > x.shape()[last] || joint != x.shape()[..last] {
+        refuse!("the angles {} do not suit {}", cos.ty, x.ty);
+    }
+    let (pairs, gap) = (pairs as i64, if interleaved { 1 } else { pairs as i64 });
+    Ok(task.map_as("rotary", x.dtype(), x.shape(), |i| {
+        let at = |feature: Index| [&i[..last], &[feature]].concat();
+        let second = &i[last] / gap % 2;
+        let pair = at(if interleaved { &i[last] / 2 % pairs } else { &i[last] % pairs });
+        let turned = x.at_or(at(&i[last] + gap - &second * (2 * gap)), 0) * sin.broadcast_at(&pair);
+        let rotated = x.at(i) * cos.broadcast_at(&pair)
+            + Expr::from(second).equals(0).select(-&turned, &turned);
+        Expr::from(i[last].clone()).less_than(2 * pairs).select(rotated, x.at(i))
+    }))
+}

@@ -1,0 +1,113 @@
+//! Affine quantisation: a real number is `(integer - zero_point) × scale`.
+
+use kernym_runtime::DType;
+
+use crate::dsl::{Expr, Index, TaskBuilder, TensorRef};
+use crate::error::{Result, refuse};
+
+/// How scales and zero points are laid over a tensor. A single one covers all of it.
+#[derive(Clone, Copy)]
+pub(crate) enum Spread {
+    /// A vector has one for each position along this axis; anything else broadcasts.
+    Along(usize),
+    /// They have the tensor's shape, but for one entry in `length` along `axis`.
+    Blocks { axis: usize, length: usize },
+}
+
+impl Spread {
+    /// The entry of `parameter` for the element `index` of `x`.
+    fn read(self, parameter: &TensorRef, x: &TensorRef, index: &[Index]) -> Expr {
+        let own = parameter.shape();
+        match self {
+            _ if parameter.ty.elements() == 1 => return parameter.at(own.iter().map(|_| 0)),
+            Self::Along(axis) if x.shape().get(axis..=axis) == Some(own) => {
+                return parameter.at([&index[axis]]);
+            }
+            Self::Along(_) if own.len() > 1 => {
+                if super::broadcast(&[own, x.shape()]).is_ok_and(|joint| joint == x.shape()) {
+                    return parameter.broadcast_at(index);
+                }
+            }
+            Self::Along(_) => {}
+            Self::Blocks { axis, length } => {
+                let (mut shape, mut index) = (x.shape().to_vec(), index.to_vec());
+                shape[axis] = shape[axis].div_ceil(length);
+                index[axis] = &index[axis] / length as i64;
+                if shape == own {
+                    return parameter.at(index);
+                }
+            }
+        }
+        Expr::mistake(format!("the scale or zero point {} does not suit {}", parameter.ty, x.ty))
+    }
+}
+
+/// Takes the tensor, the scale and maybe the zero point. Ties go to even, and results saturate.
+pub(crate) fn quantize(
+    task: &mut TaskBuilder,
+    operands: &[TensorRef],
+    spread: Spread,
+    to: DType,
+) -> Result<TensorRef> {
+    let [x, scale, zero @ ..] = operands else { refuse!("the scale is missing") };
+    // A node of its own rounds the quotient to the scale's type, which decides what is a tie.
+    let steps = task.map_as("steps", scale.dtype(), x.shape(), |i| {
+        x.at(i).cast(DType::F32) / spread.read(scale, x, i).cast(DType::F32)
+    });
+    Ok(task.map("quantize", x.shape(), |i| {
+        let shift = |level: Expr, zero| level + spread.read(zero, x, i).cast(DType::F32);
+        zero.iter().fold(steps.at(i).round(), shift).cast(to)
+    }))
+}
+
+/// Takes the tensor, the scale and maybe the zero point.
+pub(crate) fn dequantize(
+    task: &mut TaskBuilder,
+    operands: &[TensorRef],
+    spread: Spread,
+    to: DType,
+) -> Result<TensorRef> {
+    let [x, scale, zero @ ..] = operands else { refuse!("the scale is missing") };
+    let steps = centre(task, x, zero.first(), spread)?;
+    Ok(task.map("dequantize", x.shape(), |i| {
+        (steps.at(i).cast(DType::F32) * spread.read(scale, x, i).cast(DType::F32)).cast(to)
+    }))
+}
+
+/// `x - zero`, as `i32`.
+pub(crate) fn centre(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    zero: Option<&TensorRef>,
+    spread: Spread,
+) -> Result<TensorRef> {
+    if x.dtype().is_float() {
+        refuse!("{} is not quantised", x.ty);
+    }
+    Ok(task.map("centred", x.shape(), |i| {
+        let shift = |level: Expr, zero| level - spread.read(zero, x, i).cast(DType::I32);
+        zero.into_iter().fold(x.at(i).cast(DType::I32), shift)
+    }))
+}
+
+/// The scale that spreads `low..=high`, widened to hold zero, over the values of a `u8`.
+pub(crate) fn range_scale(low: Expr, high: Expr) -> Expr {
+    let width = high.max(0) - low.min(0);
+    width.equals(0).select(1, width) / 255.0
+}
+
+pub(crate) fn range_zero_point(low: Expr, scale: Expr) -> Expr {
+    (-low.min(0) / scale).round().cast(DType::U8)
+}
+
+/// The real value of an integer `product`, given the scales of its two factors.
+pub(crate) fn rescale(
+    task: &mut TaskBuilder,
+    product: &TensorRef,
+    scales: [(&TensorRef, Spread); 2],
+) -> TensorRef {
+    task.map("dequantize", product.shape(), |i| {
+        let [a, b] = scales.map(|(scale, spread)| spread.read(scale, product, i).cast(DType::F32));
+        product.at(i).cast(DType::F32) * (a * b)
+    })
+}

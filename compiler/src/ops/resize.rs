@@ -1,0 +1,178 @@
+//! Resampling on a regular grid. Taps and weights are tabled at compile time, axis by axis.
+
+use kernym_runtime::DType;
+
+use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef, compute_type};
+use crate::error::{Result, refuse};
+
+/// The most entries that the tables of one operator may have.
+const MAX_TAPS: usize = 1 << 24;
+/// The position that marks a sample outside the tensor.
+const OUTSIDE: i32 = -1;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Filter {
+    /// Takes the element at the coordinate that this function rounds to.
+    Nearest(fn(f64) -> f64),
+    Linear,
+    /// Keys' kernel, with this coefficient.
+    Cubic(f64),
+}
+
+impl Filter {
+    /// How far from a sample its weights reach.
+    pub fn radius(self) -> f64 {
+        if matches!(self, Self::Cubic(_)) { 2.0 } else { 1.0 }
+    }
+
+    fn weight(self, distance: f64) -> f64 {
+        let x = distance.abs();
+        match self {
+            _ if x >= self.radius() => 0.0,
+            Self::Cubic(a) if x <= 1.0 => ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0,
+            Self::Cubic(a) => a * (((x - 5.0) * x + 8.0) * x - 4.0),
+            _ => 1.0 - x,
+        }
+    }
+}
+
+/// Where each output reads, and with what weights.
+pub(crate) struct Resampling {
+    filter: Filter,
+    /// Whether taps past an edge are dropped, rather than moved to it.
+    drop_outside: bool,
+    shape: Vec<usize>,
+    axes: Vec<Reading>,
+    pub positions: Vec<i32>,
+    pub weights: Vec<f64>,
+}
+
+#[derive(Clone, Copy)]
+enum Reading {
+    /// Each element in turn, this many times. It needs no table.
+    Repeat(i64),
+    /// `taps` entries of the tables for each output, from `start`.
+    Table { start: i64, taps: usize },
+}
+
+impl Resampling {
+    pub fn new(filter: Filter, drop_outside: bool) -> Self {
+        let (shape, axes, positions, weights) = Default::default();
+        Self { filter, drop_outside, shape, axes, positions, weights }
+    }
+
+    pub fn keep_axis(&mut self, length: usize) {
+        self.shape.push(length);
+        self.axes.push(Reading::Repeat(1));
+    }
+
+    /// Adds an axis of `outputs` samples from `length` elements, each at its `coordinate` or
+    /// outside the tensor. A `sharpness` below 1 widens the filter, against aliasing.
+    pub fn resample_axis(
+        &mut self,
+        length: usize,
+        outputs: usize,
+        sharpness: f64,
+        coordinate: impl Fn(f64) -> Option<f64>,
+    ) -> Result<()> {
+        let reach = (self.filter.radius() / sharpness).ceil().min(MAX_TAPS as f64) as usize;
+        let taps = if matches!(self.filter, Filter::Nearest(_)) { 1 } else { 2 * reach };
+        let start = self.positions.len();
+        if (length == 0 && outputs > 0) || start + outputs * taps > MAX_TAPS {
+            refuse!("cannot resample {length} elements to {outputs}");
+        }
+        let last = length as f64 - 1.0;
+        for output in 0..outputs {
+            let first = self.weights.len();
+            let Some(centre) = coordinate(output as f64) else {
+                self.positions.resize(first + taps, OUTSIDE);
+                self.weights.resize(first + taps, 0.0);
+                continue;
+            };
+            for tap in 0..taps {
+                let (position, weight) = match self.filter {
+                    Filter::Nearest(round) => (round(centre).clamp(0.0, last), 1.0),
+                    filter => {
+                        let position = centre.floor() + (tap + 1) as f64 - reach as f64;
+                        (position, filter.weight((position - centre) * sharpness))
+                    }
+                };
+                let dropped = self.drop_outside && !(0.0..=last).contains(&position);
+                self.positions.push(position.clamp(0.0, last) as i32);
+                self.weights.push(if dropped { 0.0 } else { weight });
+            }
+            let total: f64 = self.weights[first..].iter().sum();
+            self.weights[first..].iter_mut().for_each(|weight| *weight /= total);
+        }
+        let times = outputs.checked_div(length).unwrap_or(1).max(1);
+        let repeats = |(output, &position): (usize, &i32)| position == (output / times) as i32;
+        self.shape.push(outputs);
+        self.axes.push(if taps == 1 && self.positions[start..].iter().enumerate().all(repeats) {
+            Reading::Repeat(times as i64)
+        } else {
+            Reading::Table { start: start as i64, taps }
+        });
+        Ok(())
+    }
+
+    /// Resamples `x`, given the tables as tensors. A nearest filter needs no weights.
+    /// `fill` is the value of samples outside `x`, if there can be any.
+    pub fn build(
+        &self,
+        task: &mut TaskBuilder,
+        x: &TensorRef,
+        positions: &TensorRef,
+        weights: Option<&TensorRef>,
+        fill: Option<f64>,
+    ) -> TensorRef {
+        let taps = |reading: &Reading| match *reading {
+            Reading::Repeat(_) => 1,
+            Reading::Table { taps, .. } => taps,
+        };
+        let taps: Vec<_> = self.axes.iter().map(taps).collect();
+        let mixed = weights.map(|weights| {
+            task.reduce("mixed", &self.shape, Reduction::Sum, &taps, |i, k| {
+                let (element, entries) = self.tap(x, positions, i, k);
+                let element = element.cast(weights.dtype());
+                entries.iter().fold(element, |term, entry| term * weights.at([entry]))
+            })
+        });
+        task.map_as("resize", x.dtype(), &self.shape, |i| {
+            let (nearest, entries) = self.tap(x, positions, i, &vec![Index::from(0); i.len()]);
+            let mut value = mixed.map_or(nearest, |mixed| mixed.at(i));
+            if value.dtype() != compute_type(x.dtype()) {
+                value = value.round().cast(x.dtype());
+            }
+            let Some(fill) = fill else { return value };
+            entries.iter().fold(value, |value, entry| {
+                let outside = positions.at([entry]).equals(i64::from(OUTSIDE));
+                outside.select(Expr::constant(fill, x.dtype()), value)
+            })
+        })
+    }
+
+    /// The type of the weights for a tensor of `dtype`.
+    pub fn weight_type(dtype: DType) -> DType {
+        if dtype == DType::F64 { dtype } else { DType::F32 }
+    }
+
+    /// The element under `tap` of `output`, and its entries in the tables.
+    fn tap(
+        &self,
+        x: &TensorRef,
+        positions: &TensorRef,
+        output: &[Index],
+        tap: &[Index],
+    ) -> (Expr, Vec<Index>) {
+        let mut entries = Vec::new();
+        let source = |(axis, reading): (usize, &Reading)| match *reading {
+            Reading::Repeat(times) => &output[axis] / times,
+            Reading::Table { start, taps } => {
+                let entry = &output[axis] * taps as i64 + &tap[axis] + start;
+                entries.push(entry.clone());
+                positions.at([entry]).as_index(x.shape()[axis].max(1), "Resize's position")
+            }
+        };
+        (x.at(self.axes.iter().enumerate().map(source)), entries)
+    }
+}
