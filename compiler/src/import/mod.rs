@@ -13,6 +13,8 @@ mod order;
 mod proto;
 mod scopes;
 mod tensors;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 use std::path::{Path, PathBuf};

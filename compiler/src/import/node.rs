@@ -13,7 +13,7 @@ use crate::graph::{Constant, Graph, Origins, Removal, ValueId};
 use crate::ops::{Class, Function, Op, broadcast};
 
 /// The most numbers in a list of sizes, axes or the like.
-pub(super) const MAX_LIST: usize = 1 << 16;
+const MAX_LIST: usize = 1 << 16;
 
 /// The graph under construction.
 pub(super) struct Builder<'m> {

@@ -1,5 +1,7 @@
 //! The parts of `onnx.proto` that the importer reads. Decoding skips all other fields.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 use prost::Message;
 
@@ -200,6 +202,21 @@ pub(super) fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
+impl GraphProto {
+    /// The names that its initializers and nodes define.
+    pub fn definitions(&self) -> impl Iterator<Item = &str> {
+        let stored = self.initializer.iter().map(|tensor| &tensor.name);
+        stored.chain(self.node.iter().flat_map(|node| &node.output)).map(String::as_str)
+    }
+
+    /// The names that a subgraph takes from the graphs around it.
+    fn captures(&self) -> impl Iterator<Item = &str> {
+        let own: HashSet<_> = self.definitions().collect();
+        let outputs = self.output.iter().map(|output| output.name.as_str());
+        self.node.iter().flat_map(NodeProto::reads).chain(outputs).filter(move |n| !own.contains(n))
+    }
+}
+
 impl NodeProto {
     pub fn subgraphs(&self) -> impl Iterator<Item = &GraphProto> {
         self.attribute.iter().filter_map(|attribute| attribute.g.as_deref())
@@ -208,10 +225,7 @@ impl NodeProto {
     /// The names that it reads, those in its subgraphs too.
     pub fn reads(&self) -> Vec<&str> {
         let mut names: Vec<&str> = self.input.iter().map(String::as_str).collect();
-        for graph in self.subgraphs() {
-            names.extend(graph.node.iter().flat_map(Self::reads));
-            names.extend(graph.output.iter().map(|output| output.name.as_str()));
-        }
+        names.extend(self.subgraphs().flat_map(GraphProto::captures));
         names.retain(|name| !name.is_empty());
         names
     }

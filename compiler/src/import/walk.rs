@@ -261,9 +261,8 @@ impl<'m> Walker<'m> {
     ) -> Result<Vec<ValueId>> {
         self.builder.graph.remove(&origins.sources, Removal::Folded);
         // The branch's own names hide those outside it until it ends.
-        let own = graph.node.iter().flat_map(|node| &node.output);
-        let own = own.chain(graph.initializer.iter().map(|tensor| &tensor.name));
-        let hidden: Vec<_> = own.map(|name| (name, frame.values.remove(name.as_str()))).collect();
+        let hidden: Vec<_> =
+            graph.definitions().map(|name| (name, frame.values.remove(name))).collect();
         self.initializers(graph, frame)?;
         self.nested(&graph.node, frame, &|position| match Scope::of(&graph.node[position]) {
             Some(scope) => Origins { layer: Layer::new(scope.into_path()), ..origins.clone() },
@@ -271,8 +270,8 @@ impl<'m> Walker<'m> {
         })?;
         let results = graph.output.iter().map(|output| frame.output(&output.name)).collect();
         for (name, outer) in hidden {
-            frame.values.remove(name.as_str());
-            frame.values.extend(outer.map(|outer| (name.as_str(), outer)));
+            frame.values.remove(name);
+            frame.values.extend(outer.map(|outer| (name, outer)));
         }
         results
     }

@@ -1,6 +1,7 @@
 //! Products other than the plain matrix product and convolution.
 
 use indexmap::IndexMap;
+use kernym_runtime::DType;
 
 use super::Window;
 use crate::dsl::{Expr, Guard, Index, Reduction, TaskBuilder, TensorRef};
@@ -93,4 +94,31 @@ pub(crate) fn conv_transpose(
         }
         Some(bias) => refuse!("the bias {} does not suit {} filters", bias.ty, shape[1]),
     }
+}
+
+/// A mixture of experts: multiplies each row of `x` by those of `experts`, `[count, depth, width]`,
+/// that its row of `chosen` names, and adds their rows of `bias`.
+pub(crate) fn routed_matmul(
+    task: &mut TaskBuilder,
+    [x, experts, chosen]: [&TensorRef; 3],
+    bias: Option<&TensorRef>,
+) -> Result<TensorRef> {
+    let (&[rows, depth], &[count, inner, width], &[tokens, choices]) =
+        (x.shape(), experts.shape(), chosen.shape())
+    else {
+        refuse!("cannot multiply {} by {} as {} chooses", x.ty, experts.ty, chosen.ty);
+    };
+    if rows != tokens || depth != inner || bias.is_some_and(|bias| bias.shape() != [count, width]) {
+        refuse!("the experts {}, their bias or their choice do not suit {}", experts.ty, x.ty);
+    }
+    let expert = |i: &[Index]| {
+        chosen.at(&i[..2]).cast(DType::I64).into_checked_index(count, "GroupedMatMul's index")
+    };
+    let product =
+        task.reduce("product", &[rows, choices, width], Reduction::Sum, &[depth], |i, k| {
+            x.at([&i[0], &k[0]]) * experts.at([&expert(i), &k[0], &i[2]])
+        });
+    Ok(task.map_as("biased", x.dtype(), product.shape(), |i| {
+        bias.into_iter().fold(product.at(i), |sum, bias| sum + bias.at([&expert(i), &i[2]]))
+    }))
 }

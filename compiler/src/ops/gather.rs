@@ -106,3 +106,22 @@ pub(crate) fn reverse_prefixes(
         x.at(index)
     }))
 }
+
+/// The entry of `table` for each label, or zero for the `ignored` label. The table is
+/// `[classes]`, or has the labels' shape with the classes as a second axis.
+pub(crate) fn by_label(
+    task: &mut TaskBuilder,
+    table: &TensorRef,
+    labels: &TensorRef,
+    ignored: Option<i64>,
+) -> TensorRef {
+    let axis = usize::from(table.ty.rank() > 1);
+    task.map_as("gather", table.dtype(), labels.shape(), |i| {
+        let label = labels.at(i);
+        let skip =
+            ignored.map_or(Expr::constant(0.0, DType::Bool), |ignored| label.equals(ignored));
+        let mut index = if axis == 0 { Vec::new() } else { i.to_vec() };
+        index.insert(axis, skip.select(0, label).as_index(table.shape()[axis], "a loss's label"));
+        skip.select(0, table.at(index))
+    })
+}

@@ -19,6 +19,8 @@ mod product;
 pub(crate) mod quantize;
 mod reduce;
 pub(crate) mod resize;
+pub(crate) mod sample;
+pub(crate) mod scatter;
 pub(crate) mod statistics;
 mod window;
 

@@ -93,7 +93,7 @@ pub(crate) fn centre(
 /// The scale that spreads `low..=high`, widened to hold zero, over the values of a `u8`.
 pub(crate) fn range_scale(low: Expr, high: Expr) -> Expr {
     let width = high.max(0) - low.min(0);
-    width.equals(0).select(1, width) / 255.0
+    width.equals(0).select(1, width / 255.0)
 }
 
 pub(crate) fn range_zero_point(low: Expr, scale: Expr) -> Expr {

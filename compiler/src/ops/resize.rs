@@ -36,6 +36,13 @@ impl Filter {
     }
 }
 
+/// Removes the rounding error from a coordinate that falls exactly on or between elements, where
+/// it would decide which element is nearest.
+fn snap(coordinate: f64) -> f64 {
+    let half = (coordinate * 2.0).round() / 2.0;
+    if (coordinate - half).abs() < 1e-9 { half } else { coordinate }
+}
+
 /// Where each output reads, and with what weights.
 pub(crate) struct Resampling {
     filter: Filter,
@@ -91,7 +98,7 @@ impl Resampling {
             };
             for tap in 0..taps {
                 let (position, weight) = match self.filter {
-                    Filter::Nearest(round) => (round(centre).clamp(0.0, last), 1.0),
+                    Filter::Nearest(round) => (round(snap(centre)).clamp(0.0, last), 1.0),
                     filter => {
                         let position = centre.floor() + (tap + 1) as f64 - reach as f64;
                         (position, filter.weight((position - centre) * sharpness))

@@ -1,12 +1,13 @@
 //! ONNX's own Attention and RotaryEmbedding.
 
+use super::gather::rows;
 use crate::dsl::{BinaryOp, Scalar};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::attributes::required;
 use crate::import::node::{Node, size};
 use crate::ops::position::{self, Band, Bias};
-use crate::ops::{Attention, Class, Op, SliceAxis, gather};
+use crate::ops::{Attention, Class, Op, SliceAxis};
 
 /// `[batch, length, heads × width]` as `[batch, length, heads, width]`, by the attribute `count`.
 fn unpack_heads(node: &mut Node, x: ValueId, count: &str) -> Result<ValueId> {
@@ -105,7 +106,7 @@ fn weigh(
 
 /// What the node's mask, lengths, causality and window add to the scores, if anything.
 fn bias(node: &mut Node, query: ValueId, keys: usize) -> Result<Option<ValueId>> {
-    let reach = |name| Ok::<_, crate::Error>(node.attributes.int(name)?.filter(|&size| size >= 0));
+    let reach = |name| node.attributes.int(name).map(|size| size.filter(|&size| size >= 0));
     let causal = node.attributes.flag("is_causal", false)?.then_some(0);
     let band =
         Band { behind: reach("left_window_size")?, ahead: causal.or(reach("right_window_size")?) };
@@ -134,10 +135,8 @@ pub(super) fn rotary(node: &mut Node) -> Result<ValueId> {
     };
     let mut angles = |position| {
         let mut table = node.input(position)?;
-        if let Some(ids) = node.optional(3).filter(|_| node.rank(table) > 0) {
-            table = node.define("gather", Class::Indexing, &[table, ids], |task, x| {
-                Ok(gather::slices(task, &x[0], &x[1], 0))
-            })?;
+        if let Some(ids) = node.optional(3) {
+            table = rows(node, table, ids)?;
         }
         let mut shape = node.shape(table);
         if shape.len() != 3 {

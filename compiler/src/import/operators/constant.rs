@@ -1,5 +1,7 @@
 //! Operators whose results are known at compile time.
 
+use std::f64::consts::TAU;
+
 use kernym_runtime::DType;
 
 use crate::dsl::{Expr, Scalar, TensorType};
@@ -104,4 +106,23 @@ pub(super) fn eye(node: &mut Node) -> Result<ValueId> {
             Expr::from(&i[1] - &i[0]).equals(diagonal).cast(dtype)
         }))
     })
+}
+
+/// The window `a - b cos(x) + c cos(2x)` over one turn of `x`.
+pub(super) fn cosine_window(node: &mut Node, [a, b, c]: [f64; 3]) -> Result<ValueId> {
+    let length = size(required(node.known_scalar(0)?, "size")?.int(), 0, "`size`")?;
+    let period = length as f64 - f64::from(!node.attributes.flag("periodic", true)?);
+    let dtype = node.attributes.dtype("output_datatype")?.unwrap_or(DType::F32);
+    node.define("window", Class::Indexing, &[], |task, _| {
+        Ok(task.map_as("window", dtype, &[length], |i| {
+            let x = Expr::from(i[0].clone()).cast(DType::F64) * (TAU / period);
+            (a - x.cos() * b + (x * 2.0).cos() * c).cast(dtype)
+        }))
+    })
+}
+
+pub(super) fn hamming_window(node: &mut Node) -> Result<ValueId> {
+    let (a, b) = if node.opset < 29 { (25.0 / 46.0, 21.0 / 46.0) } else { (0.54, 0.46) };
+    let (a, b) = (node.attributes.float_or("alpha", a)?, node.attributes.float_or("beta", b)?);
+    cosine_window(node, [a, b, 0.0])
 }

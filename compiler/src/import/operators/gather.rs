@@ -7,9 +7,17 @@ use crate::import::node::{Node, axis, size};
 use crate::ops::{Class, gather};
 
 pub(super) fn gather(node: &mut Node) -> Result<ValueId> {
-    let inputs = [node.input(0)?, node.input(1)?];
-    let axis = node.axis_of(inputs[0], 0)?;
-    node.define("gather", Class::Indexing, &inputs, |task, x| {
+    let table = node.input(0)?;
+    slices(node, table, node.input(1)?, node.axis_of(table, 0)?)
+}
+
+/// Looks `indices` up along the first axis of `table`.
+pub(super) fn rows(node: &mut Node, table: ValueId, indices: ValueId) -> Result<ValueId> {
+    slices(node, table, indices, axis(0, node.rank(table))?)
+}
+
+fn slices(node: &mut Node, table: ValueId, indices: ValueId, axis: usize) -> Result<ValueId> {
+    node.define("gather", Class::Indexing, &[table, indices], |task, x| {
         Ok(gather::slices(task, &x[0], &x[1], axis))
     })
 }

@@ -3,13 +3,14 @@
 use kernym_runtime::DType;
 
 use super::attention::{join_heads, split_heads};
+use super::gather::rows;
 use super::{Importer, activation, product, quantize};
 use crate::dsl::{BinaryOp, Expr, Reduction, Scalar};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::node::{Node, sizes};
 use crate::ops::activation::swish;
-use crate::ops::{Attention, Class, Function, Op, Reduce, ReduceKind, SliceAxis, gather};
+use crate::ops::{Attention, Class, Function, Op, Reduce, ReduceKind, SliceAxis};
 
 pub(super) fn find(op_type: &str) -> Option<Importer> {
     use Importer::{Many, One};
@@ -28,6 +29,15 @@ pub(super) fn find(op_type: &str) -> Option<Importer> {
     })
 }
 
+fn refuse_flags(node: &Node, names: &[&str]) -> Result<()> {
+    for name in names {
+        if node.attributes.flag(name, false)? {
+            refuse!("`{name}` is not supported");
+        }
+    }
+    Ok(())
+}
+
 /// `x` plus the input at `position`, if there is one.
 fn plus(node: &mut Node, x: ValueId, position: usize) -> Result<ValueId> {
     node.optional(position).map_or(Ok(x), |addend| node.binary(BinaryOp::Add, x, addend))
@@ -39,19 +49,8 @@ fn biased(node: &mut Node, function: Function) -> Result<ValueId> {
 }
 
 fn matmul(node: &mut Node) -> Result<ValueId> {
-    let mut factor = |position, [transposed, batch_second]: [&str; 2]| {
-        let x = node.input(position)?;
-        if node.attributes.flag(batch_second, false)? {
-            refuse!("`{batch_second}` is not supported");
-        }
-        let mut order: Vec<_> = (0..node.rank(x)).collect();
-        if !node.attributes.flag(transposed, false)? || order.len() < 2 {
-            return Ok(x);
-        }
-        order.swap(node.rank(x) - 2, node.rank(x) - 1);
-        node.add(Op::Transpose(order), &[x])
-    };
-    let factors = [factor(0, ["transA", "transBatchA"])?, factor(1, ["transB", "transBatchB"])?];
+    refuse_flags(node, &["transBatchA", "transBatchB"])?;
+    let factors = [product::factor(node, 0, "transA")?, product::factor(node, 1, "transB")?];
     let result = node.add(Op::MatMul, &factors)?;
     product::scaled(node, result, node.attributes.float_or("alpha", 1.0)?)
 }
@@ -83,24 +82,16 @@ fn embed(node: &mut Node) -> Result<Vec<ValueId>> {
     let (&[batch, length], &[_, _]) = (&node.shape(ids)[..], &node.shape(table)[..]) else {
         refuse!("its tokens and its table of positions must be matrices");
     };
-    let look_up = |node: &mut Node, table: ValueId, ids: ValueId| {
-        if node.rank(table) != 2 {
-            refuse!("a table of embeddings must be a matrix");
-        }
-        node.define("gather", Class::Indexing, &[table, ids], |task, x| {
-            Ok(gather::slices(task, &x[0], &x[1], 0))
-        })
-    };
-    let words = look_up(node, node.input(2)?, ids)?;
+    let words = rows(node, node.input(2)?, ids)?;
     let positions = match node.optional(8) {
-        Some(ids) => look_up(node, table, ids)?,
+        Some(ids) => rows(node, table, ids)?,
         None => {
             node.add(Op::Slice(SliceAxis::along(&node.shape(table), 0, 0, length)), &[table])?
         }
     };
     let mut sum = node.binary(BinaryOp::Add, words, positions)?;
     if let Some(ids) = node.optional(1) {
-        let segments = look_up(node, node.input(4)?, ids)?;
+        let segments = rows(node, node.input(4)?, ids)?;
         sum = node.binary(BinaryOp::Add, sum, segments)?;
     }
     let (axes, epsilon) = last_axis(node, sum)?;
@@ -121,12 +112,7 @@ fn embed(node: &mut Node) -> Result<Vec<ValueId>> {
 
 /// Self-attention with its three projections packed in one weight.
 fn attention(node: &mut Node) -> Result<ValueId> {
-    let unsupported = ["unidirectional", "do_rotary", "past_present_share_buffer"];
-    for name in unsupported {
-        if node.attributes.flag(name, false)? {
-            refuse!("`{name}` is not supported");
-        }
-    }
+    refuse_flags(node, &["unidirectional", "do_rotary", "past_present_share_buffer"])?;
     if node.optional(4).is_some() {
         refuse!("its input `past` is not supported");
     }

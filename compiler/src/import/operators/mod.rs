@@ -7,6 +7,7 @@ mod einsum;
 mod elementwise;
 mod gather;
 mod layout;
+mod loss;
 mod microsoft;
 mod norm;
 mod pad;
@@ -15,6 +16,7 @@ mod product;
 mod quantize;
 mod reduce;
 mod resize;
+mod scatter;
 mod window;
 
 use super::node::Node;
@@ -66,8 +68,10 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "AveragePool" => One(pool::average),
         "BatchNormalization" => One(norm::batch),
         "BitShift" => One(elementwise::shift),
+        "BlackmanWindow" => One(|node| constant::cosine_window(node, [0.42, 0.5, 0.08])),
         "Cast" => One(elementwise::cast),
         "CastLike" => One(elementwise::cast_like),
+        "CausalConvWithState" => Many(product::causal_conv),
         "Ceil" => unary(UnaryOp::Ceil),
         "Celu" => One(|node| activation::with_alpha(node, "celu", 1.0, formula::celu)),
         "CenterCropPad" => One(pad::centre),
@@ -108,7 +112,11 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "GlobalMaxPool" => One(|node| pool::global(node, ReduceKind::Plain(Reduction::Max))),
         "Greater" => function(Function::Greater),
         "GreaterOrEqual" => function(Function::GreaterOrEqual),
+        "GridSample" => One(resize::grid_sample),
+        "GroupedMatMul" => One(product::grouped_matmul),
         "GroupNormalization" => One(norm::group),
+        "HammingWindow" => One(constant::hamming_window),
+        "HannWindow" => One(|node| constant::cosine_window(node, [0.5, 0.5, 0.0])),
         "Hardmax" => One(norm::hardmax),
         "HardSigmoid" => One(activation::hard_sigmoid),
         "HardSwish" => Formula("hard_swish", formula::hard_swish),
@@ -140,6 +148,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Mod" => One(elementwise::remainder),
         "Mul" => binary(BinaryOp::Mul),
         "Neg" => unary(UnaryOp::Neg),
+        "NegativeLogLikelihoodLoss" => One(loss::negative_log_likelihood),
         "Not" | "BitwiseNot" => unary(UnaryOp::Not),
         "OneHot" => One(gather::one_hot),
         "Or" | "BitwiseOr" => binary(BinaryOp::Or),
@@ -168,6 +177,8 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "RMSNormalization" | "SimplifiedLayerNormalization" => One(norm::rms),
         "RotaryEmbedding" => One(attention::rotary),
         "Round" => unary(UnaryOp::Round),
+        "ScatterElements" | "Scatter" => One(scatter::elements),
+        "ScatterND" => One(scatter::nd),
         "Selu" => One(activation::selu),
         "Shape" => One(constant::shape),
         "Shrink" => One(activation::shrink),
@@ -178,6 +189,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Size" => One(constant::element_count),
         "Slice" => One(layout::slice),
         "Softmax" => One(norm::softmax),
+        "SoftmaxCrossEntropyLoss" => Many(loss::cross_entropy),
         "Softplus" => Formula("softplus", formula::softplus),
         "Softsign" => Formula("softsign", formula::softsign),
         "SpaceToDepth" => One(layout::space_to_depth),
@@ -190,6 +202,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Swish" => One(activation::swish),
         "Tan" => Formula("tan", math::tan),
         "Tanh" => unary(UnaryOp::Tanh),
+        "TensorScatter" => One(scatter::cache),
         "ThresholdedRelu" => One(|node| {
             activation::with_alpha(node, "thresholded_relu", 1.0, formula::thresholded_relu)
         }),

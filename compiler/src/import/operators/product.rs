@@ -5,7 +5,7 @@ use crate::dsl::BinaryOp;
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::node::{Node, size};
-use crate::ops::{Class, Op, Window, WindowAxis, contraction};
+use crate::ops::{Class, Function, Op, SliceAxis, Window, WindowAxis, contraction};
 
 pub(super) fn matmul(node: &mut Node) -> Result<ValueId> {
     node.add(Op::MatMul, &node.operands()?)
@@ -14,7 +14,7 @@ pub(super) fn matmul(node: &mut Node) -> Result<ValueId> {
 pub(super) fn gemm(node: &mut Node) -> Result<ValueId> {
     let (alpha, beta) =
         (node.attributes.float_or("alpha", 1.0)?, node.attributes.float_or("beta", 1.0)?);
-    let (a, b) = (matrix(node, 0, "transA")?, matrix(node, 1, "transB")?);
+    let (a, b) = (factor(node, 0, "transA")?, factor(node, 1, "transB")?);
     let product = node.add(Op::MatMul, &[a, b])?;
     let product = scaled(node, product, alpha)?;
     // As in BLAS, a beta of zero means that the addend is not read, even if it holds NaN.
@@ -23,15 +23,14 @@ pub(super) fn gemm(node: &mut Node) -> Result<ValueId> {
     node.binary(BinaryOp::Add, product, addend)
 }
 
-fn matrix(node: &mut Node, position: usize, transposed: &str) -> Result<ValueId> {
+/// The input at `position`, with its last two axes swapped if the attribute `transposed` is set.
+pub(super) fn factor(node: &mut Node, position: usize, transposed: &str) -> Result<ValueId> {
     let x = node.input(position)?;
-    if node.rank(x) != 2 {
-        refuse!("input {position} must be a matrix, not {:?}", node.shape(x));
+    let rank = node.rank(x);
+    if !node.attributes.flag(transposed, false)? || rank < 2 {
+        return Ok(x);
     }
-    if node.attributes.flag(transposed, false)? {
-        return node.add(Op::Transpose(vec![1, 0]), &[x]);
-    }
-    Ok(x)
+    node.add(Op::Transpose((0..rank - 2).chain([rank - 1, rank - 2]).collect()), &[x])
 }
 
 pub(super) fn scaled(node: &mut Node, x: ValueId, factor: f64) -> Result<ValueId> {
@@ -91,5 +90,38 @@ pub(super) fn conv_transpose(node: &mut Node) -> Result<ValueId> {
     }
     node.define("conv_transpose", Class::Product, &node.operands()?, |task, x| {
         contraction::conv_transpose(task, &x[0], &x[1], x.get(2), &window, groups)
+    })
+}
+
+/// A depthwise convolution over time that carries the samples that the next call needs.
+pub(super) fn causal_conv(node: &mut Node) -> Result<Vec<ValueId>> {
+    let (x, weights) = (node.input(0)?, node.input(1)?);
+    let (&[batch, channels, length], &[_, _, taps @ (1..)]) =
+        (&node.shape(x)[..], &node.shape(weights)[..])
+    else {
+        refuse!("cannot convolve {:?} with {:?} over time", node.shape(x), node.shape(weights));
+    };
+    let dilation = size(node.attributes.int_or("dilation", 1)?, 1, "`dilation`")?;
+    let history = size(((taps - 1) * dilation) as i64, 0, "the length of the state")?;
+    let zero = node.scalar(0.0, node.dtype(x));
+    let past = node.optional(3).unwrap_or(zero);
+    let past = node.add(Op::Expand(vec![batch, channels, history]), &[past])?;
+    let all = node.add(Op::Concat(2), &[past, x])?;
+    let window =
+        Window(vec![WindowAxis { size: taps, stride: 1, dilation, padding: 0, outputs: length }]);
+    let operands: Vec<_> = [all, weights].into_iter().chain(node.optional(2)).collect();
+    let mut result = node.add(Op::Conv { window, groups: channels.max(1) }, &operands)?;
+    if node.attributes.choice("activation", &[("none", false), ("silu", true), ("swish", true)])? {
+        result = node.apply(Function::Silu, &[result])?;
+    }
+    let state = SliceAxis::along(&node.shape(all), 2, length, history);
+    Ok(vec![result, node.add(Op::Slice(state), &[all])?])
+}
+
+pub(super) fn grouped_matmul(node: &mut Node) -> Result<ValueId> {
+    let mut operands = vec![node.input(0)?, factor(node, 1, "transB")?, node.input(2)?];
+    operands.extend(node.optional(3));
+    node.define("grouped_matmul", Class::Product, &operands, |task, x| {
+        contraction::routed_matmul(task, [&x[0], &x[1], &x[2]], x.get(3))
     })
 }

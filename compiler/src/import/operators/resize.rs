@@ -1,4 +1,4 @@
-//! Resize, and Upsample before it.
+//! Resize, Upsample before it, and GridSample.
 
 use kernym_runtime::DType;
 
@@ -8,7 +8,9 @@ use crate::graph::{Constant, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, axes, size};
 use crate::ops::Class;
+use crate::ops::pad::Border;
 use crate::ops::resize::{Filter, Resampling};
+use crate::ops::sample::Sampler;
 
 /// How an output's position maps to a coordinate in the input.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,6 +21,8 @@ enum Mapping {
     TensorFlowHalfPixel,
     AlignCorners,
     Asymmetric,
+    /// Before opset 11 the rounding was left open. ONNX Runtime rounds up on an axis that shrinks.
+    OldNearest,
     Crop,
 }
 
@@ -63,7 +67,8 @@ impl Stretch {
             Mapping::HalfPixelSymmetric => (length - outputs / self.scale) / 2.0 + centre - 0.5,
             Mapping::TensorFlowHalfPixel => centre,
             Mapping::AlignCorners => spread(1.0),
-            Mapping::Asymmetric => output / self.scale,
+            Mapping::OldNearest if self.scale < 1.0 => (output / self.scale).ceil(),
+            Mapping::Asymmetric | Mapping::OldNearest => output / self.scale,
             Mapping::Crop => {
                 let [start, end] = self.region;
                 let middle = (end - start) * (length - 1.0) / 2.0;
@@ -92,13 +97,13 @@ pub(super) fn upsample(node: &mut Node) -> Result<ValueId> {
     if scales.len() != shape.len() {
         refuse!("the scales {scales:?} do not suit {shape:?}");
     }
-    // ONNX leaves the rounding open. This is what ONNX Runtime does.
-    let shrinks = scales.iter().any(|&scale| scale < 1.0);
-    let nearest = Filter::Nearest(if shrinks { f64::ceil } else { f64::floor });
-    let filters = [("nearest", nearest), ("linear", Filter::Linear), ("bilinear", Filter::Linear)];
+    let linear = (Filter::Linear, Mapping::Asymmetric);
+    let nearest = (Filter::Nearest(f64::floor), Mapping::OldNearest);
+    let modes = [("nearest", nearest), ("linear", linear), ("bilinear", linear)];
+    let (filter, mapping) = node.attributes.choice("mode", &modes)?;
     let stretch = |(&length, scale)| Stretch::by(length, scale, f64::floor);
     let stretches = shape.iter().zip(scales).map(stretch).collect::<Result<Vec<_>>>()?;
-    resample(node, node.attributes.choice("mode", &filters)?, Mapping::Asymmetric, &stretches)
+    resample(node, filter, mapping, &stretches)
 }
 
 pub(super) fn resize(node: &mut Node) -> Result<ValueId> {
@@ -204,5 +209,25 @@ fn resample(
             x.get(2),
             (mapping == Mapping::Crop).then_some(fill),
         ))
+    })
+}
+
+pub(super) fn grid_sample(node: &mut Node) -> Result<ValueId> {
+    let filters = [
+        ("linear", Filter::Linear),
+        ("bilinear", Filter::Linear),
+        ("nearest", Filter::Nearest(f64::round_ties_even)),
+        ("cubic", Filter::Cubic(-0.75)),
+        ("bicubic", Filter::Cubic(-0.75)),
+    ];
+    let borders =
+        [("zeros", Border::Constant), ("border", Border::Edge), ("reflection", Border::Reflect)];
+    let sampler = Sampler {
+        filter: node.attributes.choice("mode", &filters)?,
+        border: node.attributes.choice("padding_mode", &borders)?,
+        align_corners: node.attributes.flag("align_corners", false)?,
+    };
+    node.define("grid_sample", Class::Product, &[node.input(0)?, node.input(1)?], |task, x| {
+        sampler.build(task, &x[0], &x[1])
     })
 }
