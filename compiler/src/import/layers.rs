@@ -32,10 +32,13 @@ pub(super) fn assign(graph: &GraphProto, order: &[usize]) -> Vec<Layer> {
     layers.into_iter().zip(&graph.node).map(or_own_name).collect()
 }
 
-/// The initializers of a graph, by name.
-struct Weights<'a>(HashMap<&'a str, Weight>);
+/// The initializers of a graph and their transposes, by name.
+struct Weights<'a>(HashMap<&'a str, Weight<'a>>);
 
-struct Weight {
+#[derive(Clone)]
+struct Weight<'a> {
+    /// The same for all copies of one parameter: dynamo transposes it anew for each call.
+    origin: &'a str,
     module: Option<String>,
     readers: usize,
     /// Exporters merge equal scalars and shapes, so sharing one of those means nothing.
@@ -49,15 +52,21 @@ impl<'a> Weights<'a> {
         for tensor in &graph.initializer {
             let module = scopes::weight_module(&tensor.name);
             let is_learned = tensor.data_type != INT64 && tensor.dims.iter().any(|&size| size > 1);
-            weights.insert(tensor.name.as_str(), Weight { module, readers: 0, is_learned });
+            let origin = tensor.name.as_str();
+            weights.insert(origin, Weight { origin, module, readers: 0, is_learned });
         }
         for info in &graph.value_info {
             let originals = lookup(&info.metadata_props, "pkg.onnxscript.optimizer.folded_from");
             if let (Some(weight), Some(originals)) = (weights.get_mut(&*info.name), originals) {
+                weight.origin = originals;
                 let originals = scopes::python_strings(originals);
                 let module = originals.iter().find_map(|name| scopes::weight_module(name));
                 weight.module = weight.module.take().or(module);
             }
+        }
+        for node in graph.node.iter().filter(|node| node.op_type == "Transpose") {
+            let weight = node.input.first().and_then(|name| weights.get(name.as_str())).cloned();
+            weights.extend(node.output.first().map(String::as_str).zip(weight));
         }
         for name in graph.node.iter().flat_map(|node| &node.input) {
             weights.entry(name).and_modify(|weight| weight.readers += 1);
@@ -65,13 +74,13 @@ impl<'a> Weights<'a> {
         Self(weights)
     }
 
-    fn read_by(&self, node: &NodeProto) -> impl Iterator<Item = &Weight> {
+    fn read_by(&self, node: &NodeProto) -> impl Iterator<Item = &Weight<'a>> {
         node.input.iter().filter_map(|name| self.0.get(name.as_str()))
     }
 
-    fn learned<'n>(&self, node: &'n NodeProto) -> impl Iterator<Item = &'n str> {
-        let names = node.input.iter().map(String::as_str);
-        names.filter(|name| self.0.get(name).is_some_and(|weight| weight.is_learned))
+    /// The origins of the learned weights that `node` reads.
+    fn learned(&self, node: &NodeProto) -> impl Iterator<Item = &'a str> {
+        self.read_by(node).filter(|weight| weight.is_learned).map(|weight| weight.origin)
     }
 
     /// A tied weight bears the name of just one of its readers, so only unshared ones count.

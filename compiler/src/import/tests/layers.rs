@@ -71,6 +71,17 @@ fn dynamo_calls_are_counted_as_the_legacy_exporter_counts_them() {
 }
 
 #[test]
+fn a_weight_that_is_transposed_for_each_call_still_marks_the_second() {
+    let nodes = [
+        dynamo("fc", node("Transpose", "w", "first")),
+        dynamo("fc", node("MatMul", "x first", "t")),
+        node("Transpose", "w", "second"),
+        dynamo("fc", node("MatMul", "t second", "y")),
+    ];
+    assert_eq!(paths(with_weights(graph(nodes), &["w"])), ["fc", "fc", "fc#2", "fc#2"]);
+}
+
+#[test]
 fn a_convolution_is_not_named_for_its_batch_norm_nor_a_table_for_its_tied_weight() {
     let conv = dynamo("layer1.0.bn2", node("Conv", "x layer1.0.conv2.weight", "a"));
     let conv = noted(conv, "pkg.onnxscript.rewriter.rule_name", "FuseBatchNormIntoConv, Other");
