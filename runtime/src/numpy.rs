@@ -15,6 +15,9 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::{DType, Element, Error, Result, Tensor};
 
+/// NumPy itself refuses more.
+const MAX_HEADER_BYTES: usize = 10_000;
+
 /// Reads the array in an `.npy` file.
 pub fn read_npy(path: impl AsRef<Path>) -> Result<Tensor> {
     let path = path.as_ref();
@@ -71,7 +74,7 @@ fn unusable(path: &Path, reason: impl ToString) -> Error {
 }
 
 fn decode(mut reader: impl Read) -> io::Result<Tensor> {
-    let header = NpyHeader::from_reader(&mut reader)?;
+    let header = read_header(&mut reader)?;
     let Some((dtype, endianness)) = element_type(&header.dtype()) else {
         return Err(io::Error::other(format!("unsupported type {}", header.dtype().descr())));
     };
@@ -95,6 +98,35 @@ fn decode(mut reader: impl Read) -> io::Result<Tensor> {
         bytes = to_row_major(&bytes, &shape, header.strides(), dtype.size());
     }
     Tensor::from_bytes(dtype, &shape, bytes).map_err(io::Error::other)
+}
+
+/// npyz believes a header's length, and multiplies its dimensions unchecked, so both are vetted.
+fn read_header(reader: &mut impl Read) -> io::Result<NpyHeader> {
+    let mut header = vec![0; 8];
+    reader.read_exact(&mut header)?;
+    if !header.starts_with(b"\x93NUMPY") {
+        return Err(io::Error::other("it does not start as one"));
+    }
+    let mut length = [0; 4];
+    let field = &mut length[..if header[6] == 1 { 2 } else { 4 }];
+    reader.read_exact(field)?;
+    header.extend_from_slice(field);
+    let (start, length) = (header.len(), u32::from_le_bytes(length) as usize);
+    if length > MAX_HEADER_BYTES {
+        return Err(io::Error::other("its header is too long"));
+    }
+    header.resize(start + length, 0);
+    reader.read_exact(&mut header[start..])?;
+
+    // No product of dimensions exceeds that of all the numbers in the text. A number is a whole
+    // word, so that one in another base or with a suffix cannot pass for less than it is.
+    let text = String::from_utf8_lossy(&header[start..]);
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let mut numbers = words.filter(|word| word.starts_with(|c: char| c.is_ascii_digit()));
+    numbers
+        .try_fold(1_u64, |product, word| product.checked_mul(word.parse::<u64>().ok()?.max(1)))
+        .ok_or_else(|| io::Error::other("impossible shape"))?;
+    NpyHeader::from_reader(&header[..])
 }
 
 fn element_type(dtype: &npyz::DType) -> Option<(DType, Endianness)> {

@@ -67,6 +67,9 @@ fn unusable_files_are_refused() {
         b"not NumPy".to_vec(),
         npy("<f4", "False", "(2,)", &[0; 7]),
         npy("<f4", "False", "(1000000000000,)", &[0; 4]),
+        npy("<f4", "False", "(4294967296, 4294967296)", &[]),
+        npy("<f4", "True", "(0x100000000, 0x100000000, 0)", &[]),
+        b"\x93NUMPY\x02\x00\xff\xff\xff\xff".to_vec(),
         npy("<c8", "False", "(1,)", &[0; 8]),
         npy("|O", "False", "(1,)", &[0; 8]),
     ] {
