@@ -1,22 +1,50 @@
-//! What a session needs of a target.
+//! What a model and its sessions need of a target.
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use crate::Result;
-use crate::plan::Place;
+use crate::plan::{Place, Plan};
 use crate::trace::Recording;
 
-/// An artifact's code and memory, loaded on one target. Every method waits for its work.
+/// An artifact's code and weights, loaded once for any number of threads.
+pub(crate) trait Code: Send + Sync {
+    /// Where the weights start, in the target's memory.
+    fn weights_address(&self) -> u64;
+
+    /// Makes all that one thread needs to run this code by itself.
+    fn backend(self: Arc<Self>, plan: &Plan) -> Result<Box<dyn Backend>>;
+}
+
+/// One session's memory, and its threads or streams. Unless it is recording, running kernels does
+/// not allocate.
 pub(crate) trait Backend: Send {
-    /// Copies `bytes` into the arena.
+    /// Where `place` is, in the target's memory.
+    fn address(&self, place: Place) -> u64;
+
+    /// Copies `bytes` into the arena, and waits for that.
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()>;
 
-    /// Fills `bytes` from the arena or the weights.
+    /// Fills `bytes` from the arena or the weights, and waits for that.
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()>;
 
-    /// Launches every kernel once. Unless it is recording, this does not allocate.
-    fn launch(&mut self) -> Result<()>;
+    /// Starts the `step`th kernel. Steps must come in order, and be followed by a `wait`.
+    fn submit(&mut self, step: usize) -> Result<()>;
 
-    /// Starts to record the kernels that run.
-    fn start_recording(&mut self) -> Result<()>;
+    /// Starts every kernel, in the fastest way. A `wait` must follow, even if this fails.
+    fn submit_all(&mut self) -> Result<()>;
+
+    /// Waits for all that was submitted.
+    fn wait(&mut self) -> Result<()>;
+
+    /// Turns an attached profiler on or off, once the kernels in flight have finished.
+    fn set_profiling(&mut self, on: bool) -> Result<()>;
+
+    /// Starts to record what runs, keeping at most `limit` records.
+    fn start_recording(&mut self, limit: usize) -> Result<()>;
+
+    /// The time on the clock of the recording.
+    fn now(&self) -> Result<Duration>;
 
     /// Ends a recording and hands it over. It is empty if none was started.
     fn stop_recording(&mut self) -> Result<Recording>;

@@ -81,6 +81,12 @@ pub enum Error {
 
     #[error("CUPTI failed in {call}: {reason}")]
     Cupti { call: &'static str, reason: String },
+
+    #[error("cannot load the tool in KOKKOS_TOOLS_LIBS: {reason}")]
+    Tool { reason: String },
+
+    #[error("there is nothing to focus on: no symbol or layer matches {pattern:?}")]
+    NothingInFocus { pattern: String },
 }
 
 impl Error {

@@ -1,7 +1,8 @@
 //! Runs and traces kernym artifacts on the CPU and on CUDA.
 //!
 //! An [`Artifact`] is a folder that the compiler wrote. A [`Session`] loads it, plans and allocates
-//! all its memory, and runs it. A [`Tracer`] reads back the names of the kernels that really ran.
+//! all its memory, and runs it; a [`LoadedModel`] shares code and weights among the sessions of
+//! many threads. A [`Tracer`] reads back the names of the kernels that really ran.
 //!
 //! ```no_run
 //! use kernym_runtime::{Artifact, Session, SessionOptions, Tracer, numpy};
@@ -36,11 +37,15 @@ mod element;
 mod error;
 mod input;
 pub mod manifest;
+mod model;
 pub mod numpy;
+mod order;
+mod pattern;
 mod plan;
 mod random;
 mod session;
 mod tensor;
+mod tools;
 pub mod trace;
 mod validate;
 
@@ -50,7 +55,8 @@ pub use dtype::DType;
 pub use element::Element;
 pub use error::{Error, Result};
 pub use input::Conversion;
-pub use session::{Session, SessionOptions};
+pub use model::{LoadedModel, SessionOptions};
+pub use session::Session;
 pub use tensor::{SizeMismatch, Tensor};
 pub use trace::{Trace, Tracer};
 

@@ -1,12 +1,14 @@
 //! The memory plan: where each buffer lives during a run.
 //!
 //! Everything but the weights shares one arena: first the fault words, then the ports, which keep
-//! their values between runs, and then the temporaries, which reuse each other's space. The plan
-//! is safe when kernels run one after another, in the manifest's order.
+//! their values between runs, and then the temporaries, which reuse each other's space. Space is
+//! reused only once every kernel that is yet to start must follow all of its users, so the plan is
+//! safe however the streams interleave.
 
 use std::ops::Range;
 
 use crate::manifest::{BUFFER_ALIGNMENT, Manifest};
+use crate::order::Order;
 
 /// The size of a kernel's fault word.
 pub(crate) const FAULT_BYTES: usize = size_of::<u32>();
@@ -24,17 +26,25 @@ pub(crate) enum Place {
 pub(crate) struct Plan {
     /// The place of each buffer.
     pub(crate) places: Vec<Place>,
+    /// What the pointers passed to each kernel point at.
+    pub(crate) arguments: Vec<Vec<Place>>,
     pub(crate) arena_bytes: u64,
+    /// The order under which the places are safe.
+    pub(crate) order: Order,
 }
 
 impl Plan {
-    pub(crate) fn new(manifest: &Manifest) -> Self {
+    pub(crate) fn new(manifest: &Manifest, streams: usize) -> Self {
+        let order = Order::new(manifest, streams);
         let Manifest { buffers, kernels, inputs, outputs, .. } = manifest;
         let mut places: Vec<_> =
             buffers.iter().map(|b| b.weight_offset.map(Place::Weights)).collect();
         let mut last_use = vec![0; buffers.len()];
         for (step, kernel) in kernels.iter().enumerate() {
-            kernel.reads.iter().chain(&kernel.writes).for_each(|&buffer| last_use[buffer] = step);
+            let until = order.last_beside(step);
+            for &buffer in kernel.reads.iter().chain(&kernel.writes) {
+                last_use[buffer] = until.max(last_use[buffer]);
+            }
         }
 
         let mut arena = Arena::default();
@@ -55,19 +65,13 @@ impl Plan {
         }
 
         // A buffer that nothing writes is empty or unused, so any address serves.
-        let places = places.into_iter().map(|place| place.unwrap_or(Place::Arena(0))).collect();
-        Self { places, arena_bytes: arena.size }
-    }
-
-    /// What the pointers passed to the `step`th kernel point at.
-    pub(crate) fn arguments(
-        &self,
-        manifest: &Manifest,
-        step: usize,
-    ) -> impl Iterator<Item = Place> {
-        let kernel = &manifest.kernels[step];
-        let fault = Place::Arena(FAULTS_OFFSET + (step * FAULT_BYTES) as u64);
-        kernel.reads.iter().chain(&kernel.writes).map(|&buffer| self.places[buffer]).chain([fault])
+        let places: Vec<_> = places.into_iter().map(|p| p.unwrap_or(Place::Arena(0))).collect();
+        let arguments = kernels.iter().enumerate().map(|(step, kernel)| {
+            let fault = Place::Arena(FAULTS_OFFSET + (step * FAULT_BYTES) as u64);
+            let buffers = kernel.reads.iter().chain(&kernel.writes);
+            buffers.map(|&buffer| places[buffer]).chain([fault]).collect()
+        });
+        Self { arguments: arguments.collect(), places, arena_bytes: arena.size, order }
     }
 }
 

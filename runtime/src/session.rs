@@ -1,43 +1,24 @@
-//! A loaded model, with the same interface on every target.
+//! One thread's runs of a model, with the same interface on every target.
 
 use std::fmt;
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 
 use crate::backend::Backend;
-use crate::cpu::CpuBackend;
-use crate::cuda::CudaBackend;
-use crate::manifest::{Machine, Manifest, Port};
-use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, Place, Plan};
-use crate::{Artifact, Conversion, Error, Result, Tensor};
+use crate::manifest::{Manifest, Port};
+use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, Place};
+use crate::tools::{Allocation, Direction};
+use crate::{Artifact, Conversion, Error, LoadedModel, Result, SessionOptions, Tensor};
 
-/// How to run an artifact. Each target ignores the options of the other.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SessionOptions {
-    /// CPU: how many threads compute, the caller included. The default is one for each core.
-    pub threads: Option<NonZeroUsize>,
-    /// CUDA: whether a run is replayed as a graph, the default, or launched kernel by kernel.
-    pub graph: bool,
-    /// CUDA: a folder in which to keep assembled kernels. By default none are kept.
-    pub cache_dir: Option<PathBuf>,
-}
-
-impl Default for SessionOptions {
-    fn default() -> Self {
-        Self { threads: None, graph: true, cache_dir: None }
-    }
-}
-
-/// An artifact that is ready to run: its code is loaded and all its memory is allocated.
+/// A model that is ready to run: all the memory that it needs is allocated.
 ///
 /// Inputs keep their values from one run to the next.
 pub struct Session {
-    manifest: Manifest,
-    plan: Plan,
+    /// Comes before `backend`, so that tools hear of the end of the arena before it is freed.
+    _arena: Option<Allocation>,
     pub(crate) backend: Box<dyn Backend>,
+    pub(crate) model: LoadedModel,
     /// Whether each input has been set.
     given: Vec<bool>,
     /// A copy of the fault words, kept here so that a run allocates nothing.
@@ -49,43 +30,51 @@ pub struct Session {
 }
 
 impl Session {
-    /// Loads `artifact` on the target that it was compiled for.
+    /// Loads `artifact` for this session alone. A [`LoadedModel`] can be shared with others.
     pub fn new(artifact: &Artifact, options: &SessionOptions) -> Result<Self> {
-        let manifest = artifact.manifest();
-        let plan = Plan::new(manifest);
-        let backend: Box<dyn Backend> = match &manifest.machine {
-            Machine::Cpu { .. } => Box::new(CpuBackend::load(artifact, &plan, options)?),
-            Machine::Cuda { arch } => Box::new(CudaBackend::load(artifact, arch, &plan, options)?),
-        };
+        LoadedModel::load(artifact, options)?.session()
+    }
+
+    pub(crate) fn of(model: LoadedModel) -> Result<Self> {
+        let (manifest, plan) = (model.manifest(), &model.0.plan);
+        let backend = Arc::clone(&model.0.code).backend(plan)?;
+        let _arena = model.0.hooks.as_ref().and_then(|hooks| {
+            hooks.allocated(c"kernym::arena", backend.address(Place::Arena(0)), plan.arena_bytes)
+        });
         Ok(Self {
             given: vec![false; manifest.inputs.len()],
             faults: vec![0; manifest.kernels.len() * FAULT_BYTES],
             can_fault: manifest.kernels.iter().any(|kernel| !kernel.faults.is_empty()),
             stale_faults: false,
             has_outputs: false,
-            manifest: manifest.clone(),
-            plan,
+            _arena,
             backend,
+            model,
         })
     }
 
     /// The manifest of the artifact that was loaded.
     pub fn manifest(&self) -> &Manifest {
-        &self.manifest
+        self.model.manifest()
     }
 
     /// Copies `tensor` to the input called `name`, and says whether [`Port::accept`] converted it.
     pub fn set_input(&mut self, name: &str, tensor: &Tensor) -> Result<Option<Conversion>> {
-        let inputs = &self.manifest.inputs;
+        let inputs = &self.model.manifest().inputs;
         let Some(index) = inputs.iter().position(|port| port.name == name) else {
             return Err(Error::UnknownInput { name: name.to_owned(), known: names(inputs) });
         };
         let (tensor, conversion) = inputs[index].accept(tensor)?;
-        let Place::Arena(offset) = self.plan.places[inputs[index].buffer] else {
+        let Place::Arena(offset) = self.model.0.plan.places[inputs[index].buffer] else {
             unreachable!("validation keeps inputs out of the weights");
         };
         self.has_outputs = false;
-        self.backend.write(offset, tensor.bytes())?;
+        let (port, bytes) = ((name, self.backend.address(Place::Arena(offset))), tensor.bytes());
+        let mut write = || self.backend.write(offset, bytes);
+        match &self.model.0.hooks {
+            Some(hooks) => hooks.copy(Direction::In, port, bytes, write),
+            None => write(),
+        }?;
         self.given[index] = true;
         Ok(conversion)
     }
@@ -122,12 +111,16 @@ impl Session {
             return Err(Error::MissingInputs { names: names(self.missing_inputs()) });
         }
         self.stale_faults = self.can_fault;
-        self.backend.launch()
+        if let Some(hooks) = &self.model.0.hooks {
+            return hooks.launch(&mut *self.backend);
+        }
+        let submitted = self.backend.submit_all();
+        submitted.and(self.backend.wait())
     }
 
     /// A copy of the output called `name`.
     pub fn output(&self, name: &str) -> Result<Tensor> {
-        let outputs = &self.manifest.outputs;
+        let outputs = &self.model.manifest().outputs;
         match outputs.iter().find(|port| port.name == name) {
             Some(port) => self.read(port),
             None => Err(Error::UnknownOutput { name: name.to_owned(), known: names(outputs) }),
@@ -136,7 +129,12 @@ impl Session {
 
     /// A copy of every output, in the model's order.
     pub fn outputs(&self) -> Result<IndexMap<String, Tensor>> {
-        self.manifest.outputs.iter().map(|port| Ok((port.name.clone(), self.read(port)?))).collect()
+        self.model
+            .manifest()
+            .outputs
+            .iter()
+            .map(|port| Ok((port.name.clone(), self.read(port)?)))
+            .collect()
     }
 
     fn read(&self, port: &Port) -> Result<Tensor> {
@@ -144,18 +142,25 @@ impl Session {
             return Err(Error::NoOutputs);
         }
         let mut bytes = vec![0; port.dtype.bytes_for(&port.shape).expect("ports were validated")];
-        self.backend.read(self.plan.places[port.buffer], &mut bytes)?;
+        let (place, host) = (self.model.0.plan.places[port.buffer], &raw const bytes[..]);
+        let mut read = || self.backend.read(place, &mut bytes);
+        match &self.model.0.hooks {
+            Some(hooks) => {
+                hooks.copy(Direction::Out, (&port.name, self.backend.address(place)), host, read)
+            }
+            None => read(),
+        }?;
         Ok(Tensor::from_bytes(port.dtype, &port.shape, bytes).expect("sized by its shape"))
     }
 
     fn missing_inputs(&self) -> impl Iterator<Item = &Port> {
-        let inputs = self.manifest.inputs.iter().zip(&self.given);
+        let inputs = self.model.manifest().inputs.iter().zip(&self.given);
         inputs.filter(|(_, given)| !**given).map(|(port, _)| port)
     }
 
     fn check_faults(&mut self) -> Result<()> {
         self.backend.read(Place::Arena(FAULTS_OFFSET), &mut self.faults)?;
-        for (kernel, &word) in self.manifest.kernels.iter().zip(self.faults.as_chunks().0) {
+        for (kernel, &word) in self.model.manifest().kernels.iter().zip(self.faults.as_chunks().0) {
             if let Some(index) = u32::from_le_bytes(word).checked_sub(1) {
                 let listed = kernel.faults.get(index as usize).cloned();
                 let fault = listed.unwrap_or_else(|| format!("unlisted fault {}", index + 1));
@@ -168,11 +173,7 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Session")
-            .field("machine", &self.manifest.machine)
-            .field("kernels", &self.manifest.kernels.len())
-            .field("arena_bytes", &self.plan.arena_bytes)
-            .finish_non_exhaustive()
+        f.debug_struct("Session").field("model", &self.model).finish_non_exhaustive()
     }
 }
 

@@ -3,36 +3,46 @@
 mod features;
 mod library;
 mod pool;
+mod recorder;
 mod region;
 mod share;
 
-use std::collections::HashMap;
-use std::ffi::c_void;
 use std::fs::File;
 use std::io::Read;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use features::check_features;
 pub(crate) use library::loader_message;
 use library::{KernelFn, Library};
 use pool::Pool;
+use recorder::Recorder;
 use region::Region;
 use share::Call;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Code};
 use crate::manifest::{Launch, WEIGHTS_FILE};
 use crate::plan::{Place, Plan};
-use crate::trace::{Launched, Recording};
+use crate::trace::Recording;
 use crate::{Artifact, Error, Result, SessionOptions};
+
+/// A model's kernels and weights in host memory.
+pub(crate) struct CpuCode {
+    /// Each kernel, with how many units it has.
+    kernels: Vec<(KernelFn, u64)>,
+    weights: Region,
+    threads: Option<usize>,
+    scratch_bytes: u64,
+    /// Keeps `kernels` loaded. A model with no kernels needs none.
+    _library: Option<Library>,
+}
 
 pub(crate) struct CpuBackend {
     pub(crate) steps: Vec<Step>,
     pool: Pool,
-    weights: Region,
     arena: Region,
     recorder: Option<Recorder>,
-    /// Keeps the code of `steps` loaded. A model with no kernels needs none.
-    _library: Option<Library>,
+    code: Arc<CpuCode>,
 }
 
 /// A launch with nothing left to look up.
@@ -42,21 +52,14 @@ pub(crate) struct Step {
     units: u64,
 }
 
-// SAFETY: the arguments point into regions that move to the other thread with the step.
+// SAFETY: the arguments point into regions that the backend keeps, wherever it moves.
 unsafe impl Send for Step {}
 
-impl CpuBackend {
-    pub(crate) fn load(artifact: &Artifact, plan: &Plan, options: &SessionOptions) -> Result<Self> {
-        let manifest = artifact.manifest();
+impl CpuCode {
+    pub(crate) fn load(artifact: &Artifact, options: &SessionOptions) -> Result<Self> {
         let weights = read_weights(artifact)?;
-        let arena = Region::new(plan.arena_bytes)?;
-        let pointer = |place| match place {
-            Place::Weights(offset) => weights.pointer(offset),
-            Place::Arena(offset) => arena.pointer(offset),
-        };
-
-        let (mut library, mut steps, mut most_scratch) = (None, Vec::new(), 0);
-        for (step, kernel) in manifest.kernels.iter().enumerate() {
+        let (mut library, mut kernels, mut most_scratch) = (None, Vec::new(), 0);
+        for kernel in &artifact.manifest().kernels {
             let Launch::Cpu { units, scratch_bytes } = kernel.launch else {
                 unreachable!("validation matches launches to the machine");
             };
@@ -64,13 +67,47 @@ impl CpuBackend {
                 Some(library) => library,
                 None => library.insert(Library::open(artifact.dir())?),
             };
-            let arguments = plan.arguments(manifest, step).map(pointer).collect();
-            steps.push(Step { function: library.kernel(&kernel.symbol)?, arguments, units });
+            kernels.push((library.kernel(&kernel.symbol)?, units));
             most_scratch = scratch_bytes.max(most_scratch);
         }
+        let threads = options.threads.map(usize::from);
+        Ok(Self { kernels, weights, threads, scratch_bytes: most_scratch, _library: library })
+    }
+}
 
-        let pool = Pool::new(options.threads.map(usize::from), most_scratch)?;
-        Ok(Self { steps, pool, weights, arena, recorder: None, _library: library })
+impl Code for CpuCode {
+    fn weights_address(&self) -> u64 {
+        self.weights.pointer(0).addr() as u64
+    }
+
+    fn backend(self: Arc<Self>, plan: &Plan) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(CpuBackend::new(self, plan)?))
+    }
+}
+
+impl CpuBackend {
+    pub(crate) fn new(code: Arc<CpuCode>, plan: &Plan) -> Result<Self> {
+        let arena = Region::new(plan.arena_bytes)?;
+        let pool = Pool::new(code.threads, code.scratch_bytes)?;
+        let mut backend = Self { steps: Vec::new(), pool, arena, recorder: None, code };
+        let steps = backend.code.kernels.iter().zip(&plan.arguments).map(|(kernel, places)| {
+            let arguments = places.iter().map(|&place| backend.pointer(place)).collect();
+            Step { function: kernel.0, arguments, units: kernel.1 }
+        });
+        backend.steps = steps.collect();
+        Ok(backend)
+    }
+
+    fn locate(&self, place: Place) -> (&Region, u64) {
+        match place {
+            Place::Weights(offset) => (&self.code.weights, offset),
+            Place::Arena(offset) => (&self.arena, offset),
+        }
+    }
+
+    fn pointer(&self, place: Place) -> *mut u8 {
+        let (region, offset) = self.locate(place);
+        region.pointer(offset)
     }
 }
 
@@ -87,64 +124,58 @@ fn read_weights(artifact: &Artifact) -> Result<Region> {
 }
 
 impl Backend for CpuBackend {
+    fn address(&self, place: Place) -> u64 {
+        self.pointer(place).addr() as u64
+    }
+
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.arena.bytes_mut()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
-        let (region, offset) = match place {
-            Place::Weights(offset) => (&self.weights, offset),
-            Place::Arena(offset) => (&self.arena, offset),
-        };
+        let (region, offset) = self.locate(place);
         bytes.copy_from_slice(&region.bytes()[offset as usize..][..bytes.len()]);
         Ok(())
     }
 
-    fn launch(&mut self) -> Result<()> {
-        for step in &self.steps {
-            let call = Call { function: step.function, arguments: step.arguments.as_ptr() };
-            // SAFETY: the artifact's code is trusted to keep to its manifest, from which these
-            // arguments and the pool's scratch memory were sized.
-            let mut run = || unsafe { self.pool.run(call, step.units) };
-            match &mut self.recorder {
-                None => run(),
-                Some(recorder) => recorder.record(call.function, run),
-            }
+    fn submit(&mut self, step: usize) -> Result<()> {
+        let step = &self.steps[step];
+        let call = Call { function: step.function, arguments: step.arguments.as_ptr() };
+        // SAFETY: the artifact's code is trusted to keep to its manifest, from which these
+        // arguments and the pool's scratch memory were sized.
+        let mut run = || unsafe { self.pool.run(call, step.units) };
+        match &mut self.recorder {
+            None => run(),
+            Some(recorder) => recorder.record(call.function, run),
         }
         Ok(())
     }
 
-    fn start_recording(&mut self) -> Result<()> {
-        self.recorder = Some(Recorder { origin: Instant::now(), calls: Vec::new() });
+    fn submit_all(&mut self) -> Result<()> {
+        (0..self.steps.len()).try_for_each(|step| self.submit(step))
+    }
+
+    /// A kernel has finished when `submit` returns.
+    fn wait(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// A process cannot switch the perf that watches it.
+    fn set_profiling(&mut self, _on: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn start_recording(&mut self, limit: usize) -> Result<()> {
+        self.recorder = Some(Recorder::new(limit));
+        Ok(())
+    }
+
+    fn now(&self) -> Result<Duration> {
+        Ok(self.recorder.as_ref().map(Recorder::now).unwrap_or_default())
     }
 
     fn stop_recording(&mut self) -> Result<Recording> {
         Ok(self.recorder.take().map(Recorder::finish).unwrap_or_default())
-    }
-}
-
-/// Notes addresses and times as kernels run, and leaves the slow look-up of names to the end.
-struct Recorder {
-    origin: Instant,
-    calls: Vec<(KernelFn, Duration, Duration)>,
-}
-
-impl Recorder {
-    fn record(&mut self, function: KernelFn, run: impl FnOnce()) {
-        let start = self.origin.elapsed();
-        run();
-        self.calls.push((function, start, self.origin.elapsed()));
-    }
-
-    fn finish(self) -> Recording {
-        let mut names = HashMap::new();
-        let launches = self.calls.into_iter().map(|(function, start, end)| {
-            let address = function as *const c_void;
-            let name = names.entry(address).or_insert_with(|| library::name_at(address));
-            Launched { name: name.clone(), start, duration: end - start }
-        });
-        Recording { launches: launches.collect(), dropped: 0 }
     }
 }

@@ -39,8 +39,8 @@ impl Region {
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: the range is mapped and initialised. Kernels write to it only while the backend
-        // that owns this region is borrowed mutably, which this borrow rules out.
+        // SAFETY: the range is mapped and initialised. Kernels never write to the weights, and to
+        // an arena only while the backend that owns it is borrowed mutably.
         unsafe { slice::from_raw_parts(self.pointer(0), self.len) }
     }
 

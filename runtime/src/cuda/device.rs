@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
@@ -65,6 +66,14 @@ fn start_driver() -> Result<i32> {
     }
 }
 
+/// Whether a [`Device`] was ever opened. Until then the driver may not even be installed.
+static OPENED: AtomicBool = AtomicBool::new(false);
+
+/// Whether we use the GPU, and this thread has a context.
+pub(super) fn is_bound() -> bool {
+    OPENED.load(Ordering::Acquire) && matches!(result::ctx::get_current(), Ok(Some(_)))
+}
+
 /// The GPU's primary context, which is shared with any other CUDA library in the process.
 pub(super) struct Device {
     context: Arc<CudaContext>,
@@ -81,17 +90,13 @@ impl Device {
         if !pair.is_some_and(|(code, device)| code.runs_on(device)) {
             return Err(Error::WrongGpu { name: gpu.name, found: gpu.arch, needed: arch.into() });
         }
+        OPENED.store(true, Ordering::Release);
         Ok(Self { context: CudaContext::new(0).during("open the GPU")?, gpu, driver_version })
     }
 
     /// Makes this the context of the calling thread, as nearly every driver call requires.
     pub(super) fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().during("select the GPU")
-    }
-
-    /// Waits for all work in the context, whoever launched it.
-    pub(super) fn synchronize(&self) -> Result<()> {
-        self.context.synchronize().during("finish its work")
     }
 
     /// Makes a driver object that is destroyed when it is dropped.
@@ -119,6 +124,8 @@ pub(super) struct Owned<T: Copy> {
 
 // SAFETY: driver objects belong to a context, not to a thread.
 unsafe impl<T: Copy> Send for Owned<T> {}
+// SAFETY: sharing gives out only copies of the handle, and the driver is thread-safe.
+unsafe impl<T: Copy> Sync for Owned<T> {}
 
 impl<T: Copy> Owned<T> {
     pub(super) fn get(&self) -> T {

@@ -1,85 +1,77 @@
 //! The CUDA target. It needs the driver alone, which is loaded when it is first used.
 
 mod arch;
+mod backend;
 mod cache;
 mod cubin;
-mod cupti;
+pub(crate) mod cupti;
 mod device;
-mod step;
+mod function;
+mod graph;
+mod once;
 mod stream;
+
+/// What `once` is built from, outside its model check.
+mod sync {
+    pub(super) use std::sync::Mutex;
+    pub(super) use std::sync::atomic::AtomicPtr;
+}
 
 use std::fs::File;
 use std::io::Read;
+use std::sync::Arc;
 
 pub(crate) use arch::Arch;
-use cupti::Subscription;
-use device::Device;
+use backend::CudaBackend;
+use cudarc::driver::sys;
 pub use device::Gpu;
-use step::{Graph, Step};
+use device::{Device, During};
+use function::Function;
 use stream::{Memory, Stream};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Code};
 use crate::manifest::WEIGHTS_FILE;
-use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, Place, Plan};
-use crate::trace::Recording;
+use crate::plan::Plan;
 use crate::{Artifact, Error, Result, SessionOptions};
 
 /// How much of the weights is in host memory at a time, on its way to the GPU.
 const STAGING_BYTES: usize = 8 << 20;
 
-/// Fields are dropped in order, so each comes before those that it refers to.
-pub(crate) struct CudaBackend {
-    subscription: Option<Subscription>,
-    graph: Option<Graph>,
-    steps: Vec<Step>,
+/// A model's kernels and weights on the GPU.
+pub(crate) struct CudaCode {
+    functions: Vec<Function>,
     weights: Memory,
-    arena: Memory,
-    stream: Stream,
+    use_graphs: bool,
     device: Device,
 }
 
-impl CudaBackend {
-    pub(crate) fn load(
-        artifact: &Artifact,
-        arch: &str,
-        plan: &Plan,
-        options: &SessionOptions,
-    ) -> Result<Self> {
-        let manifest = artifact.manifest();
+impl CudaCode {
+    pub(crate) fn load(artifact: &Artifact, arch: &str, options: &SessionOptions) -> Result<Self> {
         let device = Device::open(arch)?;
-        let stream = Stream::new(&device)?;
-        let weights = upload_weights(&device, &stream, artifact)?;
-        let arena = Memory::new(&device, plan.arena_bytes)?;
-        stream.upload(&arena, FAULTS_OFFSET, &vec![0; manifest.kernels.len() * FAULT_BYTES])?;
-        let address = |place| match place {
-            Place::Weights(offset) => weights.address(offset, 0),
-            Place::Arena(offset) => arena.address(offset, 0),
-        };
-
+        let weights = upload_weights(&device, artifact)?;
         let bodies = cubin::assemble_bodies(&device, artifact, options.cache_dir.as_deref())?;
-        let steps = manifest.kernels.iter().enumerate().map(|(step, kernel)| {
-            let arguments = plan.arguments(manifest, step).map(address).collect();
-            Step::load(&device, kernel, &bodies[&kernel.body], arguments)
-        });
-        let steps = steps.collect::<Result<Vec<_>>>()?;
-        let graph = options.graph.then(|| Graph::new(&device, &steps)).transpose()?;
-        Ok(Self { subscription: None, graph, steps, weights, arena, stream, device })
-    }
-
-    /// CUPTI instruments graphs. A new one as a trace starts and ends makes sure that every node
-    /// is recorded, and that later runs do not pay for it.
-    fn renew_graph(&mut self) -> Result<()> {
-        if let Some(graph) = &mut self.graph {
-            *graph = Graph::new(&self.device, &self.steps)?;
-        }
-        Ok(())
+        let kernels = artifact.manifest().kernels.iter();
+        let functions = kernels.map(|k| Function::load(&device, k, &bodies[&k.body]));
+        let functions = functions.collect::<Result<_>>()?;
+        Ok(Self { functions, weights, use_graphs: options.graph, device })
     }
 }
 
-fn upload_weights(device: &Device, stream: &Stream, artifact: &Artifact) -> Result<Memory> {
+impl Code for CudaCode {
+    fn weights_address(&self) -> u64 {
+        self.weights.address(0, 0)
+    }
+
+    fn backend(self: Arc<Self>, plan: &Plan) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(CudaBackend::new(self, plan)?))
+    }
+}
+
+fn upload_weights(device: &Device, artifact: &Artifact) -> Result<Memory> {
     let total = artifact.weight_bytes();
     let weights = Memory::new(device, total)?;
     if total > 0 {
+        let stream = Stream::new(device)?;
         let path = artifact.dir().join(WEIGHTS_FILE);
         let mut file = File::open(&path).map_err(Error::io(&path))?;
         let mut staging = vec![0; STAGING_BYTES];
@@ -92,46 +84,11 @@ fn upload_weights(device: &Device, stream: &Stream, artifact: &Artifact) -> Resu
     Ok(weights)
 }
 
-impl Backend for CudaBackend {
-    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.device.bind()?;
-        self.stream.upload(&self.arena, offset, bytes)
+/// Waits for all work on the GPU that this thread uses, if any, and leaves no mark in a trace.
+pub(crate) fn fence_for_tool() -> Result<()> {
+    if !device::is_bound() {
+        return Ok(());
     }
-
-    fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
-        self.device.bind()?;
-        match place {
-            Place::Weights(offset) => self.stream.download(&self.weights, offset, bytes),
-            Place::Arena(offset) => self.stream.download(&self.arena, offset, bytes),
-        }
-    }
-
-    fn launch(&mut self) -> Result<()> {
-        self.device.bind()?;
-        // SAFETY: we own the steps and their memory, and wait below even if a launch fails.
-        let launched = unsafe {
-            match &self.graph {
-                Some(graph) => graph.launch(&self.stream),
-                None => self.steps.iter().try_for_each(|step| step.launch(&self.stream)),
-            }
-        };
-        launched.and(self.stream.wait())
-    }
-
-    fn start_recording(&mut self) -> Result<()> {
-        self.device.bind()?;
-        let subscription = Subscription::start(self.device.driver_version)?;
-        self.renew_graph()?;
-        self.subscription = Some(subscription);
-        Ok(())
-    }
-
-    fn stop_recording(&mut self) -> Result<Recording> {
-        let Some(subscription) = self.subscription.take() else { return Ok(Recording::default()) };
-        // Flushing does not wait for kernels, and others in the process may have launched some.
-        self.device.synchronize()?;
-        let recording = subscription.stop()?;
-        self.renew_graph()?;
-        Ok(recording)
-    }
+    // SAFETY: the call takes no pointers.
+    cupti::unrecorded(|| unsafe { sys::cuCtxSynchronize() }).during("finish its work")
 }

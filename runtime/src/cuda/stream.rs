@@ -1,6 +1,8 @@
-//! Device memory, and the stream that orders all work on it.
+//! Device memory, and the streams and events that order all work on it.
 
-use cudarc::driver::sys::{self, CUdeviceptr, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::sys::{
+    self, CUdeviceptr, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags,
+};
 
 use super::device::{Device, During, Owned};
 use crate::{Error, Result};
@@ -32,6 +34,18 @@ impl Memory {
     }
 }
 
+/// A point in a stream, for other streams to wait for.
+pub(super) struct Event(Owned<CUevent>);
+
+impl Event {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the two functions are a pair.
+        let event = unsafe { device.own(|e| sys::cuEventCreate(e, flags), sys::cuEventDestroy_v2) };
+        event.map(Self).during("create an event")
+    }
+}
+
 /// A stream that does not wait for the default stream, on which others may be working.
 pub(super) struct Stream(Owned<CUstream>);
 
@@ -51,6 +65,19 @@ impl Stream {
     pub(super) fn wait(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { sys::cuStreamSynchronize(self.handle()) }.during("finish its work")
+    }
+
+    /// Makes `event` stand for all that is in this stream now.
+    pub(super) fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { sys::cuEventRecord(event.0.get(), self.handle()) }.during("record an event")
+    }
+
+    /// Holds later work back until what `event` stands for now has finished.
+    pub(super) fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { sys::cuStreamWaitEvent(self.handle(), event.0.get(), 0) }
+            .during("join two streams")
     }
 
     pub(super) fn upload(&self, memory: &Memory, offset: u64, bytes: &[u8]) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::allocations::allocations;
 use super::fixture::*;
 use crate::manifest::Machine;
-use crate::{DType, Error};
+use crate::{DType, Error, LoadedModel, Tensor};
 
 #[test]
 fn any_number_of_threads_computes_the_model() {
@@ -17,6 +17,25 @@ fn any_number_of_threads_computes_the_model() {
 fn a_session_moves_between_threads() {
     let mut session = Fixture::cpu().ready(&threads(2));
     std::thread::spawn(move || assert_computes(&mut session, 4.0)).join().unwrap();
+}
+
+#[test]
+fn one_model_serves_many_threads_and_may_be_dropped_before_them() {
+    let model = LoadedModel::load(&Fixture::cpu().open().unwrap(), &threads(1)).unwrap();
+    let sessions: Vec<_> = (0..8).map(|_| model.session().unwrap()).collect();
+    drop(model);
+    std::thread::scope(|scope| {
+        for (row, mut session) in (0_i64..).zip(sessions) {
+            let ids = Tensor::collect(&[LENGTH], std::iter::repeat(row));
+            session.set_input("ids", &ids).unwrap();
+            scope.spawn(move || {
+                for _ in 0..500 {
+                    session.run().unwrap();
+                    assert_eq!(session.output("y").unwrap(), ids.map(|id: i64| 4.0 * id as f32));
+                }
+            });
+        }
+    });
 }
 
 #[test]

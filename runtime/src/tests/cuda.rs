@@ -1,15 +1,15 @@
 //! Sessions and traces on a GPU. With none, each test says that it was skipped.
 
 use std::io::Write;
-use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{env, fs, io, thread};
+use std::{fs, io, thread};
 
 use super::allocations::allocations;
 use super::fixture::*;
+use super::process::in_process_with;
 use super::trace::trace;
 use crate::manifest::{Launch, Machine, PTX_ENTRY, ptx_file};
-use crate::{Error, Gpu, SessionOptions, Tracer};
+use crate::{Error, Gpu, LoadedModel, SessionOptions, Tracer};
 
 const GATHER: &str = "
     .visible .entry ENTRY(.param .u64 ENTRY_param_0, .param .u64 ENTRY_param_1,
@@ -45,19 +45,24 @@ const PROLOGUE: &str = "
     .reg .pred %bad; .reg .u32 %i, %t, %n; .reg .u64 %a, %b; .reg .f32 %x, %y;
     mov.u32 %t, %tid.x; mov.u32 %n, %ntid.x; mov.u32 %i, %ctaid.x; mad.lo.u32 %i, %i, %n, %t;";
 
+/// More shared memory than any GPU has.
+const GREEDY: Launch = Launch::Cuda { blocks: 1, threads: 1, shared_bytes: 1 << 20 };
+
 fn model() -> Fixture {
     let launch = Launch::Cuda { blocks: LENGTH as u32 / 32, threads: 32, shared_bytes: 64 << 10 };
     let fixture = Fixture::new(Machine::Cuda { arch: "sm_80".into() }, launch);
-    for (body, text) in [LAYER, GATHER].into_iter().enumerate() {
-        let text = text.replace("PROLOGUE", PROLOGUE).replace("ENTRY", PTX_ENTRY);
-        fixture
-            .write(&ptx_file(body), format!(".version 7.0\n.target sm_80\n.address_size 64{text}"));
-    }
+    write_ptx(&fixture, 0, LAYER);
+    write_ptx(&fixture, 1, GATHER);
     fixture
 }
 
+pub fn write_ptx(fixture: &Fixture, body: usize, text: &str) {
+    let text = text.replace("PROLOGUE", PROLOGUE).replace("ENTRY", PTX_ENTRY);
+    fixture.write(&ptx_file(body), format!(".version 7.0\n.target sm_80\n.address_size 64{text}"));
+}
+
 /// The GPU, for one test at a time, since a tracer sees the kernels of the whole process.
-fn gpu() -> Option<MutexGuard<'static, ()>> {
+pub fn gpu() -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
     if let Err(error) = Gpu::detect() {
         // Written directly, as the harness hides what a passing test prints.
@@ -70,18 +75,6 @@ fn gpu() -> Option<MutexGuard<'static, ()>> {
 
 fn with_and_without_graph() -> [SessionOptions; 2] {
     [true, false].map(|graph| SessionOptions { graph, ..Default::default() })
-}
-
-/// Whether this is a process in which `variable` is set. If not, runs the calling test in one.
-fn in_process_with(variable: &str, value: &str) -> bool {
-    if env::var(variable).is_ok_and(|found| found == value) {
-        return true;
-    }
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--exact", thread::current().name().unwrap()]).env(variable, value);
-    let report = String::from_utf8(child.output().unwrap().stdout).unwrap();
-    assert!(report.contains("ok. 1 passed"), "{report}");
-    false
 }
 
 #[test]
@@ -125,7 +118,6 @@ fn what_the_gpu_cannot_do_is_an_error_and_the_process_goes_on() {
         change(&mut fixture);
         fixture.load(&Default::default()).unwrap_err().to_string()
     };
-    const GREEDY: Launch = Launch::Cuda { blocks: 1, threads: 1, shared_bytes: 1 << 20 };
     for (message, expected) in [
         (failure(|f| f.manifest.machine = Machine::Cuda { arch: "sm_990".into() }), "for sm_990"),
         (failure(|f| f.manifest.buffers[2].bytes = 1 << 42), "out of GPU memory"),
@@ -142,7 +134,7 @@ fn cupti_gives_the_stamped_names_and_nothing_leaks_between_traces() {
     let Some(_gpu) = gpu() else { return };
     for options in with_and_without_graph() {
         let mut session = model().ready(&options);
-        for runs in [1, 0, 3, 10_000, 1] {
+        for runs in (0..100).map(|cycle| cycle % 4) {
             let trace = trace(&mut session, runs);
             assert_eq!(trace.check(session.manifest()), Ok(()));
             assert!(trace.names().eq(SYMBOLS.repeat(runs)));
@@ -151,6 +143,60 @@ fn cupti_gives_the_stamped_names_and_nothing_leaks_between_traces() {
             assert_computes(&mut session, 4.0);
         }
     }
+}
+
+#[test]
+fn a_million_launches_are_all_there_and_a_limit_is_kept() {
+    let Some(_gpu) = gpu() else { return };
+    for options in with_and_without_graph() {
+        let mut session = model().ready(&options);
+        assert_eq!(trace(&mut session, 333_334).check(session.manifest()), Ok(()));
+
+        let mut tracer = Tracer::start_with_limit(&mut session, 100).unwrap();
+        (0..1000).for_each(|_| tracer.run().unwrap());
+        let trace = tracer.stop().unwrap();
+        assert!(
+            trace.launches.len() <= 100 && trace.launches.len() + trace.dropped as usize >= 3000
+        );
+    }
+}
+
+#[test]
+fn ten_thousand_launches_from_eight_threads_set_each_kernel_up_once() {
+    let Some(_gpu) = gpu() else { return };
+    let [with_graph, plain] = with_and_without_graph();
+    let shared = LoadedModel::load(&model().open().unwrap(), &plain).unwrap();
+    let mut bystander = model().ready(&with_graph);
+    let tracer = Tracer::start(&mut bystander).unwrap();
+    let start = std::sync::Barrier::new(8);
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let mut session = shared.session().unwrap();
+                start.wait();
+                (0..417).for_each(|_| assert_computes(&mut session, 4.0));
+            });
+        }
+    });
+    // These are the driver's own counts.
+    let trace = tracer.stop().unwrap();
+    let calls = |name: &str| trace.calls.iter().filter(|call| *call.name == *name).count();
+    let counts = ["cuLaunchKernel", "cuModuleGetFunction", "cuFuncSetAttribute"].map(calls);
+    assert_eq!((counts, trace.launches.len(), trace.dropped), ([10_008, 3, 3], 10_008, 0));
+}
+
+#[test]
+fn a_failed_set_up_is_tried_again_by_the_next_launch() {
+    let Some(_gpu) = gpu() else { return };
+    let mut fixture = model();
+    fixture.manifest.kernels[1].launch = GREEDY;
+    let mut session = fixture.ready(&SessionOptions { graph: false, ..Default::default() });
+    let mut tracer = Tracer::start(&mut session).unwrap();
+    for _ in 0..3 {
+        assert!(tracer.run().unwrap_err().to_string().contains("bytes of shared memory"));
+    }
+    let calls = tracer.stop().unwrap().calls;
+    assert_eq!(calls.iter().filter(|call| *call.name == *"cuFuncSetAttribute").count(), 1 + 3);
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! Traces on the CPU, and what the check makes of a run that departs from its plan.
 
+use std::panic::catch_unwind;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::cpu::{CpuBackend, Step};
+use crate::cpu::{CpuBackend, CpuCode, Step};
 use crate::plan::Plan;
-use crate::trace::{Difference, Launched};
+use crate::trace::{Detail, Difference, Launched, Recording};
 use crate::{Session, Trace, Tracer};
 
 pub fn trace(session: &mut Session, runs: usize) -> Trace {
@@ -17,8 +19,8 @@ pub fn trace(session: &mut Session, runs: usize) -> Trace {
 /// What the check finds when the loaded steps are tampered with.
 fn differences(tamper: impl FnOnce(&mut Vec<Step>)) -> Vec<Difference> {
     let fixture = Fixture::cpu();
-    let plan = Plan::new(&fixture.manifest);
-    let mut backend = CpuBackend::load(&fixture.open().unwrap(), &plan, &threads(2)).unwrap();
+    let code = Arc::new(CpuCode::load(&fixture.open().unwrap(), &threads(2)).unwrap());
+    let mut backend = CpuBackend::new(code, &Plan::new(&fixture.manifest, 1)).unwrap();
     tamper(&mut backend.steps);
     let mut session = fixture.load(&threads(1)).unwrap();
     session.backend = Box::new(backend);
@@ -35,6 +37,46 @@ fn a_trace_has_its_own_runs_and_no_others() {
     assert_eq!(Vec::from_iter(trace.names()), SYMBOLS.repeat(2));
     assert_eq!(trace.check(session.manifest()), Ok(()));
     assert!(trace.launches.windows(2).all(|l| l[0].start + l[0].duration <= l[1].start));
+}
+
+#[test]
+fn a_hundred_cycles_and_a_million_launches_lose_and_leak_nothing() {
+    let mut session = Fixture::cpu().ready(&threads(1));
+    for runs in (0..100).map(|cycle| cycle % 4).chain([333_334, 1]) {
+        let trace = trace(&mut session, runs);
+        assert_eq!((trace.launches.len(), trace.check(session.manifest())), (3 * runs, Ok(())));
+        assert!(trace.launches.iter().map(|l| l.duration).sum::<Duration>() <= trace.run_time());
+    }
+}
+
+#[test]
+fn launches_beyond_the_limit_are_counted() {
+    let mut session = Fixture::cpu().ready(&threads(1));
+    let mut tracer = Tracer::start_with_limit(&mut session, 4).unwrap();
+    (0..10).for_each(|_| tracer.run().unwrap());
+    let trace = tracer.stop().unwrap();
+    assert_eq!((trace.launches.len(), trace.dropped, trace.runs), (4, 26, 10));
+}
+
+#[test]
+fn assertions_say_what_ran_and_never_trust_a_short_list() {
+    let whole = trace(&mut Fixture::cpu().ready(&threads(1)), 1);
+    whole.assert_ran("l_0_*");
+    whole.assert_did_not_run("l_0");
+    whole.assert_ran_in_order(["*_gather", "*_add", "*_add"]);
+
+    let short = Trace { dropped: 1, ..whole.clone() };
+    let failure = |trace: &Trace, assertion: fn(&Trace)| {
+        *catch_unwind(|| assertion(trace)).unwrap_err().downcast::<String>().unwrap()
+    };
+    for (message, expected) in [
+        (failure(&whole, |t| t.assert_ran("*_gelu")), "\"embed_compute_gather\","),
+        (failure(&whole, |t| t.assert_did_not_run("l_*")), "l_0_compute_add ran"),
+        (failure(&whole, |t| t.assert_ran_in_order(["l_1*", "l_0*"])), "after l_1_compute_add"),
+        (failure(&short, |t| t.assert_did_not_run("*_gelu")), "records lost: 1"),
+    ] {
+        assert!(message.contains(expected), "{message}");
+    }
 }
 
 #[test]
@@ -67,13 +109,11 @@ fn lost_records_and_strangers_fail_the_check() {
 
 #[test]
 fn the_summary_has_count_total_and_median() {
-    let launches =
-        [("b", 9), ("a", 2), ("b", 1), ("a", 4), ("b", 2)].map(|(name, micros)| Launched {
-            name: name.into(),
-            start: Duration::ZERO,
-            duration: Duration::from_micros(micros),
-        });
-    let summary = Trace { launches: launches.into(), dropped: 0, runs: 1 }.summary();
+    let launches = [("b", 9), ("a", 2), ("b", 1), ("a", 4), ("b", 2)].map(|(name, micros)| {
+        Launched::new(name.into(), Duration::ZERO..Duration::from_micros(micros), 1, 0, Detail::Cpu)
+    });
+    let summary =
+        Recording { launches: launches.into(), ..Default::default() }.into_trace().summary();
     let rows =
         summary.iter().map(|k| (&*k.name, k.count, k.total.as_micros(), k.median.as_micros()));
     assert_eq!(Vec::from_iter(rows), [("b", 3, 12, 2), ("a", 2, 6, 3)]);

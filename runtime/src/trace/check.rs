@@ -4,8 +4,9 @@ use std::fmt;
 
 use indexmap::IndexMap;
 
-use super::Trace;
+use super::{Launched, Trace};
 use crate::manifest::Manifest;
+use crate::order::dependencies;
 
 /// How many differences a message spells out.
 const SHOWN: usize = 20;
@@ -29,10 +30,13 @@ pub enum Difference {
     Count { name: String, planned: usize, launched: usize },
     /// The right kernels ran in the wrong order, first at this index of the trace's launches.
     Order { position: usize, planned: String, launched: String },
+    /// On several streams, a kernel started before one that it depends on had finished.
+    Dependency { run: usize, name: String, needs: String },
 }
 
 impl Trace {
-    /// Checks that each run launched the kernels of `manifest`, in order, and nothing else.
+    /// Checks that each run launched the kernels of `manifest`, and nothing else. On one stream
+    /// they must come in its order; on several, each must come after those that it depends on.
     pub fn check(&self, manifest: &Manifest) -> Result<(), Mismatch> {
         let plan = (0..self.runs).flat_map(|_| &manifest.kernels).map(|k| k.symbol.as_str());
         let mut counts: IndexMap<&str, (usize, usize)> = IndexMap::new();
@@ -46,7 +50,9 @@ impl Trace {
             }
         }
         // One missing launch shifts all that follow, so order is news only when counts agree.
-        if differences.is_empty()
+        if differences.is_empty() && self.is_concurrent {
+            differences = self.broken_dependencies(manifest);
+        } else if differences.is_empty()
             && let Some((position, (planned, launched))) =
                 plan.zip(self.names()).enumerate().find(|(_, (a, b))| a != b)
         {
@@ -57,6 +63,23 @@ impl Trace {
             differences.insert(0, Difference::Dropped { records: self.dropped });
         }
         if differences.is_empty() { Ok(()) } else { Err(Mismatch { differences }) }
+    }
+
+    /// Each kernel must have been launched once in every run.
+    fn broken_dependencies(&self, manifest: &Manifest) -> Vec<Difference> {
+        let mut launches: IndexMap<&str, Vec<&Launched>> =
+            manifest.kernels.iter().map(|kernel| (kernel.symbol.as_str(), Vec::new())).collect();
+        self.launches.iter().for_each(|launch| launches[&*launch.name].push(launch));
+
+        let edges = dependencies(manifest).into_iter().enumerate();
+        let edges = edges.flat_map(|(step, needs)| needs.into_iter().map(move |need| (step, need)));
+        let broken = edges.filter_map(|(step, need)| {
+            let mut runs = launches[step].iter().zip(&launches[need]);
+            let run = runs.position(|(launch, needed)| launch.start < needed.end())?;
+            let [name, needs] = [step, need].map(|step| manifest.kernels[step].symbol.clone());
+            Some(Difference::Dependency { run, name, needs })
+        });
+        broken.collect()
     }
 }
 
@@ -69,6 +92,9 @@ impl fmt::Display for Difference {
             }
             Self::Order { position, planned, launched } => {
                 write!(f, "launch {position} was {launched}, where {planned} was planned")
+            }
+            Self::Dependency { run, name, needs } => {
+                write!(f, "in run {run}, {name} started before {needs} had finished")
             }
         }
     }

@@ -1,51 +1,98 @@
-//! Reading back which kernels ran, and for how long.
+//! Reading back which kernels ran, for how long, and who waited for whom.
 //!
 //! Names never come from the manifest. On CUDA they are the driver's, through CUPTI; on the CPU
 //! they are the loader's, for the address that was called. That is what makes [`Trace::check`]
 //! worth running.
+//!
+//! ```no_run
+//! # use kernym_runtime::{Session, Tracer};
+//! # fn test(session: &mut Session) -> kernym_runtime::Result<()> {
+//! let mut tracer = Tracer::start(session)?;
+//! tracer.run()?;
+//! let trace = tracer.stop()?;
+//! trace.assert_ran("*_compute_matmul_add_gelu");
+//! trace.assert_did_not_run("*_compute_erf");
+//! trace.assert_ran_in_order(["embeddings_*", "encoder_layer_0_*", "pooler_*"]);
+//! # Ok(())
+//! # }
+//! ```
 
+mod assert;
 mod check;
+mod critical;
+mod kineto;
+mod recording;
 mod summary;
+mod waits;
 
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use check::{Difference, Mismatch};
+pub(crate) use recording::{Call, Detail, Recording, Sync};
 pub use summary::KernelSummary;
+pub use waits::{EventRecord, Wait, WaitKind};
 
-use crate::{Result, Session};
+use crate::{Error, Result, Session};
+
+/// Enough for a million launches with their calls, events and waits.
+const DEFAULT_LIMIT: usize = 1 << 23;
 
 /// Records the kernels that run between [`start`](Self::start) and [`stop`](Self::stop).
 ///
-/// On CUDA there is one tracer at a time, and it sees every kernel that the process launches.
+/// On CUDA there is one tracer at a time, and it sees every kernel that the process launches. On
+/// the CPU it sees those of its session.
 #[derive(Debug)]
 pub struct Tracer<'s> {
     session: &'s mut Session,
     runs: usize,
+    /// When each run began and ended, for as many runs as there may be records.
+    spans: Vec<Range<Duration>>,
+    limit: usize,
 }
 
 impl<'s> Tracer<'s> {
     /// Starts to trace. Under nsys, ncu or compute-sanitizer, tracing CUDA would spoil that tool's
-    /// report, so this fails with [`Error::OtherProfiler`](crate::Error::OtherProfiler).
+    /// report, so this fails with [`Error::OtherProfiler`].
     pub fn start(session: &'s mut Session) -> Result<Self> {
-        session.backend.start_recording()?;
-        Ok(Self { session, runs: 0 })
+        Self::start_with_limit(session, DEFAULT_LIMIT)
+    }
+
+    /// Starts a trace that keeps at most `records`, of about 100 bytes each, and counts the rest
+    /// as [`dropped`](Trace::dropped). [`start`](Self::start) keeps eight million.
+    pub fn start_with_limit(session: &'s mut Session, records: usize) -> Result<Self> {
+        session.backend.start_recording(records)?;
+        Ok(Self { session, runs: 0, spans: Vec::new(), limit: records })
     }
 
     /// Runs the model once, as [`Session::run`] does.
     pub fn run(&mut self) -> Result<()> {
+        let start = self.session.backend.now()?;
         let result = self.session.run();
         // A fault is found only after every kernel has run.
-        self.runs += usize::from(matches!(result, Ok(()) | Err(crate::Error::Fault { .. })));
+        if matches!(result, Ok(()) | Err(Error::Fault { .. })) {
+            self.runs += 1;
+            if self.spans.len() < self.limit {
+                self.spans.push(start..self.session.backend.now()?);
+            }
+        }
         result
     }
 
     /// Stops, and gives what was recorded.
     pub fn stop(self) -> Result<Trace> {
-        let Recording { mut launches, dropped } = self.session.backend.stop_recording()?;
-        launches.sort_by_key(|launch| launch.start);
-        let origin = launches.first().map_or(Duration::ZERO, |first| first.start);
-        launches.iter_mut().for_each(|launch| launch.start -= origin);
-        Ok(Trace { launches, dropped, runs: self.runs })
+        let runs = self.runs;
+        Ok(Trace { runs, ..self.into_recording()?.into_trace() })
+    }
+
+    pub(crate) fn into_recording(mut self) -> Result<Recording> {
+        Ok(Recording {
+            runs: mem::take(&mut self.spans),
+            is_concurrent: self.session.model.0.plan.order.streams.len() > 1,
+            ..self.session.backend.stop_recording()?
+        })
     }
 }
 
@@ -62,34 +109,62 @@ impl Drop for Tracer<'_> {
 pub struct Trace {
     /// The kernels that ran, in the order that they started.
     pub launches: Vec<Launched>,
-    /// How many records were lost. Unless this is 0, `launches` is incomplete.
+    /// CUDA: the copies and fills that the GPU made, in the order that they started.
+    pub copies: Vec<Launched>,
+    /// CUDA: the waits, in the order that they were asked for, but for fences made for a tool.
+    pub waits: Vec<Wait>,
+    /// How many records were lost. Unless this is 0, the trace is incomplete.
     pub dropped: u64,
     /// How many times the model ran.
     pub runs: usize,
+    pub(crate) run_spans: Vec<Range<Duration>>,
+    pub(crate) calls: Vec<Call>,
+    pub(crate) is_concurrent: bool,
 }
 
 impl Trace {
     /// The name of each launch, in order.
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.launches.iter().map(|launch| launch.name.as_str())
+        self.launches.iter().map(|launch| &*launch.name)
+    }
+
+    /// How long all the runs took, as the host saw it.
+    pub fn run_time(&self) -> Duration {
+        self.run_spans.iter().map(|span| span.end.saturating_sub(span.start)).sum()
     }
 }
 
-/// One execution of a kernel.
+/// One execution of a kernel, or one copy.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Launched {
-    /// The name that the driver or the loader has for the kernel.
-    pub name: String,
-    /// When it started, counted from the first launch of the trace.
+    /// The name that the driver or the loader has for the kernel, or one like `Memcpy HtoD`.
+    pub name: Arc<str>,
+    /// When it started, counted from the first thing in the trace.
     pub start: Duration,
     /// How long it ran.
     pub duration: Duration,
+    /// CUDA's id for the stream that it ran on; 1 on the CPU.
+    pub stream: u32,
+    /// CUDA's id for the call that launched it, which a graph's kernels share; 0 on the CPU.
+    pub correlation: u32,
+    pub(crate) detail: Detail,
 }
 
-/// Launches as a backend collects them: in any order, and on the backend's own clock.
-#[derive(Default)]
-pub(crate) struct Recording {
-    pub(crate) launches: Vec<Launched>,
-    pub(crate) dropped: u64,
+impl Launched {
+    pub(crate) fn new(
+        name: Arc<str>,
+        Range { start, end }: Range<Duration>,
+        stream: u32,
+        correlation: u32,
+        detail: Detail,
+    ) -> Self {
+        Self { name, start, duration: end - start, stream, correlation, detail }
+    }
+
+    /// When it finished.
+    pub fn end(&self) -> Duration {
+        self.start + self.duration
+    }
 }

@@ -25,7 +25,7 @@ impl Trace {
     pub fn summary(&self) -> Vec<KernelSummary> {
         let mut durations: IndexMap<&str, Vec<Duration>> = IndexMap::new();
         for launch in &self.launches {
-            durations.entry(&launch.name).or_default().push(launch.duration);
+            durations.entry(&*launch.name).or_default().push(launch.duration);
         }
         let rows = durations.into_iter().map(|(name, mut durations)| {
             durations.sort_unstable();

@@ -19,8 +19,34 @@ pub(super) const SUCCESS: Status = 0;
 pub(super) const MAX_LIMIT_REACHED: Status = 12;
 pub(super) const MULTIPLE_SUBSCRIBERS: Status = 39;
 
-/// The kind of record for kernels. The one called `KERNEL` would make them run one at a time.
-pub(super) const CONCURRENT_KERNEL: u32 = 10;
+/// The kinds of record that we read.
+pub(super) struct Kind;
+
+impl Kind {
+    pub(super) const MEMCPY: u32 = 1;
+    pub(super) const MEMSET: u32 = 2;
+    pub(super) const DRIVER: u32 = 4;
+    pub(super) const RUNTIME: u32 = 5;
+    pub(super) const CONCURRENT_KERNEL: u32 = 10;
+    pub(super) const CUDA_EVENT: u32 = 36;
+    pub(super) const SYNCHRONIZATION: u32 = 38;
+    pub(super) const EXTERNAL_CORRELATION: u32 = 39;
+
+    /// Never `KERNEL`, which runs kernels one at a time, nor `GRAPH_TRACE`, which hides a graph's.
+    pub(super) const ALL: [u32; 8] = [
+        Self::MEMCPY,
+        Self::MEMSET,
+        Self::DRIVER,
+        Self::RUNTIME,
+        Self::CONCURRENT_KERNEL,
+        Self::CUDA_EVENT,
+        Self::SYNCHRONIZATION,
+        Self::EXTERNAL_CORRELATION,
+    ];
+}
+
+/// The external kind, `CUSTOM2`, and id with which we tag the calls that are made for a tool.
+pub(super) const TOOL_FENCE: (u32, u64) = (5, u64::from_be_bytes(*b"kn fence"));
 
 type Handle = *mut c_void;
 type OnCall = extern "C" fn(*mut c_void, u32, u32, *const c_void);
@@ -36,6 +62,10 @@ pub(super) struct Api {
     pub(super) flush_all: unsafe extern "C" fn(u32) -> Status,
     pub(super) next_record: unsafe extern "C" fn(*mut u8, usize, *mut *mut u8) -> Status,
     pub(super) dropped_records: unsafe extern "C" fn(Handle, u32, *mut usize) -> Status,
+    pub(super) timestamp: unsafe extern "C" fn(*mut u64) -> Status,
+    pub(super) push_tag: unsafe extern "C" fn(u32, u64) -> Status,
+    pub(super) pop_tag: unsafe extern "C" fn(u32, *mut u64) -> Status,
+    callback_name: unsafe extern "C" fn(u32, u32, *mut *const c_char) -> Status,
     result_string: unsafe extern "C" fn(Status, *mut *const c_char) -> Status,
     _library: Library,
 }
@@ -77,9 +107,23 @@ impl Api {
                 flush_all: *library.get("cuptiActivityFlushAll")?,
                 next_record: *library.get("cuptiActivityGetNextRecord")?,
                 dropped_records: *library.get("cuptiActivityGetNumDroppedRecords")?,
+                timestamp: *library.get("cuptiGetTimestamp")?,
+                push_tag: *library.get("cuptiActivityPushExternalCorrelationId")?,
+                pop_tag: *library.get("cuptiActivityPopExternalCorrelationId")?,
+                callback_name: *library.get("cuptiGetCallbackName")?,
                 result_string: *library.get("cuptiGetResultString")?,
                 _library: library,
             })
+        }
+    }
+
+    /// The name of the function that a record of the driver's or the runtime's `kind` is about.
+    pub(super) fn call_name(&self, kind: u32, id: u32) -> Option<&'static str> {
+        let (domain, mut name) = (if kind == Kind::DRIVER { 1 } else { 2 }, ptr::null());
+        // SAFETY: on success the call gives a static C string.
+        unsafe {
+            let found = (self.callback_name)(domain, id, &mut name) == SUCCESS && !name.is_null();
+            found.then(|| CStr::from_ptr(name))?.to_str().ok()
         }
     }
 

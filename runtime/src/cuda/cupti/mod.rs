@@ -1,13 +1,17 @@
-//! Kernel names and times from CUPTI's activity records.
+//! Kernels, copies, calls and waits, from CUPTI's activity records.
 
 mod api;
+mod buffers;
 mod locate;
 mod records;
 
 use std::ffi::c_void;
+use std::time::Duration;
 use std::{env, mem, ptr};
 
-use api::{Api, CONCURRENT_KERNEL, MAX_LIMIT_REACHED, MULTIPLE_SUBSCRIBERS};
+use api::{Api, Kind, MAX_LIMIT_REACHED, MULTIPLE_SUBSCRIBERS, TOOL_FENCE};
+use buffers::collector;
+use records::Collector;
 
 use crate::trace::Recording;
 use crate::{Error, Result};
@@ -24,8 +28,8 @@ const TOOL_VARIABLES: [(&str, &str); 5] = [
     ("CUDA_INJECTION64_PATH", "the tool in CUDA_INJECTION64_PATH"),
 ];
 
-/// Being CUPTI's one client, with kernel records on.
-pub(super) struct Subscription {
+/// Being CUPTI's one client, with its records on.
+pub(crate) struct Subscription {
     api: &'static Api,
     /// Null once the subscription has ended.
     subscriber: *mut c_void,
@@ -36,13 +40,13 @@ pub(super) struct Subscription {
 unsafe impl Send for Subscription {}
 
 impl Subscription {
-    pub(super) fn start(driver_version: i32) -> Result<Self> {
+    pub(crate) fn start(driver_version: i32, limit: usize) -> Result<Self> {
         // Under nsys, subscribing can succeed and take its records, so CUPTI is not even loaded.
         let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
         if let Some(&(_, tool)) = TOOL_VARIABLES.iter().find(|(name, _)| is_set(name)) {
             return Err(Error::OtherProfiler { tool });
         }
-        let turn = Turn::take()?;
+        let turn = Turn::take(limit)?;
         let api = Api::load(driver_version)?;
 
         // We want no API callbacks, but subscribing is how CUPTI's clients exclude each other.
@@ -58,17 +62,27 @@ impl Subscription {
         let subscription = Self { api, subscriber, _turn: turn };
 
         // SAFETY: the callbacks keep CUPTI's contract for buffers, and are valid for ever.
-        let status = unsafe { (api.register_callbacks)(records::on_request, records::on_complete) };
+        let status = unsafe { (api.register_callbacks)(buffers::on_request, buffers::on_complete) };
         api.check("cuptiActivityRegisterCallbacks", status)?;
-        // SAFETY: the call takes no pointers.
-        api.check("cuptiActivityEnable", unsafe { (api.enable)(CONCURRENT_KERNEL) })?;
+        for kind in Kind::ALL {
+            // SAFETY: the call takes no pointers.
+            api.check("cuptiActivityEnable", unsafe { (api.enable)(kind) })?;
+        }
         Ok(subscription)
     }
 
-    /// Gives the records of every kernel that has finished.
-    pub(super) fn stop(mut self) -> Result<Recording> {
+    /// The time on the clock of the records.
+    pub(crate) fn now(&self) -> Result<Duration> {
+        let mut nanoseconds = 0;
+        // SAFETY: the call writes one integer.
+        self.api.check("cuptiGetTimestamp", unsafe { (self.api.timestamp)(&mut nanoseconds) })?;
+        Ok(Duration::from_nanos(nanoseconds))
+    }
+
+    /// Gives the records of all that has finished.
+    pub(crate) fn stop(mut self) -> Result<Recording> {
         let dropped = self.end()?;
-        let mut recording = records::recording().as_mut().map(mem::take).unwrap_or_default();
+        let mut recording = collector().as_mut().map(mem::take).unwrap_or_default().recording;
         recording.dropped += dropped;
         Ok(recording)
     }
@@ -80,18 +94,18 @@ impl Subscription {
         let mut dropped = 0;
         if !subscriber.is_null() {
             // SAFETY: we are subscribed until the last call, and hold no lock that a callback takes.
-            let steps = unsafe {
-                [
-                    ("cuptiActivityDisable", (api.disable)(CONCURRENT_KERNEL)),
+            let mut steps = unsafe {
+                let disabled = Kind::ALL.map(|kind| ("cuptiActivityDisable", (api.disable)(kind)));
+                disabled.into_iter().chain([
                     ("cuptiActivityFlushAll", (api.flush_all)(FORCED_FLUSH)),
                     (
                         "cuptiActivityGetNumDroppedRecords",
                         (api.dropped_records)(ptr::null_mut(), 0, &mut dropped),
                     ),
                     ("cuptiUnsubscribe", (api.unsubscribe)(subscriber)),
-                ]
+                ])
             };
-            steps.into_iter().try_for_each(|(call, status)| api.check(call, status))?;
+            steps.try_for_each(|(call, status)| api.check(call, status))?;
         }
         Ok(dropped as u64)
     }
@@ -104,22 +118,36 @@ impl Drop for Subscription {
     }
 }
 
+/// Makes `calls` to CUDA on behalf of a tool, so that a trace leaves them out.
+pub(super) fn unrecorded<T>(calls: impl FnOnce() -> T) -> T {
+    let Some(api) = Api::loaded().filter(|_| collector().is_some()) else { return calls() };
+    let (kind, mut id) = TOOL_FENCE;
+    // SAFETY: the call takes no pointers. If it fails, the calls are merely shown.
+    let is_tagged = unsafe { (api.push_tag)(kind, id) } == api::SUCCESS;
+    let result = calls();
+    if is_tagged {
+        // SAFETY: the call writes one integer.
+        unsafe { (api.pop_tag)(kind, &mut id) };
+    }
+    result
+}
+
 /// The right to the process's one recording.
 struct Turn;
 
 impl Turn {
-    fn take() -> Result<Self> {
-        let mut recording = records::recording();
-        if recording.is_some() {
+    fn take(limit: usize) -> Result<Self> {
+        let mut collector = collector();
+        if collector.is_some() {
             return Err(Error::TracerBusy);
         }
-        *recording = Some(Recording::default());
+        *collector = Some(Collector::new(limit));
         Ok(Self)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        *records::recording() = None;
+        *collector() = None;
     }
 }

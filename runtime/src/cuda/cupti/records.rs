@@ -1,119 +1,161 @@
-//! The buffers that CUPTI fills with activity records, and what we read from them.
+//! Reading CUPTI's activity records.
 //!
-//! CUPTI calls back on any thread and passes no context of ours, so the recording is a global.
+//! The loaded library decides how long a record is. The fields that we read are at the same
+//! offsets in every version of CUPTI 12 and 13.
 
-use std::alloc::{self, Layout};
-use std::ffi::{CStr, c_char, c_void};
-use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::{HashMap, HashSet};
+use std::ffi::{CStr, c_char};
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::api::{Api, CONCURRENT_KERNEL, MAX_LIMIT_REACHED, SUCCESS};
-use crate::trace::{Launched, Recording};
+use super::api::{Api, Kind, TOOL_FENCE};
+use crate::trace::{Call, Detail, EventRecord, Launched, Recording, Sync, WaitKind};
 
-/// Records need 8-byte alignment, which a `Vec<u8>` does not promise.
-const BUFFER: Layout = Layout::new::<[u64; 1 << 17]>();
+/// The calls that say who waited for whom, or that set a kernel up, have one of these in their
+/// names. Queries are not among them, so the synchronisation records that they leave are ignored.
+const CALLS_OF_INTEREST: [&str; 8] = [
+    "Launch",
+    "Memcpy",
+    "Memset",
+    "EventRecord",
+    "WaitEvent",
+    "Synchronize",
+    "ModuleGetFunction",
+    "FuncSetAttribute",
+];
 
-/// The start of a kernel record, which is the same in every version of CUPTI 12 and 13.
-#[repr(C)]
-struct KernelRecord {
-    kind: u32,
-    _launch: [u32; 3],
-    start_ns: u64,
-    end_ns: u64,
-    _geometry: [u64; 9],
-    name: *const c_char,
-}
+/// A record that CUPTI has finished writing.
+pub(super) struct Record(*const u8);
 
-const _: () = assert!(std::mem::offset_of!(KernelRecord, name) == 104);
+impl Record {
+    /// # Safety
+    ///
+    /// `start` must point at a whole record that outlives the result.
+    pub(super) unsafe fn new(start: *const u8) -> Self {
+        Self(start)
+    }
 
-/// The recording in progress. Buffers that arrive when there is none are discarded.
-pub(super) fn recording() -> MutexGuard<'static, Option<Recording>> {
-    static RECORDING: Mutex<Option<Recording>> = Mutex::new(None);
-    RECORDING.lock().unwrap_or_else(PoisonError::into_inner)
-}
+    /// Only this file calls it, and with offsets that belong to the record's kind.
+    fn field<T: Copy>(&self, offset: usize) -> T {
+        // SAFETY: the field is inside the record, and is made of integers or a pointer.
+        unsafe { self.0.add(offset).cast::<T>().read_unaligned() }
+    }
 
-/// Gives CUPTI a buffer: a new one each time, as it fills one for each thread.
-pub(super) unsafe extern "C" fn on_request(
-    buffer: *mut *mut u8,
-    size: *mut usize,
-    most: *mut usize,
-) {
-    // SAFETY: CUPTI passes three places to write. Given null, it counts records as dropped.
-    unsafe {
-        *buffer = alloc::alloc(BUFFER);
-        *size = if (*buffer).is_null() { 0 } else { BUFFER.size() };
-        *most = 0;
+    /// The start and end at `offset`, unless CUPTI failed to measure them.
+    fn span(&self, offset: usize) -> Option<Range<Duration>> {
+        let [start, end]: [u64; 2] = self.field(offset);
+        (start != 0 && start <= end).then(|| Duration::from_nanos(start)..Duration::from_nanos(end))
     }
 }
 
-/// Takes back a buffer whose first `filled` bytes are records.
-pub(super) unsafe extern "C" fn on_complete(
-    _context: *mut c_void,
-    _stream: u32,
-    buffer: *mut u8,
-    _size: usize,
-    filled: usize,
-) {
-    if buffer.is_null() {
-        return;
+/// A recording in progress.
+#[derive(Default)]
+pub(super) struct Collector {
+    pub(super) recording: Recording,
+    limit: usize,
+    kernel_names: HashSet<Arc<str>>,
+    /// By kind and callback id; none for a call of no interest.
+    call_names: HashMap<(u32, u32), Option<Arc<str>>>,
+}
+
+impl Collector {
+    pub(super) fn new(limit: usize) -> Self {
+        Self { limit, ..Self::default() }
     }
-    // SAFETY: the buffer came from `on_request`, and CUPTI has finished with it.
-    unsafe {
-        if let Some(api) = Api::loaded() {
-            let Recording { launches, dropped } = read_buffer(api, buffer, filled);
-            if let Some(recording) = &mut *recording() {
-                recording.launches.extend(launches);
-                recording.dropped += dropped;
+
+    /// Keeps what `record` says, or counts it as lost.
+    pub(super) fn add(&mut self, api: &Api, record: &Record) {
+        let kept = match record.field::<u32>(0) {
+            Kind::CONCURRENT_KERNEL => self.add_kernel(record),
+            Kind::MEMCPY => self.add_copy(record, copy_name(record.field(4))),
+            Kind::MEMSET => self.add_copy(record, "Memset"),
+            kind @ (Kind::DRIVER | Kind::RUNTIME) => self.add_call(api, kind, record),
+            Kind::CUDA_EVENT => self.add_event(record),
+            Kind::SYNCHRONIZATION => self.add_sync(record),
+            Kind::EXTERNAL_CORRELATION if (record.field(4), record.field(8)) == TOOL_FENCE => {
+                self.room().map(|recording| recording.tool_fences.push(record.field(16)))
             }
-        }
-        alloc::dealloc(buffer, BUFFER);
+            _ => Some(()),
+        };
+        self.recording.dropped += u64::from(kept.is_none());
+    }
+
+    fn room(&mut self) -> Option<&mut Recording> {
+        (self.recording.len() < self.limit).then_some(&mut self.recording)
+    }
+
+    fn add_kernel(&mut self, record: &Record) -> Option<()> {
+        self.room()?;
+        let name: *const c_char = record.field(104);
+        // SAFETY: it is a C string, but perhaps only during this callback, so it is copied now.
+        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?.to_string_lossy();
+        let [fixed, dynamic]: [u32; 2] = record.field(76);
+        let detail = Detail::Grid {
+            grid: record.field(52),
+            block: record.field(64),
+            registers: record.field(6),
+            shared_bytes: fixed.saturating_add(dynamic),
+        };
+        let (name, span) = (self.intern(&name), record.span(16)?);
+        let launch = Launched::new(name, span, record.field(48), record.field(92), detail);
+        self.recording.launches.push(launch);
+        Some(())
+    }
+
+    fn add_copy(&mut self, record: &Record, name: &str) -> Option<()> {
+        let (name, span, detail) = (self.intern(name), record.span(16)?, record.field(8));
+        let copy =
+            Launched::new(name, span, record.field(40), record.field(44), Detail::Bytes(detail));
+        self.room().map(|recording| recording.copies.push(copy))
+    }
+
+    fn add_call(&mut self, api: &Api, kind: u32, record: &Record) -> Option<()> {
+        let id = record.field(4);
+        let name = self.call_names.entry((kind, id)).or_insert_with(|| {
+            let name = api.call_name(kind, id)?;
+            // Without its version, as in `cudaLaunchKernel_v7000`.
+            let name = name.split('_').next()?;
+            CALLS_OF_INTEREST.iter().any(|part| name.contains(part)).then(|| name.into())
+        });
+        let Some(name) = name.clone() else { return Some(()) };
+        let (span, thread, correlation) = (record.span(8)?, record.field(28), record.field(32));
+        self.room().map(|recording| recording.calls.push(Call { name, span, thread, correlation }))
+    }
+
+    fn add_event(&mut self, record: &Record) -> Option<()> {
+        let [correlation, context, stream, event] = record.field(4);
+        let record = EventRecord { correlation, stream, event, context };
+        self.room().map(|recording| recording.event_records.push(record))
+    }
+
+    fn add_sync(&mut self, record: &Record) -> Option<()> {
+        let kind = match record.field::<u32>(4) {
+            1 => WaitKind::HostForEvent,
+            2 => WaitKind::StreamForEvent,
+            3 => WaitKind::HostForStream,
+            4 => WaitKind::HostForDevice,
+            _ => return Some(()),
+        };
+        let [correlation, context, stream, event] = record.field(24);
+        let sync = Sync { kind, correlation, context, stream, event };
+        self.room().map(|recording| recording.syncs.push(sync))
+    }
+
+    fn intern(&mut self, name: &str) -> Arc<str> {
+        self.kernel_names.get(name).cloned().unwrap_or_else(|| {
+            let name: Arc<str> = name.into();
+            self.kernel_names.insert(Arc::clone(&name));
+            name
+        })
     }
 }
 
-/// # Safety
-///
-/// The first `filled` bytes of `buffer` must be records that CUPTI has completed.
-unsafe fn read_buffer(api: &Api, buffer: *mut u8, filled: usize) -> Recording {
-    let mut found = Recording::default();
-    let mut record = ptr::null_mut();
-    if filled == 0 {
-        return found;
+fn copy_name(direction: u8) -> &'static str {
+    match direction {
+        1 => "Memcpy HtoD",
+        2 => "Memcpy DtoH",
+        8 => "Memcpy DtoD",
+        _ => "Memcpy",
     }
-    loop {
-        // SAFETY: the caller's promise. Only CUPTI knows the size of its records.
-        match unsafe { (api.next_record)(buffer, filled, &mut record) } {
-            SUCCESS => {}
-            MAX_LIMIT_REACHED => return found,
-            // The rest cannot be read, so at least one record is lost.
-            _ => return Recording { dropped: found.dropped + 1, ..found },
-        }
-        // SAFETY: records are aligned, and each starts with its kind, which says what follows.
-        // The name may not outlive this callback, so it is copied now.
-        unsafe {
-            if *record.cast::<u32>() == CONCURRENT_KERNEL {
-                match read_kernel(&*record.cast()) {
-                    Some(launch) => found.launches.push(launch),
-                    None => found.dropped += 1,
-                }
-            }
-        }
-    }
-}
-
-/// The launch in `record`, unless CUPTI failed to name or to time it.
-///
-/// # Safety
-///
-/// The record's name must be null or a C string.
-unsafe fn read_kernel(record: &KernelRecord) -> Option<Launched> {
-    if record.name.is_null() || record.start_ns == 0 {
-        return None;
-    }
-    Some(Launched {
-        // SAFETY: the caller's promise.
-        name: unsafe { CStr::from_ptr(record.name) }.to_string_lossy().into_owned(),
-        start: Duration::from_nanos(record.start_ns),
-        duration: Duration::from_nanos(record.end_ns.checked_sub(record.start_ns)?),
-    })
 }

@@ -1,0 +1,157 @@
+//! One session on the GPU: its arena, streams, events and graph.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys;
+
+use super::cupti::Subscription;
+use super::device::During;
+use super::function::Arguments;
+use super::graph::Graph;
+use super::stream::{Event, Memory, Stream};
+use super::{CudaCode, fence_for_tool};
+use crate::Result;
+use crate::backend::Backend;
+use crate::order::Order;
+use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, Place, Plan};
+use crate::trace::Recording;
+
+/// Fields are dropped in order, so each comes before those that it refers to.
+pub(super) struct CudaBackend {
+    subscription: Option<Subscription>,
+    graph: Option<Graph>,
+    arguments: Vec<Arguments>,
+    order: Order,
+    /// For each kernel that another stream waits for, the event that follows it.
+    events: Vec<Option<Event>>,
+    /// Copies and graphs use the first.
+    streams: Vec<Stream>,
+    /// How many of the streams may have work.
+    busy: usize,
+    arena: Memory,
+    code: Arc<CudaCode>,
+}
+
+impl CudaBackend {
+    pub(super) fn new(code: Arc<CudaCode>, plan: &Plan) -> Result<Self> {
+        let (device, order) = (&code.device, plan.order.clone());
+        device.bind()?;
+        let events = order.slots.iter().map(|s| s.is_awaited.then(|| Event::new(device)));
+        let mut backend = Self {
+            subscription: None,
+            graph: None,
+            arguments: Vec::new(),
+            events: events.map(Option::transpose).collect::<Result<_>>()?,
+            streams: order.streams.iter().map(|_| Stream::new(device)).collect::<Result<_>>()?,
+            busy: 0,
+            arena: Memory::new(device, plan.arena_bytes)?,
+            order,
+            code,
+        };
+        let addresses = |places: &Vec<Place>| places.iter().map(|&p| backend.address(p)).collect();
+        backend.arguments = plan.arguments.iter().map(addresses).map(Arguments::new).collect();
+        backend.write(FAULTS_OFFSET, &vec![0; plan.arguments.len() * FAULT_BYTES])?;
+        backend.renew_graph()?;
+        Ok(backend)
+    }
+
+    /// CUPTI instruments graphs. A new one as a trace starts and ends makes sure that every node
+    /// is recorded, and that later runs do not pay for it.
+    fn renew_graph(&mut self) -> Result<()> {
+        let CudaCode { device, functions, use_graphs, .. } = &*self.code;
+        if *use_graphs {
+            self.graph = Some(Graph::new(device, functions, &self.arguments, &self.order)?);
+        }
+        Ok(())
+    }
+
+    fn locate(&self, place: Place) -> (&Memory, u64) {
+        match place {
+            Place::Weights(offset) => (&self.code.weights, offset),
+            Place::Arena(offset) => (&self.arena, offset),
+        }
+    }
+
+    /// The context must be bound.
+    fn enqueue(&mut self, step: usize) -> Result<()> {
+        let slot = &self.order.slots[step];
+        let stream = &self.streams[slot.stream];
+        self.busy = self.busy.max(slot.stream + 1);
+        for &awaited in &slot.awaits {
+            stream.follow(self.events[awaited].as_ref().expect("an awaited step has an event"))?;
+        }
+        // SAFETY: we keep the code and the memory until the `wait` that must follow.
+        unsafe { self.code.functions[step].launch(&self.arguments[step], stream) }?;
+        self.events[step].as_ref().map_or(Ok(()), |event| stream.record(event))
+    }
+}
+
+impl Backend for CudaBackend {
+    fn address(&self, place: Place) -> u64 {
+        let (memory, offset) = self.locate(place);
+        memory.address(offset, 0)
+    }
+
+    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.code.device.bind()?;
+        self.streams[0].upload(&self.arena, offset, bytes)
+    }
+
+    fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
+        self.code.device.bind()?;
+        let (memory, offset) = self.locate(place);
+        self.streams[0].download(memory, offset, bytes)
+    }
+
+    fn submit(&mut self, step: usize) -> Result<()> {
+        self.code.device.bind()?;
+        self.enqueue(step)
+    }
+
+    fn submit_all(&mut self) -> Result<()> {
+        self.code.device.bind()?;
+        let Some(graph) = &self.graph else {
+            return (0..self.arguments.len()).try_for_each(|step| self.enqueue(step));
+        };
+        self.busy = 1;
+        // SAFETY: as in `enqueue`.
+        unsafe { graph.launch(&self.streams[0]) }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        // Every stream is waited for, even after one has failed.
+        let busy = &self.streams[..std::mem::take(&mut self.busy)];
+        busy.iter().map(Stream::wait).fold(Ok(()), Result::and)
+    }
+
+    fn set_profiling(&mut self, on: bool) -> Result<()> {
+        self.code.device.bind()?;
+        fence_for_tool()?;
+        // SAFETY: neither call takes a pointer. With no profiler attached they do nothing.
+        unsafe { if on { sys::cuProfilerStart() } else { sys::cuProfilerStop() } }
+            .during("switch the profiler")
+    }
+
+    fn start_recording(&mut self, limit: usize) -> Result<()> {
+        self.code.device.bind()?;
+        let subscription = Subscription::start(self.code.device.driver_version, limit)?;
+        self.renew_graph()?;
+        self.subscription = Some(subscription);
+        Ok(())
+    }
+
+    fn now(&self) -> Result<Duration> {
+        self.subscription.as_ref().map_or(Ok(Duration::ZERO), Subscription::now)
+    }
+
+    fn stop_recording(&mut self) -> Result<Recording> {
+        let Some(subscription) = self.subscription.take() else { return Ok(Recording::default()) };
+        // Flushing does not wait for kernels, and others in the process may have launched some.
+        self.code.device.bind()?;
+        fence_for_tool()?;
+        let recording = subscription.stop()?;
+        self.renew_graph()?;
+        Ok(recording)
+    }
+}

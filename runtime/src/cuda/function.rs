@@ -1,0 +1,123 @@
+//! A kernel that is set up once and launched many times, by any thread.
+
+use std::ffi::{CString, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{
+    self, CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunc_st, CUfunction, CUfunction_attribute,
+    CUmodule,
+};
+
+use super::cubin::Cubin;
+use super::device::{Device, During, Owned, output};
+use super::once::OnceHandle;
+use super::stream::Stream;
+use crate::Result;
+use crate::manifest::{Kernel, Launch};
+
+/// A body, stamped with a symbol and loaded.
+pub(super) struct Function {
+    symbol: CString,
+    blocks: u32,
+    threads: u32,
+    shared_bytes: u32,
+    handle: OnceHandle<CUfunc_st>,
+    module: Owned<CUmodule>,
+}
+
+/// What one session passes to a [`Function`].
+pub(super) struct Arguments {
+    /// The driver takes a pointer to each argument.
+    pointers: Vec<*mut c_void>,
+    _values: Vec<CUdeviceptr>,
+}
+
+// SAFETY: the pointers lead to the values, which move with them.
+unsafe impl Send for Arguments {}
+
+impl Arguments {
+    pub(super) fn new(values: Vec<CUdeviceptr>) -> Self {
+        let pointers = values.iter().map(|value| ptr::from_ref(value).cast_mut().cast()).collect();
+        Self { pointers, _values: values }
+    }
+}
+
+impl Function {
+    pub(super) fn load(device: &Device, kernel: &Kernel, body: &Cubin) -> Result<Self> {
+        let Launch::Cuda { blocks, threads, shared_bytes } = kernel.launch else {
+            unreachable!("validation matches launches to the machine");
+        };
+        let image = body.stamp(&kernel.symbol);
+        // SAFETY: the image is a whole cubin, which the driver copies; the functions are a pair.
+        let module = unsafe {
+            device.own(|m| sys::cuModuleLoadData(m, image.as_ptr().cast()), sys::cuModuleUnload)
+        }
+        .during(format_args!("load {}", kernel.symbol))?;
+        let symbol = CString::new(kernel.symbol.as_str()).expect("a legal symbol has no NUL");
+        Ok(Self { symbol, blocks, threads, shared_bytes, handle: OnceHandle::new(), module })
+    }
+
+    pub(super) fn symbol(&self) -> &str {
+        self.symbol.to_str().expect("a legal symbol is ASCII")
+    }
+
+    /// Both calls take a lock in the driver, which would make every launching thread queue.
+    fn set_up(&self) -> Result<CUfunction> {
+        let (symbol, shared_bytes) = (self.symbol(), self.shared_bytes);
+        let (module, name) = (self.module.get(), self.symbol.as_ptr());
+        // SAFETY: the module is alive, and the call writes the function.
+        let function = unsafe { output(|f| sys::cuModuleGetFunction(f, module, name)) }
+            .during(format_args!("find {symbol}"))?;
+        // Whatever the size: the default limit of 48 KB counts static shared memory too.
+        if shared_bytes > 0 {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let bytes = i32::try_from(shared_bytes).unwrap_or(i32::MAX);
+            // SAFETY: the function's module is alive.
+            unsafe { sys::cuFuncSetAttribute(function, limit, bytes) }
+                .during(format_args!("give {symbol} {shared_bytes} bytes of shared memory"))?;
+        }
+        Ok(function)
+    }
+
+    /// A launch, as a graph takes it. It points into `arguments`.
+    pub(super) fn node(&self, arguments: &Arguments) -> Result<CUDA_KERNEL_NODE_PARAMS> {
+        Ok(CUDA_KERNEL_NODE_PARAMS {
+            func: self.handle.get(|| self.set_up())?,
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            kernelParams: arguments.pointers.as_ptr().cast_mut(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The memory that the arguments point to must stay allocated until the kernel has finished.
+    pub(super) unsafe fn launch(&self, arguments: &Arguments, stream: &Stream) -> Result<()> {
+        let node = self.node(arguments)?;
+        // SAFETY: the caller's promise; the artifact's code is trusted to keep to its manifest.
+        unsafe {
+            sys::cuLaunchKernel(
+                node.func,
+                node.gridDimX,
+                node.gridDimY,
+                node.gridDimZ,
+                node.blockDimX,
+                node.blockDimY,
+                node.blockDimZ,
+                node.sharedMemBytes,
+                stream.handle(),
+                node.kernelParams,
+                node.extra,
+            )
+        }
+        .during(format_args!("launch {}", self.symbol()))
+    }
+}

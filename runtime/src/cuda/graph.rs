@@ -1,0 +1,55 @@
+//! A whole run in a single launch.
+
+use cudarc::driver::sys::{self, CUgraphExec, CUgraphNode};
+
+use super::device::{Device, During, Owned, output};
+use super::function::{Arguments, Function};
+use super::stream::Stream;
+use crate::Result;
+use crate::order::Order;
+
+pub(super) struct Graph(Owned<CUgraphExec>);
+
+impl Graph {
+    /// Joins the kernels exactly as `order` joins its streams, so that one memory plan serves both.
+    ///
+    /// Nodes are added one by one. Capturing a stream would fail if another thread synchronised.
+    pub(super) fn new(
+        device: &Device,
+        functions: &[Function],
+        arguments: &[Arguments],
+        order: &Order,
+    ) -> Result<Self> {
+        // SAFETY: the two functions are a pair.
+        let graph = unsafe { device.own(|g| sys::cuGraphCreate(g, 0), sys::cuGraphDestroy) }
+            .during("create a graph")?;
+        let mut nodes: Vec<CUgraphNode> = Vec::new();
+        for ((function, arguments), slot) in functions.iter().zip(arguments).zip(&order.slots) {
+            let after: Vec<_> =
+                slot.follows.iter().chain(&slot.awaits).map(|&s| nodes[s]).collect();
+            let first = after.first().map_or(std::ptr::null(), |_| after.as_ptr());
+            let launch = function.node(arguments)?;
+            // SAFETY: `after` holds nodes of this graph, and the driver copies the parameters.
+            let node = unsafe {
+                output(|n| {
+                    sys::cuGraphAddKernelNode_v2(n, graph.get(), first, after.len(), &launch)
+                })
+            };
+            nodes.push(node.during(format_args!("add {} to a graph", function.symbol()))?);
+        }
+        // SAFETY: the two functions are a pair, and the result does not refer to `graph`.
+        let executable = unsafe {
+            let instantiate = |exec| sys::cuGraphInstantiateWithFlags(exec, graph.get(), 0);
+            device.own(instantiate, sys::cuGraphExecDestroy)
+        };
+        executable.map(Self).during("instantiate a graph")
+    }
+
+    /// # Safety
+    ///
+    /// The functions must be alive, and it must be safe to launch each of them.
+    pub(super) unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { sys::cuGraphLaunch(self.0.get(), stream.handle()) }.during("launch a graph")
+    }
+}
