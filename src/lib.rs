@@ -1,1 +1,50 @@
-//! kernym.
+//! A tensor compiler whose kernels are named for the layers that they compute.
+//!
+//! A [`Model`] is planned, which names its kernels; the plan is written as an [`Artifact`]; a
+//! [`Session`] runs that; and a [`Tracer`] reads back the names of the kernels that really ran.
+//!
+//! ```
+//! use kernym::{Cache, Dimensions, Model, Options, Session, SessionOptions, Tracer};
+//!
+//! let model = Model::from_onnx("examples/tiny_encoder.onnx", &Dimensions::default())?;
+//! # let folder = tempfile::tempdir()?;
+//! let artifact = Cache::at(folder.path()).compile(&model, &Options::default())?;
+//! let mut session = Session::new(&artifact, &SessionOptions::default())?;
+//! session.seed_missing_inputs(0)?;
+//!
+//! let mut tracer = Tracer::start(&mut session)?;
+//! tracer.run()?;
+//! let trace = tracer.stop()?;
+//! assert!(trace.names().any(|name| name == "layers_1_mlp_up_compute_matmul_add_gelu"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod cache;
+
+pub use cache::Cache;
+pub use kernym_compiler::{
+    Arch, Dimensions, Isa, KernelName, Model, Options, Plan, Stage, Target, dsl,
+};
+pub use kernym_naming::{Removed, Source, Symbol};
+pub use kernym_runtime::manifest::{Precision, Schedule};
+pub use kernym_runtime::{Artifact, DType, Session, SessionOptions, Tensor, Trace, Tracer, numpy};
+
+/// Why a model could not be compiled or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// It could not be compiled.
+    #[error(transparent)]
+    Compile(#[from] kernym_compiler::Error),
+    /// It could not be loaded, run or traced.
+    #[error(transparent)]
+    Run(#[from] kernym_runtime::Error),
+    /// The cache could not be used.
+    #[error("cannot use the cache at {}: {source}; KERNYM_CACHE_DIR moves it", path.display())]
+    Cache {
+        /// The cache's folder.
+        path: std::path::PathBuf,
+        /// What the system said.
+        source: std::io::Error,
+    },
+}

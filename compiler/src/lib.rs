@@ -1,10 +1,30 @@
-//! The stages of the kernym compiler; use the kernym crate instead.
+//! The stages of the kernym compiler. Programs should use the `kernym` crate, which has the same
+//! items, the runtime and a cache.
+//!
+//! Each stage has a folder, and `driver.rs` lists them in order. Their IRs are not public. This
+//! crate must never depend on cudarc's API or launch a kernel: it only writes artifacts.
 
+mod artifact;
+mod driver;
 pub mod dsl;
 mod error;
+mod fuse;
 mod graph;
 mod import;
+mod kir;
+mod llvm;
+mod model;
+mod name;
 mod ops;
+mod rewrite;
+mod schedule;
+mod simulate;
+mod target;
 
+pub use driver::{Plan, Stage};
 pub use error::Error;
 pub use import::Dimensions;
+pub use model::Model;
+pub use name::KernelName;
+pub use schedule::Options;
+pub use target::{Arch, Isa, Target};

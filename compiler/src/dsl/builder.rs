@@ -1,6 +1,5 @@
 //! Builds tasks from Rust closures.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kernym_runtime::DType;
@@ -195,7 +194,7 @@ impl TaskBuilder {
         for tensor in &callee.tensors {
             local.push(match &tensor.body {
                 Some(body) => {
-                    let body = rename_tensors(body, &local, &mut HashMap::new());
+                    let body = body.rename_tensors(&|id| local[id.0].id);
                     self.push(&tensor.name, tensor.ty.clone(), Some(body))
                 }
                 None => arguments.next().expect("one argument for each input").clone(),
@@ -274,16 +273,4 @@ impl TaskBuilder {
         self.task.tensors.push(TaskTensor { name: name.into(), ty: ty.clone(), body });
         TensorRef { id, ty, name: name.into(), builder: self.identity }
     }
-}
-
-fn rename_tensors(expr: &Expr, to: &[TensorRef], done: &mut HashMap<Expr, Expr>) -> Expr {
-    if let Some(renamed) = done.get(expr) {
-        return renamed.clone();
-    }
-    let mut renamed = expr.rebuild(&mut |operand| rename_tensors(operand, to, done), &Index::from);
-    if let (Some(_), Some(load)) = (expr.as_load(), renamed.as_load().cloned()) {
-        renamed = Expr::load(to[load.tensor.0].id, expr.dtype(), load.index, load.guards);
-    }
-    done.insert(expr.clone(), renamed.clone());
-    renamed
 }

@@ -55,6 +55,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Load {
     pub tensor: TensorId,
+    /// One for each axis; or, once layouts are fixed, the element's offset alone.
     pub index: Vec<Index>,
     pub guards: Vec<Guard>,
 }
@@ -305,6 +306,18 @@ impl Expr {
         result
     }
 
+    pub(crate) fn rename_tensors(&self, rename: &dyn Fn(TensorId) -> TensorId) -> Self {
+        let mut done: HashMap<&Self, Self> = HashMap::new();
+        for part in self.parts() {
+            let mut renamed = part.rebuild(&mut |operand| done[operand].clone(), &Index::from);
+            if let (Some(old), Some(new)) = (part.as_load(), renamed.as_load().cloned()) {
+                renamed = Self::load(rename(old.tensor), part.dtype(), new.index, new.guards);
+            }
+            done.insert(part, renamed);
+        }
+        done[self].clone()
+    }
+
     /// Each distinct part, operands first. Looks inside only those parts that `enter` accepts.
     pub(crate) fn parts_within(&self, enter: &dyn Fn(&Self) -> bool) -> Vec<&Self> {
         let (mut seen, mut parts) = (HashSet::new(), Vec::new());
@@ -324,6 +337,17 @@ impl Expr {
 
     pub(crate) fn parts(&self) -> Vec<&Self> {
         self.parts_within(&|_| true)
+    }
+
+    /// The reductions that are inside no other.
+    pub(crate) fn outer_reductions(&self) -> Vec<&Self> {
+        let parts = self.parts_within(&|part| part.as_reduce().is_none());
+        parts.into_iter().filter(|part| part.as_reduce().is_some()).collect()
+    }
+
+    /// Every reduction, inner ones first.
+    pub(crate) fn reductions(&self) -> Vec<&Self> {
+        self.parts().into_iter().filter(|part| part.as_reduce().is_some()).collect()
     }
 
     pub(crate) fn loads(&self) -> impl Iterator<Item = &Load> {

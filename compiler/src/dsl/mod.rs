@@ -23,4 +23,4 @@ pub(crate) use index::{Atom, Var, VarSet};
 pub use scalar::Reduction;
 pub(crate) use scalar::{BinaryOp, Scalar, UnaryOp, compute_type};
 pub use task::Task;
-pub(crate) use task::{MAX_RANK, TensorId, TensorType};
+pub(crate) use task::{MAX_RANK, TaskTensor, TensorId, TensorType};

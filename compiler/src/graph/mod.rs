@@ -102,6 +102,18 @@ impl Graph {
         (0..self.nodes.len()).map(ValueId)
     }
 
+    /// For each value, whether any of `roots` is computed from it.
+    pub fn reaching(&self, roots: impl Iterator<Item = ValueId>) -> Vec<bool> {
+        let mut reaches = vec![false; self.nodes.len()];
+        roots.for_each(|root| reaches[root.0] = true);
+        for value in self.values().rev() {
+            if reaches[value.0] {
+                self[value].inputs.iter().for_each(|input| reaches[input.0] = true);
+            }
+        }
+        reaches
+    }
+
     /// A graph with the same sources and inputs, and nothing computed yet.
     pub fn emptied(&self) -> Result<Self> {
         let mut graph = Self {

@@ -1,0 +1,144 @@
+//! Writes an artifact: the manifest, the code and the weights.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use kernym_runtime::manifest::{
+    self, BUFFER_ALIGNMENT, CPU_LIBRARY_FILE, MANIFEST_FILE, Manifest, Port, WEIGHTS_FILE,
+};
+
+use crate::driver::{Lowered, Plan};
+use crate::error::{Error, Result, refuse};
+use crate::graph::ValueId;
+use crate::llvm;
+use crate::schedule::{Buffer, BufferId};
+use crate::target::Target;
+
+/// Nothing in `folder` is touched until the whole artifact has been made.
+pub(crate) fn write(
+    plan: &Plan,
+    lowered: &[Lowered],
+    code: &[Vec<u8>],
+    folder: &Path,
+) -> Result<()> {
+    let old_files = replaceable_files(folder)?;
+    let staging = tempfile::tempdir_in(folder).map_err(Error::io(folder))?;
+    let mut files = vec![WEIGHTS_FILE.to_string()];
+    let buffers = write_weights(&plan.scheduled.buffers, &staging.path().join(WEIGHTS_FILE))?;
+    let mut add = |name: String, bytes: &[u8]| {
+        fs::write(staging.path().join(&name), bytes).map_err(Error::io(folder.join(&name)))?;
+        files.push(name);
+        Ok::<(), Error>(())
+    };
+    match plan.options.target {
+        Target::Cpu(_) => {
+            let kernels = plan.kernels().iter().zip(&plan.scheduled.kernels);
+            let functions: Vec<_> = kernels
+                .map(|(name, kernel)| (name.symbol.as_str(), &code[kernel.body][..]))
+                .collect();
+            add(CPU_LIBRARY_FILE.into(), &llvm::write_library(&functions)?)?;
+        }
+        Target::Cuda(_) => code
+            .iter()
+            .enumerate()
+            .try_for_each(|(body, ptx)| add(manifest::ptx_file(body), ptx))?,
+    }
+    let json = serde_json::to_vec_pretty(&describe(plan, lowered, buffers));
+    add(MANIFEST_FILE.into(), &json.map_err(|error| Error::bug("artifact", error))?)?;
+
+    // The old manifest goes first and the new one comes last, so no mixture can be opened.
+    // Files are renamed, not overwritten, since a running program may have the old library loaded.
+    for name in old_files {
+        match fs::remove_file(folder.join(&name)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(Error::io(folder.join(name))(error));
+            }
+            _ => {}
+        }
+    }
+    let install = |name: &String| {
+        fs::rename(staging.path().join(name), folder.join(name))
+            .map_err(Error::io(folder.join(name)))
+    };
+    files.iter().try_for_each(install)
+}
+
+/// The files of the artifact that is in `folder`, which is made if it is missing.
+fn replaceable_files(folder: &Path) -> Result<Vec<String>> {
+    fs::create_dir_all(folder).map_err(Error::io(folder))?;
+    if fs::read_dir(folder).map_err(Error::io(folder))?.next().is_none() {
+        return Ok(Vec::new());
+    }
+    let old = fs::read(folder.join(MANIFEST_FILE))
+        .ok()
+        .and_then(|json| serde_json::from_slice::<Manifest>(&json).ok());
+    let Some(old) = old else {
+        refuse!(
+            "{} holds other files than an artifact; choose a new or empty folder",
+            folder.display()
+        );
+    };
+    let fixed = [MANIFEST_FILE, WEIGHTS_FILE, CPU_LIBRARY_FILE].map(String::from);
+    Ok(fixed
+        .into_iter()
+        .chain(old.kernels.iter().map(|kernel| manifest::ptx_file(kernel.body)))
+        .collect())
+}
+
+/// Computes and writes one weight at a time, so that they are never all in memory.
+fn write_weights(buffers: &[Buffer], path: &Path) -> Result<Vec<manifest::Buffer>> {
+    let mut file = File::create(path).map_err(Error::io(path))?;
+    let (mut described, mut end) = (Vec::new(), 0u64);
+    for buffer in buffers {
+        let bytes = buffer.bytes as u64;
+        let weight_offset = buffer.weight.as_ref().map(|_| end.next_multiple_of(BUFFER_ALIGNMENT));
+        if let (Some(weight), Some(offset)) = (&buffer.weight, weight_offset) {
+            let tensor = weight.tensor()?;
+            file.seek(SeekFrom::Start(offset))
+                .and_then(|_| file.write_all(tensor.bytes()))
+                .map_err(Error::io(path))?;
+            end = offset + bytes;
+        }
+        described.push(manifest::Buffer { bytes, weight_offset });
+    }
+    file.set_len(end).map_err(Error::io(path))?;
+    Ok(described)
+}
+
+fn describe(plan: &Plan, lowered: &[Lowered], buffers: Vec<manifest::Buffer>) -> Manifest {
+    let (graph, scheduled) = (&plan.tasks.graph, &plan.scheduled);
+    let port = |((name, &value), buffer): ((&String, &ValueId), &BufferId)| Port {
+        name: name.clone(),
+        dtype: graph[value].ty.dtype,
+        shape: graph[value].ty.shape.clone(),
+        buffer: buffer.0,
+        index_bound: scheduled.index_bounds.get(buffer).copied(),
+    };
+    let kernels = plan.kernels().iter().zip(&scheduled.kernels).map(|(name, kernel)| {
+        let (function, faults) = &lowered[kernel.body];
+        manifest::Kernel {
+            symbol: name.symbol.to_string(),
+            layer: name.layer.clone(),
+            sources: name.sources.clone(),
+            schedule: scheduled.bodies[kernel.body].to_string(),
+            body: kernel.body,
+            reads: kernel.reads.iter().map(|buffer| buffer.0).collect(),
+            writes: vec![kernel.write.0],
+            launch: function.launch,
+            faults: faults.clone(),
+        }
+    });
+    Manifest {
+        format: manifest::FORMAT,
+        machine: plan.options.target.machine(),
+        precision: plan.options.precision,
+        schedule: plan.options.schedule,
+        dims: plan.model.dims.clone(),
+        inputs: graph.inputs.iter().zip(&scheduled.inputs).map(port).collect(),
+        outputs: graph.outputs.iter().zip(&scheduled.outputs).map(port).collect(),
+        buffers,
+        kernels: kernels.collect(),
+        removed: plan.removed(),
+    }
+}

@@ -1,0 +1,97 @@
+//! Writes a group of nodes as one DSL task.
+
+use std::collections::HashMap;
+
+use super::FusedTask;
+use super::groups::{Cut, Group};
+use crate::dsl::{Expr, TaskBuilder, TensorRef};
+use crate::error::{Error, Result};
+use crate::graph::{Graph, Layer, Origins, ValueId};
+use crate::ops::Op;
+
+pub(super) fn compose(graph: &Graph, cut: &Cut, group: &Group) -> Result<FusedTask> {
+    let result = &graph[group.result];
+    let words = (!matches!(result.op, Op::Call(_))).then(|| words(graph, group));
+    let mut composer = Composer {
+        graph,
+        cut,
+        group,
+        task: TaskBuilder::new(words.as_ref().unwrap_or(&result.op.word())),
+        tensors: HashMap::new(),
+        inputs: Vec::new(),
+        origins: Origins { layer: layer(graph, group), sources: Vec::new() },
+    };
+    let (tensors, outputs) = match &result.op {
+        Op::Call(callee) => {
+            let arguments = composer.operands(group.result)?;
+            let mut outputs = vec![None; callee.outputs.len()];
+            for &node in &group.nodes {
+                let position = if let Op::Result(position) = graph[node].op { position } else { 0 };
+                outputs[position] = Some(node);
+            }
+            (composer.task.call(callee, &arguments), outputs)
+        }
+        _ => (vec![composer.tensor(group.result)?], vec![Some(group.result)]),
+    };
+    let Composer { task, inputs, origins, .. } = composer;
+    let task = task.finish_builtin(&tensors.iter().collect::<Vec<_>>());
+    let task = task.map_err(|error| Error::bug("fuse", error))?;
+    Ok(FusedTask { task, inputs, outputs, origins, words })
+}
+
+/// The nodes that a symbol speaks of.
+fn spoken(graph: &Graph, group: &Group) -> Vec<ValueId> {
+    let nodes = group.nodes.iter().copied();
+    let spoken: Vec<_> = nodes.filter(|&node| !graph[node].op.is_silent()).collect();
+    if spoken.is_empty() { vec![group.result] } else { spoken }
+}
+
+fn words(graph: &Graph, group: &Group) -> String {
+    spoken(graph, group).iter().map(|&node| graph[node].op.word()).collect::<Vec<_>>().join("_")
+}
+
+/// The anchor's layer. A group with no anchor is named for its last arithmetic.
+fn layer(graph: &Graph, group: &Group) -> Layer {
+    let last = || spoken(graph, group).pop().unwrap_or(group.result);
+    graph[group.anchor.unwrap_or_else(last)].origins.layer.clone()
+}
+
+struct Composer<'a> {
+    graph: &'a Graph,
+    cut: &'a Cut,
+    group: &'a Group,
+    task: TaskBuilder,
+    tensors: HashMap<ValueId, TensorRef>,
+    inputs: Vec<ValueId>,
+    origins: Origins,
+}
+
+impl Composer<'_> {
+    fn operands(&mut self, value: ValueId) -> Result<Vec<TensorRef>> {
+        let node = &self.graph[value];
+        self.origins.absorb(&node.origins);
+        node.inputs.iter().map(|&input| self.tensor(input)).collect()
+    }
+
+    fn tensor(&mut self, value: ValueId) -> Result<TensorRef> {
+        if let Some(tensor) = self.tensors.get(&value) {
+            return Ok(tensor.clone());
+        }
+        let node = &self.graph[value];
+        let constant = self.graph.constant(value);
+        let is_member = self.group.nodes.contains(&value) && !matches!(node.op, Op::Call(_));
+        let tensor = if is_member || self.cut.is_free_view(self.graph, value) {
+            let operands = self.operands(value)?;
+            node.op.build(&mut self.task, &operands)?
+        } else if let Some(number) = constant.and_then(|constant| constant.scalar()) {
+            let element = |_: &[_]| Expr::scalar(number, node.ty.dtype);
+            self.task.map_as("number", node.ty.dtype, &node.ty.shape, element)
+        } else {
+            self.inputs.push(value);
+            let name = if constant.is_some() { "weight" } else { "x" };
+            self.task.input(name, node.ty.dtype, &node.ty.shape)
+        };
+        self.tensors.insert(value, tensor.clone());
+        Ok(tensor)
+    }
+}

@@ -1,0 +1,77 @@
+//! Moves values between the types that they are stored in and computed in.
+//!
+//! Where the machine has no instruction, LLVM would call a library, so the bits are moved by hand.
+
+use kernym_runtime::DType;
+
+use super::{Dialect, Val};
+use crate::dsl::compute_type;
+
+impl Dialect {
+    /// The type that elements of `dtype` are loaded and stored as.
+    pub fn storage_type(self, dtype: DType) -> DType {
+        match (self, dtype) {
+            (_, DType::Bool) => DType::U8,
+            (Self::Cpu { .. }, DType::Bf16) | (Self::Cpu { converts_f16: false }, DType::F16) => {
+                DType::U16
+            }
+            _ => dtype,
+        }
+    }
+}
+
+impl Val<'_> {
+    /// From a stored `dtype` to the type that it is computed in.
+    pub fn decode(self, dtype: DType) -> Self {
+        match (dtype, self.dtype()) {
+            (DType::Bf16, DType::U16) => (self.to(DType::U32) << 16).bitcast(DType::F32),
+            (DType::F16, DType::U16) => decode_f16(self.to(DType::U32)),
+            _ => self.to(compute_type(dtype)),
+        }
+    }
+
+    /// Converts to `dtype`, as it is stored.
+    pub fn encode(self, dtype: DType) -> Self {
+        let value = self.to(compute_type(dtype));
+        match (dtype, self.builder.dialect.storage_type(dtype)) {
+            (DType::Bf16, DType::U16) => encode_bf16(value).to(DType::U16),
+            (DType::F16, DType::U16) => encode_f16(value).to(DType::U16),
+            (_, stored) => value.to(stored),
+        }
+    }
+
+    /// Converts to `dtype`, as it is computed.
+    pub fn round_to(self, dtype: DType) -> Self {
+        if compute_type(dtype) == dtype { self.to(dtype) } else { self.encode(dtype).decode(dtype) }
+    }
+}
+
+const F32_INFINITY: usize = 0x7f80_0000;
+
+fn decode_f16(bits: Val) -> Val {
+    let shifted = (bits & 0x7fff) << 13;
+    // Scaling mends the exponent's bias, and makes subnormals normal on the way.
+    let finite = (shifted.bitcast(DType::F32) * 2f64.powi(112)).bitcast(DType::U32);
+    let magnitude = (bits & 0x7c00).eq(0x7c00).select(shifted | F32_INFINITY, finite);
+    (magnitude | ((bits & 0x8000) << 16)).bitcast(DType::F32)
+}
+
+fn encode_f16(value: Val) -> Val {
+    let magnitude = value.abs();
+    let bits = magnitude.bitcast(DType::U32);
+    // Beside 0.5, an f32 has exactly the spacing of f16's subnormals.
+    let subnormal = (magnitude + 0.5).bitcast(DType::U32) - 0.5f32.to_bits() as usize;
+    let normal = round_off(bits - (112 << 23), 13).min(0x7c00);
+    let finite = magnitude.lt(2f64.powi(-14)).select(subnormal, normal);
+    bits.gt(F32_INFINITY).select(bits.like(0x7e00), finite)
+        | ((value.bitcast(DType::U32) >> 16) & 0x8000)
+}
+
+fn encode_bf16(value: Val) -> Val {
+    value.eq(value).select(round_off(value.bitcast(DType::U32), 16), 0x7fc0)
+}
+
+/// Drops the low `count` bits, rounding to nearest and ties to even.
+fn round_off(bits: Val, count: usize) -> Val {
+    (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
+}

@@ -1,0 +1,278 @@
+//! The DSL's operations in terms of machine instructions, with no branches, so they vectorise.
+//!
+//! `f32` results are within a few units in the last place. NaN and infinities behave as in libm.
+
+use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E, SQRT_2};
+
+use kernym_runtime::DType;
+
+use super::{Dialect, Op, Val};
+use crate::dsl::{BinaryOp, UnaryOp};
+
+pub(crate) fn unary(op: UnaryOp, x: Val) -> Val {
+    match op {
+        UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not | UnaryOp::Sqrt => x.unary(op),
+        UnaryOp::Exp => exp(x),
+        UnaryOp::Log => log(x),
+        UnaryOp::Erf if x.dtype() == DType::F64 => erf_series(x),
+        UnaryOp::Erf => ERF.apply(x),
+        UnaryOp::Tanh if x.dtype() == DType::F64 => tanh_from_exp(x),
+        UnaryOp::Tanh => TANH.apply(x),
+        UnaryOp::Sin => sine(x, 0),
+        UnaryOp::Cos => sine(x, 1),
+        UnaryOp::Round => round(x),
+        UnaryOp::Floor => floor(x),
+        UnaryOp::Ceil => -floor(-x),
+    }
+}
+
+pub(crate) fn binary<'b>(op: BinaryOp, a: Val<'b>, b: Val<'b>) -> Val<'b> {
+    let dtype = a.dtype();
+    match op {
+        BinaryOp::Pow if dtype.is_float() => pow(a.to(DType::F64), b.to(DType::F64)).to(dtype),
+        BinaryOp::Pow => integer_pow(a, b),
+        BinaryOp::Rem if dtype.is_float() => remainder(a, b),
+        BinaryOp::Div | BinaryOp::Rem if !dtype.is_float() => integer_division(op, a, b),
+        BinaryOp::Shl | BinaryOp::Shr => shift(op, a, b),
+        _ => a.binary(op, b),
+    }
+}
+
+/// How a float type lays out its bits.
+struct Format {
+    unsigned: DType,
+    fraction_bits: usize,
+    bias: usize,
+    /// How many terms of a Taylor series reach its precision on a reduced argument.
+    terms: usize,
+}
+
+impl Format {
+    fn of(x: Val) -> Self {
+        match x.dtype() {
+            DType::F64 => Self { unsigned: DType::U64, fraction_bits: 52, bias: 1023, terms: 14 },
+            _ => Self { unsigned: DType::U32, fraction_bits: 23, bias: 127, terms: 8 },
+        }
+    }
+
+    /// Every float from here up is an integer.
+    fn integers_from(&self) -> f64 {
+        2f64.powi(self.fraction_bits as i32)
+    }
+
+    /// Adding this rounds a small number to an integer, and leaves it in the low bits.
+    fn rounder(&self) -> f64 {
+        1.5 * self.integers_from()
+    }
+}
+
+fn polynomial<'b>(x: Val<'b>, coefficients: impl DoubleEndedIterator<Item = f64>) -> Val<'b> {
+    let terms = coefficients.rev().map(|coefficient| x.like(coefficient));
+    terms.reduce(|sum, coefficient| sum.mul_add(x, coefficient)).unwrap_or(x.like(0.0))
+}
+
+fn inverse_factorial(n: usize) -> f64 {
+    (1..=n).map(|factor| factor as f64).product::<f64>().recip()
+}
+
+fn with_sign_of<'b>(magnitude: Val<'b>, sign: Val<'b>) -> Val<'b> {
+    let bits = Format::of(sign).unsigned;
+    let sign_bit = sign.bitcast(bits) ^ sign.abs().bitcast(bits);
+    (magnitude.bitcast(bits) | sign_bit).bitcast(sign.dtype())
+}
+
+/// Keeps a NaN.
+fn clamp(x: Val, limit: f64) -> Val {
+    let below = x.gt(limit).select(x.like(limit), x);
+    below.lt(-limit).select(x.like(-limit), below)
+}
+
+fn round(x: Val) -> Val {
+    let limit = Format::of(x).integers_from();
+    x.abs().lt(limit).select(with_sign_of(x.abs() + limit - limit, x), x)
+}
+
+fn floor(x: Val) -> Val {
+    let nearest = round(x);
+    nearest.gt(x).select(nearest - 1.0, nearest)
+}
+
+pub(crate) fn exp(x: Val) -> Val {
+    if x.builder.dialect == Dialect::Gpu && x.dtype() == DType::F32 {
+        return (x * LOG2_E).apply(Op::FastExp2);
+    }
+    let format = Format::of(x);
+    let x = clamp(x, 1.5 * LN_2 * format.bias as f64);
+    let rounded = x.mul_add(LOG2_E, format.rounder());
+    let n = rounded - format.rounder();
+    // ln 2 is taken off in two parts; the first is short, so its product with n is exact.
+    let (high, low) = (0.693_145_751_953_125, 1.428_606_820_309_417_3e-6);
+    let r = n.mul_add(-low, n.mul_add(-high, x));
+    let series = polynomial(r, (0..format.terms).map(inverse_factorial));
+    // 2^n is applied in two halves, each a normal number, so the ends of the range come out right.
+    let rounder = x.like(format.rounder()).bitcast(format.unsigned);
+    let exponents = rounded.bitcast(format.unsigned) - rounder + 2 * format.bias;
+    let [first, second] = [exponents >> 1, exponents - (exponents >> 1)];
+    series
+        * (first << format.fraction_bits).bitcast(x.dtype())
+        * (second << format.fraction_bits).bitcast(x.dtype())
+}
+
+fn log(x: Val) -> Val {
+    let format = Format::of(x);
+    let subnormal = x.lt(2f64.powi(1 - format.bias as i32));
+    let bits = subnormal.select(x * format.integers_from(), x).bitcast(format.unsigned);
+    let fraction =
+        (bits & ((1 << format.fraction_bits) - 1)) | (format.bias << format.fraction_bits);
+    let fraction = fraction.bitcast(x.dtype());
+    let bias = subnormal.select(x.like(format.bias + format.fraction_bits), format.bias);
+    let exponent = (bits >> format.fraction_bits).to(DType::I32).to(x.dtype()) - bias;
+    let halve = fraction.gt(SQRT_2);
+    let (m, exponent) =
+        (halve.select(fraction * 0.5, fraction), halve.select(exponent + 1.0, exponent));
+    // log m = 2 atanh s
+    let s = (m - 1.0) / (m + 1.0);
+    let series = polynomial(s * s, (0..format.terms - 2).map(|k| 2.0 / (2 * k + 1) as f64));
+    let finite = exponent.mul_add(LN_2, s * series);
+    let special =
+        x.eq(0.0).select(x.like(f64::NEG_INFINITY), x.lt(0.0).select(x.like(f64::NAN), x));
+    (x.gt(0.0) & x.lt(f64::INFINITY)).select(finite, special)
+}
+
+/// An odd function that tends to ±1, as `x P(x²) / Q(x²)`.
+///
+/// The coefficients are a minimax fit of the relative error, which is under 3e-8, up to the point
+/// from which the function rounds to 1 in `f32`.
+struct Sigmoidal<const N: usize> {
+    saturation: f64,
+    numerator: [f64; N],
+    denominator: [f64; N],
+}
+
+const ERF: Sigmoidal<6> = Sigmoidal {
+    saturation: 3.92,
+    numerator: [
+        1.128379146,
+        0.1904073918,
+        5.274885033e-2,
+        3.765658171e-3,
+        2.84883915e-4,
+        2.050083454e-6,
+    ],
+    denominator: [1.0, 0.5020768981, 0.1141094987, 1.496929859e-2, 1.162546014e-3, 3.809173794e-5],
+};
+
+const TANH: Sigmoidal<5> = Sigmoidal {
+    saturation: 9.02,
+    numerator: [0.999999979, 0.1337971702, 3.49403351e-3, 2.058346545e-5, 1.331905245e-8],
+    denominator: [1.0, 0.4671303226, 2.58710691e-2, 3.283091188e-4, 7.762010969e-7],
+};
+
+impl<const N: usize> Sigmoidal<N> {
+    fn apply<'b>(&self, x: Val<'b>) -> Val<'b> {
+        let square = x * x;
+        let numerator = x * polynomial(square, self.numerator.into_iter());
+        let denominator = polynomial(square, self.denominator.into_iter());
+        let quotient = match x.builder.dialect {
+            Dialect::Gpu => numerator * denominator.apply(Op::FastReciprocal),
+            Dialect::Cpu { .. } => numerator / denominator,
+        };
+        clamp(x.abs().gt(self.saturation).select(x, quotient), 1.0)
+    }
+}
+
+/// erf x = 2/√π · e^(-x²) · Σ 2ⁿ x²ⁿ⁺¹ / (2n + 1)!!, whose terms never cancel.
+fn erf_series(x: Val) -> Val {
+    let b = x.builder;
+    let x = clamp(x, 6.0);
+    let (term, sum) = (b.variable(x), b.variable(x));
+    b.repeat(120, 0, |n| {
+        term.set(term.get() * (x * x * 2.0) / (n * 2 + 3).to(DType::I64).to(x.dtype()));
+        sum.set(sum.get() + term.get());
+    });
+    clamp(sum.get() * exp(-(x * x)) * FRAC_2_SQRT_PI, 1.0)
+}
+
+fn tanh_from_exp(x: Val) -> Val {
+    let t = clamp(x, 20.0) * 2.0;
+    let series = t * polynomial(t, (1..16).map(inverse_factorial));
+    let expm1 = t.abs().lt(0.5).select(series, exp(t) - 1.0);
+    expm1 / (expm1 + 2.0)
+}
+
+/// sin(x + quarter_turns · π/2). The argument is reduced in `f64`, which holds up to about 1e9.
+fn sine(x: Val, quarter_turns: usize) -> Val {
+    let wide = x.to(DType::F64);
+    let rounder = Format::of(wide).rounder();
+    let rounded = wide.mul_add(FRAC_2_PI, rounder);
+    let n = rounded - rounder;
+    let high = f64::from(FRAC_PI_2 as f32);
+    let low = (FRAC_PI_2 - high) + 6.123_233_995_736_766e-17;
+    let r = clamp(n.mul_add(-low, n.mul_add(-high, wide)), 1.0).to(x.dtype());
+    let series = |first: usize| {
+        let coefficient = |k: usize| (-1f64).powi(k as i32) * inverse_factorial(2 * k + first);
+        polynomial(r * r, (0..Format::of(x).terms / 2 + 2).map(coefficient))
+    };
+    let quadrant = rounded.bitcast(DType::U64) + quarter_turns;
+    let value = (quadrant & 1).eq(0).select(r * series(1), series(0));
+    (quadrant & 2).eq(0).select(value, -value)
+}
+
+fn pow<'b>(x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    let magnitude = exp(y * log(x.abs()));
+    let is_integer = |value: Val<'b>| round(value).eq(value);
+    let odd = is_integer(y) & !is_integer(y * 0.5);
+    let signed = odd.select(with_sign_of(magnitude, x), magnitude);
+    let undefined = x.lt(0.0) & x.gt(f64::NEG_INFINITY) & !is_integer(y);
+    let is_one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.abs().eq(f64::INFINITY));
+    is_one.select(x.like(1.0), undefined.select(x.like(f64::NAN), signed))
+}
+
+/// Long division, which is exact: each step takes off the divisor times a power of two.
+fn remainder<'b>(x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    let (b, format, lanes) = (x.builder, Format::of(x), x.lanes().max(y.lanes()));
+    let (dividend, divisor) = (x.abs().splat(lanes), y.abs().splat(lanes));
+    let binades = 2 * format.bias + format.fraction_bits;
+    let (rest, step) = (b.variable(dividend), b.variable(divisor));
+    b.repeat(binades, 0, |_| {
+        let doubled = step.get() * 2.0;
+        step.set(doubled.gt(dividend).select(step.get(), doubled));
+    });
+    b.repeat(binades, 0, |_| {
+        let (now, by) = (rest.get(), step.get());
+        rest.set(now.lt(by).select(now, now - by));
+        step.set(by.gt(divisor).select(by * 0.5, by));
+    });
+    let defined = dividend.lt(f64::INFINITY) & divisor.gt(0.0);
+    defined.select(with_sign_of(rest.get(), x), f64::NAN)
+}
+
+fn integer_pow<'b>(x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    let b = x.builder;
+    let power = b.variable(x.like(1).splat(y.lanes()));
+    let width = 8 * x.dtype().size();
+    b.repeat(width, 0, |step| {
+        let bit = (y >> (b.index(width - 1) - step).to(DType::I64).to(y.dtype())) & 1;
+        power.set(power.get() * power.get() * bit.eq(1).select(x, 1));
+    });
+    (y.lt(0) & !x.abs().eq(1)).select(x.like(0), power.get())
+}
+
+/// Keeps the two divisions that trap, by zero and of the least integer by -1, from the machine.
+fn integer_division<'b>(op: BinaryOp, x: Val<'b>, y: Val<'b>) -> Val<'b> {
+    let by_minus_one = if y.dtype().is_signed() { y.eq(-1.0) } else { y.builder.boolean(false) };
+    let special = y.eq(0) | by_minus_one;
+    let result = x.binary(op, special.select(y.like(1), y));
+    if op == BinaryOp::Rem { result } else { special.select(x * y, result) }
+}
+
+fn shift<'b>(op: BinaryOp, x: Val<'b>, count: Val<'b>) -> Val<'b> {
+    let last = 8 * x.dtype().size() - 1;
+    let too_far = count.lt(0) | count.gt(last);
+    let shifted = x.binary(op, too_far.select(count.like(last), count));
+    if op == BinaryOp::Shr && x.dtype().is_signed() {
+        shifted
+    } else {
+        too_far.select(x.like(0), shifted)
+    }
+}

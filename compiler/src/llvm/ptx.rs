@@ -1,0 +1,183 @@
+//! Lowers what only a GPU has, mostly to inline PTX.
+
+use inkwell::AddressSpace;
+use inkwell::attributes::AttributeLoc;
+use inkwell::types::{BasicMetadataTypeEnum, BasicType, BasicTypeEnum};
+use inkwell::values::{BasicValueEnum, FunctionValue};
+use kernym_runtime::DType;
+
+use super::lower::{Lowered, Lowering, flag};
+use crate::kir::{Builtin, CHUNK_BYTES, Type, Value};
+
+const SHARED_MEMORY: &str = "shared_memory";
+
+impl<'c> Lowering<'_, 'c> {
+    pub fn gpu_builtin(
+        &self,
+        builtin: Builtin,
+        entry: FunctionValue<'c>,
+    ) -> Lowered<BasicValueEnum<'c>> {
+        match builtin {
+            Builtin::Argument(position) => Ok(entry.get_params()[position]),
+            Builtin::Block => self.intrinsic("llvm.nvvm.read.ptx.sreg.ctaid.x", &[], &[]),
+            Builtin::Thread => self.intrinsic("llvm.nvvm.read.ptx.sreg.tid.x", &[], &[]),
+            Builtin::Scratch => {
+                let global = self.module.get_global(SHARED_MEMORY).unwrap_or_else(|| {
+                    let bytes = self.context.i8_type().array_type(0);
+                    let global =
+                        self.module.add_global(bytes, Some(AddressSpace::from(3)), SHARED_MEMORY);
+                    global.set_alignment(128);
+                    global
+                });
+                Ok(global.as_pointer_value().into())
+            }
+            Builtin::FirstUnit | Builtin::EndUnit => unreachable!("a GPU has no {builtin:?}"),
+        }
+    }
+
+    /// An instruction with no result, which no memory access moves past.
+    pub fn instruction(
+        &self,
+        text: &str,
+        constraints: &str,
+        operands: &[BasicValueEnum<'c>],
+    ) -> Lowered<()> {
+        self.assembly(text, &format!("{constraints}~{{memory}}"), &[], operands).map(drop)
+    }
+
+    pub fn copy_async(&self, to: Value, from: Value, valid: Value) -> Lowered<()> {
+        let length = self.select(self.get(valid), self.int32(CHUNK_BYTES), self.int32(0))?;
+        let operands = [self.shared_address(to)?, self.get(from), length];
+        self.instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r,", &operands)
+    }
+
+    pub fn each_lane(&self, instruction: &str, value: Value) -> Lowered<BasicValueEnum<'c>> {
+        let mut results = Vec::new();
+        for lane in self.unpack(self.get(value))? {
+            results.extend(self.assembly(
+                &format!("{instruction} $0, $1;"),
+                "=f,f",
+                &[lane.get_type()],
+                &[lane],
+            )?);
+        }
+        self.pack(&results)
+    }
+
+    /// Moves the value 32 bits at a time.
+    pub fn exchange(&self, value: Value, bits: usize) -> Lowered<BasicValueEnum<'c>> {
+        let (x, word) = (self.get(value), self.context.i32_type());
+        let narrow = x.is_int_value() && x.into_int_value().get_type().get_bit_width() < 32;
+        let wide = if narrow {
+            self.builder.build_int_z_extend(x.into_int_value(), word, "")?.into()
+        } else {
+            x
+        };
+        let [all, last] = [u32::MAX as usize, 31].map(|number| self.int32(number));
+        let move_word = |word| {
+            self.intrinsic(
+                "llvm.nvvm.shfl.sync.bfly.i32",
+                &[],
+                &[all, word, self.int32(bits), last],
+            )
+        };
+        let words = self.words(wide, self.function.ty(value).dtype().size().div_ceil(4))?;
+        let moved = self.pack(&words.into_iter().map(move_word).collect::<Lowered<Vec<_>>>()?)?;
+        if narrow {
+            return Ok(self
+                .builder
+                .build_int_truncate(moved.into_int_value(), x.get_type().into_int_type(), "")?
+                .into());
+        }
+        self.builder.build_bit_cast(moved, x.get_type(), "")
+    }
+
+    pub fn load_fragments(
+        &self,
+        row: Value,
+        transposed: bool,
+        ty: Type,
+    ) -> Lowered<BasicValueEnum<'c>> {
+        let layout = if transposed { ".trans" } else { "" };
+        let text =
+            format!("ldmatrix.sync.aligned.m8n8.x4{layout}.shared.b16 {{$0, $1, $2, $3}}, [$4];");
+        let results = [self.context.i32_type().into(); 4];
+        let words = self.assembly(
+            &text,
+            "=r,=r,=r,=r,r,~{memory}",
+            &results,
+            &[self.shared_address(row)?],
+        )?;
+        self.builder.build_bit_cast(self.pack(&words)?, self.ty(ty), "")
+    }
+
+    pub fn matrix_mul_add(&self, a: Value, b: Value, sum: Value) -> Lowered<BasicValueEnum<'c>> {
+        let half = if self.function.ty(a).dtype() == DType::Bf16 { "bf16" } else { "f16" };
+        let text = format!(
+            "mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 \
+             {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"
+        );
+        let operands =
+            [self.words(self.get(a), 4)?, self.words(self.get(b), 2)?, self.unpack(self.get(sum))?];
+        let results = [self.context.f32_type().into(); 4];
+        self.pack(&self.assembly(
+            &text,
+            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+            &results,
+            &operands.concat(),
+        )?)
+    }
+
+    fn words(&self, value: BasicValueEnum<'c>, count: usize) -> Lowered<Vec<BasicValueEnum<'c>>> {
+        self.unpack(self.builder.build_bit_cast(
+            value,
+            self.ty(Type::data(DType::U32, count)),
+            "",
+        )?)
+    }
+
+    fn shared_address(&self, pointer: Value) -> Lowered<BasicValueEnum<'c>> {
+        let pointer = self.get(pointer).into_pointer_value();
+        Ok(self.builder.build_ptr_to_int(pointer, self.context.i32_type(), "")?.into())
+    }
+
+    fn assembly(
+        &self,
+        text: &str,
+        constraints: &str,
+        results: &[BasicTypeEnum<'c>],
+        operands: &[BasicValueEnum<'c>],
+    ) -> Lowered<Vec<BasicValueEnum<'c>>> {
+        let types: Vec<BasicMetadataTypeEnum> =
+            operands.iter().map(|x| x.get_type().into()).collect();
+        let ty = match results {
+            [] => self.context.void_type().fn_type(&types, false),
+            [only] => only.fn_type(&types, false),
+            _ => self.context.struct_type(results, false).fn_type(&types, false),
+        };
+        // What a warp does together, or what touches memory, must stay where it is.
+        let pinned = text.contains(".sync") || constraints.contains("memory");
+        let code = self.context.create_inline_asm(
+            ty,
+            text.into(),
+            constraints.into(),
+            pinned,
+            false,
+            None,
+            false,
+        );
+        let operands: Vec<_> = operands.iter().map(|&operand| operand.into()).collect();
+        let call = self.builder.build_indirect_call(ty, code, &operands, "")?;
+        let attributes =
+            if pinned { &["convergent"][..] } else { &["memory", "willreturn", "nounwind"] };
+        attributes.iter().for_each(|name| {
+            call.add_attribute(AttributeLoc::Function, flag(self.context, name, 0))
+        });
+        match call.try_as_basic_value().basic() {
+            Some(BasicValueEnum::StructValue(all)) => (0..results.len() as u32)
+                .map(|n| self.builder.build_extract_value(all, n, ""))
+                .collect(),
+            result => Ok(result.into_iter().collect()),
+        }
+    }
+}

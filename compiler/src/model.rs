@@ -1,0 +1,126 @@
+//! A model or program with all its shapes fixed: what the compiler starts from.
+
+use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use kernym_naming::Source;
+use kernym_runtime::Tensor;
+
+use crate::dsl::{Task, TensorType};
+use crate::error::{Error, Result, refuse};
+use crate::graph::{Graph, Layer, Origins};
+use crate::import::{Dimensions, Imported, import_onnx};
+use crate::ops::Op;
+
+/// A model or program whose shapes are fixed.
+#[derive(Debug)]
+pub struct Model {
+    pub(crate) graph: Graph,
+    pub(crate) dims: IndexMap<String, usize>,
+    pub(crate) bound_inputs: IndexMap<String, Tensor>,
+    notes: Vec<String>,
+    files: Vec<PathBuf>,
+}
+
+impl Model {
+    /// Reads an ONNX file. Its weights stay on disk until they are compiled.
+    pub fn from_onnx(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
+        let Imported { graph, dims, notes, files, bound_inputs } =
+            import_onnx(path.as_ref(), dimensions)?;
+        Ok(Self { graph, dims, bound_inputs, notes, files })
+    }
+
+    /// A program of one task, whose inputs and outputs keep their names.
+    pub fn from_task(task: Task) -> Result<Self> {
+        let (mut graph, task) = (Graph::default(), Arc::new(task));
+        let name = task.name().to_string();
+        let source = graph.add_source(Source {
+            index: 0,
+            name: name.clone(),
+            op: name.clone(),
+            location: None,
+        });
+        let origins = Origins::new(Layer::new(name), source);
+        let inputs = task
+            .inputs()
+            .map(|id| graph.add_input(&task.tensor(id).name, task.tensor(id).ty.clone()));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let call = graph.add(Op::Call(task.clone()), &inputs, origins.clone())?;
+        for (position, &output) in task.outputs.iter().enumerate() {
+            let value = if position == 0 {
+                call
+            } else {
+                graph.add(Op::Result(position), &[call], origins.clone())?
+            };
+            graph.outputs.insert(task.tensor(output).name.clone(), value);
+        }
+        Ok(Self::from_graph(graph))
+    }
+
+    /// What was decided on the user's behalf, such as the size of an open dimension.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Computes the outputs with the reference interpreter: no rewrite, fusion or schedule.
+    pub fn evaluate(&self, inputs: &IndexMap<String, Tensor>) -> Result<IndexMap<String, Tensor>> {
+        let outputs = self.graph.evaluate(&in_order(&self.graph, inputs)?)?;
+        Ok(self.graph.outputs.keys().cloned().zip(outputs).collect())
+    }
+
+    /// Writes bytes that differ between any two models, or builds of the compiler, that could
+    /// give different artifacts.
+    #[doc(hidden)]
+    pub fn write_identity(&self, to: &mut dyn Write) -> Result<()> {
+        let mut text = format!("{} {:?}\n{}", env!("COMPILER_SOURCE_HASH"), self.dims, self.graph);
+        for value in self.graph.values() {
+            if let Op::Call(task) = &self.graph[value].op {
+                text +=
+                    &format!("{:x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(task));
+            }
+        }
+        text.extend(
+            self.bound_inputs.iter().map(|(name, value)| format!("{name:?} {:?}", value.bytes())),
+        );
+        to.write_all(text.as_bytes()).map_err(|error| Error::bug("cache", error))?;
+        for path in &self.files {
+            let copy = |file: File| {
+                writeln!(to, "{}", file.metadata()?.len())?;
+                io::copy(&mut io::BufReader::with_capacity(1 << 18, file), to)
+            };
+            File::open(path).and_then(copy).map_err(Error::io(path))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn from_graph(graph: Graph) -> Self {
+        Self {
+            graph,
+            dims: IndexMap::new(),
+            bound_inputs: IndexMap::new(),
+            notes: Vec::new(),
+            files: Vec::new(),
+        }
+    }
+}
+
+/// The graph's inputs from among `given`, each checked.
+pub(crate) fn in_order(graph: &Graph, given: &IndexMap<String, Tensor>) -> Result<Vec<Tensor>> {
+    let mut inputs = Vec::new();
+    for (name, &value) in &graph.inputs {
+        let expected = &graph[value].ty;
+        match given
+            .get(name)
+            .map(|tensor| (tensor, TensorType::new(tensor.dtype(), tensor.shape())))
+        {
+            Some((tensor, ty)) if ty == *expected => inputs.push(tensor.clone()),
+            Some((_, ty)) => refuse!("input `{name}` must be {expected}, not {ty}"),
+            None => refuse!("input `{name}`, of {expected}, is missing"),
+        }
+    }
+    Ok(inputs)
+}

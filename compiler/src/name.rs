@@ -1,0 +1,71 @@
+//! Gives every kernel its symbol. Nothing else makes one.
+//!
+//! Every task asks for its names whether or not the schedule gave each a kernel, so a schedule can
+//! add symbols and never changes one.
+
+use std::collections::HashMap;
+
+use kernym_naming::{Site, Source, Symbol, assign};
+
+use crate::fuse::TaskGraph;
+use crate::schedule::{Kernel, Scheduled};
+
+/// A kernel's symbol, and where it came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelName {
+    /// `<task>_compute_<node>`.
+    pub symbol: Symbol,
+    /// The module path as the model's author wrote it; empty for the root.
+    pub layer: String,
+    /// The source nodes that its task computes.
+    pub sources: Vec<Source>,
+}
+
+pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled) -> Vec<KernelName> {
+    let mut sites = Vec::new();
+    let mut positions = HashMap::new();
+    for index in tasks.tasks.node_indices() {
+        let fused = &tasks.tasks[index];
+        for id in fused.task.ids().filter(|&id| fused.task.tensor(id).body.is_some()) {
+            let node = match &fused.words {
+                None => &fused.task.tensor(id).name,
+                Some(words) if fused.task.outputs == [id] => words,
+                Some(_) => continue,
+            };
+            let mut site = Site::new(&fused.origins.layer.path, node);
+            site.call = fused.origins.layer.call;
+            positions.insert((index, id), sites.len());
+            sites.push(site);
+        }
+    }
+
+    // Any other node of a fused task is stored by a helper, which is named for its role.
+    let mut places = Vec::new();
+    for kernel in &scheduled.kernels {
+        let task = &tasks.tasks[kernel.task].task;
+        places.push(positions.get(&(kernel.task, kernel.node)).map_or_else(
+            || {
+                let site = positions[&(kernel.task, task.outputs[0])];
+                sites[site].helpers.push(task.tensor(kernel.node).name.clone());
+                (site, Some(sites[site].helpers.len() - 1))
+            },
+            |&site| (site, None),
+        ));
+    }
+
+    let assigned = assign(&sites);
+    let describe = |(kernel, (site, helper)): (&Kernel, (usize, Option<usize>))| {
+        let origins = &tasks.tasks[kernel.task].origins;
+        KernelName {
+            symbol: helper.map_or(&assigned[site].symbol, |n| &assigned[site].helpers[n]).clone(),
+            layer: origins.layer.path.clone(),
+            sources: origins
+                .sources
+                .iter()
+                .map(|source| tasks.graph.sources[source.0].clone())
+                .collect(),
+        }
+    };
+    scheduled.kernels.iter().zip(places).map(describe).collect()
+}

@@ -1,0 +1,82 @@
+//! Where tensors are kept, and in what order.
+
+use std::collections::HashMap;
+
+use kernym_runtime::DType;
+
+use crate::dsl::TensorType;
+use crate::graph::Constant;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BufferId(pub usize);
+
+pub(crate) struct Buffer {
+    pub bytes: usize,
+    pub weight: Option<Constant>,
+}
+
+/// A dense tensor in memory.
+#[derive(Clone)]
+pub(super) struct Stored {
+    place: Place,
+    pub dtype: DType,
+    pub elements: usize,
+    pub strides: Vec<usize>,
+}
+
+#[derive(Clone)]
+enum Place {
+    Buffer(BufferId),
+    /// It gets a buffer only if a kernel reads it as it is.
+    Weight(Constant),
+}
+
+#[derive(Default)]
+pub(super) struct Buffers {
+    list: Vec<Buffer>,
+    weights: HashMap<Constant, BufferId>,
+}
+
+impl Stored {
+    pub fn constant(constant: Constant) -> Self {
+        let ty = constant.ty().clone();
+        Self::new(Place::Weight(constant), &ty, None)
+    }
+
+    pub fn as_constant(&self) -> Option<&Constant> {
+        if let Place::Weight(constant) = &self.place { Some(constant) } else { None }
+    }
+
+    fn new(place: Place, ty: &TensorType, order: Option<&[usize]>) -> Self {
+        let row_major: Vec<_> = (0..ty.rank()).collect();
+        let (mut strides, mut stride) = (vec![0; ty.rank()], 1);
+        for &axis in order.unwrap_or(&row_major).iter().rev() {
+            strides[axis] = stride;
+            stride *= ty.shape[axis];
+        }
+        Self { place, dtype: ty.dtype, elements: ty.elements(), strides }
+    }
+}
+
+impl Buffers {
+    /// `order` lists the axes from the outermost in; the default is row-major.
+    pub fn allocate(&mut self, ty: &TensorType, order: Option<&[usize]>) -> Stored {
+        self.list.push(Buffer { bytes: ty.elements() * ty.dtype.size(), weight: None });
+        Stored::new(Place::Buffer(BufferId(self.list.len() - 1)), ty, order)
+    }
+
+    pub fn id(&mut self, stored: &Stored) -> BufferId {
+        match &stored.place {
+            Place::Buffer(id) => *id,
+            Place::Weight(constant) => *self.weights.entry(constant.clone()).or_insert_with(|| {
+                let bytes = stored.elements * stored.dtype.size();
+                self.list.push(Buffer { bytes, weight: Some(constant.clone()) });
+                BufferId(self.list.len() - 1)
+            }),
+        }
+    }
+
+    pub fn into_list(self) -> Vec<Buffer> {
+        self.list
+    }
+}

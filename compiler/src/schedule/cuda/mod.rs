@@ -1,0 +1,51 @@
+//! Templates for the GPU.
+
+mod attention;
+mod product;
+mod stage;
+mod tiling;
+mod warp;
+
+use kernym_runtime::manifest::Launch;
+
+pub(super) use attention::Attention;
+pub(super) use product::Product;
+
+use crate::kir::{Builder, Builtin, Val};
+
+/// What a block may have on every GPU from sm_80 on.
+const MAX_SHARED_BYTES: usize = 99 << 10;
+
+fn launch(blocks: usize, threads: usize, shared_bytes: usize) -> Launch {
+    Launch::Cuda {
+        blocks: blocks.max(1) as u32,
+        threads: threads as u32,
+        shared_bytes: shared_bytes as u32,
+    }
+}
+
+/// Gives each of `items` to a team of `size` threads: `body` gets the item and the member.
+pub(super) fn for_each_team<'b>(
+    builder: &'b Builder,
+    items: usize,
+    size: usize,
+    threads: usize,
+    body: impl FnOnce(Val<'b>, Val<'b>),
+) -> Launch {
+    let (thread, teams) = (builder.builtin(Builtin::Thread), threads / size);
+    let item = builder.builtin(Builtin::Block) * teams + thread / size;
+    if items > 0 {
+        let exists = if items % teams == 0 { builder.boolean(true) } else { item.lt(items) };
+        builder.when(exists, || body(item, thread % size));
+    }
+    launch(items.div_ceil(teams), threads, 0)
+}
+
+/// Combines a value over each `count` neighbouring threads of a warp, and gives all the result.
+pub(super) fn across_lanes<'b>(
+    value: Val<'b>,
+    count: usize,
+    combine: impl Fn(Val<'b>, Val<'b>) -> Val<'b>,
+) -> Val<'b> {
+    (0..count.ilog2()).fold(value, |value, bit| combine(value, value.exchange(1 << bit)))
+}

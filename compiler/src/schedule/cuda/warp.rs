@@ -1,0 +1,170 @@
+//! The product that one warp computes from shared memory.
+//!
+//! Sums are kept as tensor cores keep them: in fragments of 16 × 8, of which thread `4g + t` has
+//! columns `2t` and `2t + 1` of rows `g` and `g + 8`. Halves go through `mma`; `f32` uses plain
+//! multiply-adds on the same layout, so the templates around them need not tell the two apart.
+
+use kernym_runtime::DType;
+
+use super::stage::TileShape;
+use crate::kir::{Builder, Builtin, Val, Variable, WARP};
+
+/// The rows of a fragment, and the depth that one step covers.
+pub(super) const FRAGMENT: usize = 16;
+pub(super) const FRAGMENT_COLUMNS: usize = 8;
+
+/// A factor in shared memory. Its lines are the rows of a left factor or the columns of a right.
+#[derive(Clone, Copy)]
+pub(super) struct Factor<'b> {
+    pub start: Val<'b>,
+    pub tile: TileShape,
+    /// Whether the tile has a row for each step of the depth, rather than one for each line.
+    pub transposed: bool,
+}
+
+pub(super) struct Sums<'b> {
+    /// By fragment row, then fragment column.
+    fragments: Vec<Vec<Variable<'b>>>,
+    lane: Val<'b>,
+}
+
+impl<'b> Factor<'b> {
+    pub fn moved(self, lines: Val<'b>, depth: Val<'b>) -> Self {
+        let (row, column) = if self.transposed { (depth, lines) } else { (lines, depth) };
+        Self { start: self.start.offset(row * self.tile.pitch() + column, self.tile.dtype), ..self }
+    }
+
+    /// Kept apart from [`moved`](Self::moved), so that the constant ends up in the instruction.
+    fn at(self, line: usize, depth: usize) -> Val<'b> {
+        self.moved(self.start.builder.index(line), self.start.builder.index(depth)).start
+    }
+
+    /// `lines` consecutive lines, each at `depths` consecutive steps: `[line][depth]`.
+    fn floats(self, line: usize, lines: usize, depth: usize, depths: usize) -> Vec<Vec<Val<'b>>> {
+        let read = |line, depth, lanes| self.at(line, depth).read(DType::F32, lanes);
+        if self.transposed {
+            let rows: Vec<_> = (0..depths).map(|step| read(line, depth + step, lines)).collect();
+            (0..lines).map(|line| rows.iter().map(|row| row.lane(line)).collect()).collect()
+        } else {
+            let rows = (0..lines).map(|next| read(line + next, depth, depths));
+            rows.map(|row| (0..depths).map(|step| row.lane(step)).collect()).collect()
+        }
+    }
+}
+
+impl<'b> Sums<'b> {
+    pub fn zero(builder: &'b Builder, rows: usize, columns: usize) -> Self {
+        let line = |_| {
+            (0..columns / FRAGMENT_COLUMNS)
+                .map(|_| builder.variable(builder.float(0.0, 4)))
+                .collect()
+        };
+        Self {
+            fragments: (0..rows / FRAGMENT).map(line).collect(),
+            lane: builder.builtin(Builtin::Thread) % WARP,
+        }
+    }
+
+    /// This thread's first row in a fragment, and which of its four pairs of columns it has.
+    pub fn place(&self) -> (Val<'b>, Val<'b>) {
+        (self.lane / 4, self.lane % 4)
+    }
+
+    /// Each fragment, with its first row and column.
+    pub fn each(&self) -> impl Iterator<Item = (usize, usize, Variable<'b>)> {
+        let lines = self.fragments.iter().enumerate();
+        lines.flat_map(|(i, line)| {
+            line.iter().enumerate().map(move |(j, &sum)| (i * FRAGMENT, j * FRAGMENT_COLUMNS, sum))
+        })
+    }
+
+    /// Adds `left · right` over `depth`, a multiple of [`FRAGMENT`].
+    pub fn add_product(&self, left: Factor<'b>, right: Factor<'b>, depth: usize) {
+        let (builder, lane) = (self.lane.builder, self.lane);
+        if left.tile.dtype != DType::F32 {
+            let left = left.moved(lane % 16, lane / 16 * 8);
+            for step in (0..depth).step_by(FRAGMENT) {
+                let fragment =
+                    |i| left.at(i * FRAGMENT, step).load_fragments(left.tile.dtype, false);
+                self.add_fragments(
+                    &(0..self.fragments.len()).map(fragment).collect::<Vec<_>>(),
+                    right,
+                    step,
+                );
+            }
+            return;
+        }
+        let (group, pair) = self.place();
+        builder.repeat(depth / 4, 2, |step| {
+            let (left, right) = (left.moved(group, step * 4), right.moved(pair * 2, step * 4));
+            let rows = |i| [0, 8].map(|half| left.floats(i * FRAGMENT + half, 1, 0, 4).remove(0));
+            self.add_floats(&(0..self.fragments.len()).map(rows).collect::<Vec<_>>(), right, 0);
+        });
+    }
+
+    /// Adds `weights · right`, where the weights are a row of fragments that the warp holds.
+    pub fn add_weighted(&self, weights: &[Val<'b>], right: Factor<'b>) {
+        let builder = self.lane.builder;
+        if right.tile.dtype != DType::F32 {
+            // Two fragments of sums are laid out exactly as one of a left factor.
+            for (n, pair) in weights.chunks(2).enumerate() {
+                let lanes: Vec<_> = pair
+                    .iter()
+                    .flat_map(|fragment| (0..4).map(|lane| fragment.lane(lane)))
+                    .collect();
+                self.add_fragments(
+                    &[builder.pack(&lanes).encode(right.tile.dtype)],
+                    right,
+                    n * FRAGMENT,
+                );
+            }
+            return;
+        }
+        let pair = self.place().1;
+        for neighbour in 0..4 {
+            let right = right.moved(pair * 2, (pair ^ neighbour) * 2);
+            let borrow =
+                |weight: Val<'b>| if neighbour == 0 { weight } else { weight.exchange(neighbour) };
+            for (n, fragment) in weights.iter().enumerate() {
+                let rows = [0, 2].map(|first| {
+                    vec![borrow(fragment.lane(first)), borrow(fragment.lane(first + 1))]
+                });
+                self.add_floats(&[rows], right, n * FRAGMENT_COLUMNS);
+            }
+        }
+    }
+
+    fn add_fragments(&self, left: &[Val<'b>], right: Factor<'b>, depth: usize) {
+        let lane = self.lane;
+        let right = if right.transposed {
+            right.moved(lane / 16 * 8, lane % 16)
+        } else {
+            right.moved(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
+        };
+        for j in (0..self.fragments[0].len()).step_by(2) {
+            let both = right
+                .at(j * FRAGMENT_COLUMNS, depth)
+                .load_fragments(right.tile.dtype, right.transposed);
+            for (line, left) in self.fragments.iter().zip(left) {
+                for (sum, lanes) in line[j..].iter().zip([0..4, 4..8]) {
+                    sum.set(left.matrix_mul_add(both.pick(lanes), sum.get()));
+                }
+            }
+        }
+    }
+
+    /// `left` has, for each fragment row, this thread's two rows at some steps from `depth` on.
+    fn add_floats(&self, left: &[[Vec<Val<'b>>; 2]], right: Factor<'b>, depth: usize) {
+        let (builder, steps) = (self.lane.builder, left[0][0].len());
+        for j in 0..self.fragments[0].len() {
+            let columns = right.floats(j * FRAGMENT_COLUMNS, 2, depth, steps);
+            for (line, rows) in self.fragments.iter().zip(left) {
+                let element = |lane: usize| {
+                    let terms = rows[lane / 2].iter().zip(&columns[lane % 2]);
+                    terms.fold(line[j].get().lane(lane), |sum, (a, &b)| a.mul_add(b, sum))
+                };
+                line[j].set(builder.pack(&[0, 1, 2, 3].map(element)));
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Writes one element of a compute node in terms of the tensors that are in memory.
+//!
+//! A reduction takes the lowest variables that its context leaves free. So the two passes of a
+//! layer norm, or the three of a softmax, read the very same expression, and templates can match
+//! by equality.
+
+use std::collections::HashMap;
+
+use super::buffers::Stored;
+use super::space::REDUCTION_IDS;
+use crate::dsl::{Expr, Guard, Index, Kind, Reduce, Task, TensorId, Var};
+
+/// Past these, the node at hand is stored instead: they bound recursion and the size of a kernel.
+const MAX_DEPTH: usize = 96;
+const MAX_SITES: usize = 4096;
+
+pub(super) struct Formula {
+    pub axes: Vec<Var>,
+    /// Its loads have offsets for indices.
+    pub value: Expr,
+    /// For a part of `value` that is an element of a compute node, that node.
+    pub nodes: HashMap<Expr, TensorId>,
+}
+
+/// An element of a tensor, wanted only where the guards hold.
+type Site = (TensorId, Vec<Index>, Vec<Guard>);
+
+struct Inliner<'a> {
+    task: &'a Task,
+    stored: &'a [Option<Stored>],
+    sites: HashMap<Site, Expr>,
+    nodes: HashMap<Expr, TensorId>,
+    depth: usize,
+    too_much: Option<TensorId>,
+}
+
+/// Gives the formula of `root`, or a node that must be stored first.
+pub(super) fn inline(
+    task: &Task,
+    stored: &[Option<Stored>],
+    root: TensorId,
+) -> Result<Formula, TensorId> {
+    let axes = task.tensor(root).ty.axes();
+    let (sites, nodes) = (HashMap::new(), HashMap::new());
+    let mut inliner = Inliner { task, stored, sites, nodes, depth: 0, too_much: None };
+    let value = inliner.element((root, axes.iter().map(|&axis| axis.into()).collect(), Vec::new()));
+    let mut nodes = inliner.nodes;
+    nodes.retain(|_, node| *node != root);
+    inliner.too_much.map_or(Ok(Formula { axes, value, nodes }), Err)
+}
+
+impl Inliner<'_> {
+    fn element(&mut self, site: Site) -> Expr {
+        let (id, index, guards) = &site;
+        let (Some(body), None) = (&self.task.tensor(*id).body, &self.stored[id.0]) else {
+            let stored = self.stored[id.0].as_ref().expect("an input is stored");
+            return Expr::load(
+                *id,
+                stored.dtype,
+                vec![Index::strided(index, &stored.strides)],
+                guards.clone(),
+            );
+        };
+        if let Some(known) = self.sites.get(&site) {
+            return known.clone();
+        }
+        let used = index.iter().chain(guards.iter().map(|guard| &guard.index));
+        let used = used.fold(Default::default(), |set, index| index.free().union(set));
+        let own = body.as_reduce().map_or(&[][..], |reduce| &reduce.vars);
+        let free_ids = REDUCTION_IDS.filter(|&id| !used.has(id));
+        let vars: Vec<_> =
+            own.iter().zip(free_ids).map(|(var, id)| Var::new(id, var.extent)).collect();
+        if vars.len() < own.len() || self.depth > MAX_DEPTH || self.sites.len() > MAX_SITES {
+            self.too_much.get_or_insert(*id);
+            return Expr::constant(0.0, body.dtype());
+        }
+
+        let lookup = |var: Var| match own.iter().position(|&bound| bound == var) {
+            Some(position) => vars[position].into(),
+            None => index[usize::from(var.id)].clone(),
+        };
+        self.depth += 1;
+        let value = match body.as_reduce() {
+            Some(Reduce { op, body, .. }) => {
+                Expr::reduce(*op, vars.clone(), self.body(body, &lookup, guards))
+            }
+            None => self.body(body, &lookup, guards),
+        };
+        self.depth -= 1;
+        self.nodes.entry(value.clone()).or_insert(*id);
+        self.sites.insert(site, value.clone());
+        value
+    }
+
+    fn body(&mut self, body: &Expr, lookup: &dyn Fn(Var) -> Index, guards: &[Guard]) -> Expr {
+        let mut done: HashMap<&Expr, Expr> = HashMap::new();
+        for part in body.parts() {
+            let rebuilt = part.rebuild(&mut |operand| done[operand].clone(), lookup);
+            let inlined = match (part.kind(), rebuilt.kind()) {
+                (Kind::Load(_), Kind::Load(load)) => {
+                    let site = (load.tensor, load.index.clone(), [guards, &load.guards].concat());
+                    self.element(site).guarded(load.guards.clone())
+                }
+                // An element that is not wanted raises no fault.
+                (Kind::Checked { .. }, Kind::Checked { value, bound, fault }) => {
+                    value.clone().guarded(guards.to_vec()).checked(*bound, fault.clone())
+                }
+                _ => rebuilt,
+            };
+            done.insert(part, inlined);
+        }
+        done[body].clone()
+    }
+}

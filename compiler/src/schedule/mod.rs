@@ -1,0 +1,114 @@
+//! Decides how each task runs: its kernels, their templates, and the layout of what they store.
+//!
+//! A task's nodes are inlined into one formula, and a template is picked by that formula's
+//! [`structure`]. If none fits, a node is stored by a helper kernel and the rest is tried again.
+//! Nothing here makes a symbol, generates code or reads a weight.
+
+mod buffers;
+mod cpu;
+mod cuda;
+mod emit;
+mod inline;
+mod map;
+mod rows;
+mod space;
+mod storage;
+mod structure;
+mod task;
+mod template;
+
+use std::collections::HashMap;
+
+use indexmap::IndexSet;
+use kernym_runtime::manifest::{Precision, Schedule};
+use petgraph::graph::NodeIndex;
+
+pub(crate) use buffers::{Buffer, BufferId};
+pub(crate) use template::Body;
+
+use crate::dsl::TensorId;
+use crate::error::Result;
+use crate::fuse::TaskGraph;
+use crate::graph::ValueId;
+use crate::target::Target;
+use buffers::{Buffers, Stored};
+
+/// How to compile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Options {
+    /// What to generate code for.
+    pub target: Target,
+    /// How to store activations and round the operands of products; none keeps the model's types.
+    pub precision: Option<Precision>,
+    /// The family of schedules to use.
+    pub schedule: Schedule,
+}
+
+pub(crate) struct Kernel {
+    pub task: NodeIndex,
+    /// The compute node that it writes.
+    pub node: TensorId,
+    /// A position in [`Scheduled::bodies`].
+    pub body: usize,
+    pub reads: Vec<BufferId>,
+    pub write: BufferId,
+}
+
+pub(crate) struct Scheduled {
+    /// In launch order.
+    pub kernels: Vec<Kernel>,
+    pub bodies: IndexSet<Body>,
+    pub buffers: Vec<Buffer>,
+    pub inputs: Vec<BufferId>,
+    pub outputs: Vec<BufferId>,
+    /// For a buffer whose elements index tables, the length of the shortest.
+    pub index_bounds: HashMap<BufferId, usize>,
+}
+
+/// What is known of the tasks so far.
+struct Scheduler<'a> {
+    tasks: &'a TaskGraph,
+    options: Options,
+    uses: storage::Uses,
+    buffers: Buffers,
+    values: HashMap<ValueId, Stored>,
+    kernels: Vec<Kernel>,
+    bodies: IndexSet<Body>,
+    index_bounds: HashMap<BufferId, usize>,
+}
+
+pub(crate) fn schedule(tasks: &TaskGraph, options: Options) -> Result<Scheduled> {
+    let mut scheduler = Scheduler {
+        tasks,
+        options,
+        uses: storage::Uses::of(tasks),
+        buffers: Buffers::default(),
+        values: HashMap::new(),
+        kernels: Vec::new(),
+        bodies: IndexSet::new(),
+        index_bounds: HashMap::new(),
+    };
+    let inputs = tasks.graph.inputs.values().map(|&input| scheduler.buffer(input)).collect();
+    tasks.tasks.node_indices().try_for_each(|task| task::schedule(&mut scheduler, task))?;
+    let outputs = tasks.stored_outputs.iter().map(|&output| scheduler.buffer(output)).collect();
+    let Scheduler { kernels, bodies, buffers, index_bounds, .. } = scheduler;
+    Ok(Scheduled { kernels, bodies, buffers: buffers.into_list(), inputs, outputs, index_bounds })
+}
+
+impl Scheduler<'_> {
+    /// Where `value` is. An input or a constant is as the model gives it.
+    fn stored(&mut self, value: ValueId) -> Stored {
+        let graph = &self.tasks.graph;
+        let given = || match graph.constant(value) {
+            Some(constant) => Stored::constant(constant.clone()),
+            None => self.buffers.allocate(&graph[value].ty, None),
+        };
+        self.values.entry(value).or_insert_with(given).clone()
+    }
+
+    fn buffer(&mut self, value: ValueId) -> BufferId {
+        let stored = self.stored(value);
+        self.buffers.id(&stored)
+    }
+}

@@ -1,0 +1,173 @@
+//! The template for reductions along contiguous rows: softmax, the norms, sums and dot products.
+//!
+//! A team takes a row: one thread's vectors on the CPU, a warp or a block on the GPU. It makes a
+//! pass for each reduction, then one that writes.
+
+use std::fmt;
+
+use kernym_runtime::DType;
+use kernym_runtime::manifest::Launch;
+
+use super::emit::{Emitter, Scope};
+use super::inline::Formula;
+use super::space::{Assignment, COLUMN, DEPTH, ROW, Strip, flatten, in_memory_order, main_offset};
+use super::structure::{repeated_reductions, split_axes};
+use super::template::{Emit, tensors_of};
+use super::{cpu, cuda};
+use crate::dsl::{BinaryOp, Expr, Reduce, TensorId, Var};
+use crate::kir::{Builtin, Dialect, Type, Val, WARP};
+use crate::target::Target;
+
+/// A shorter row leaves most of a team idle.
+const MIN_LENGTH: usize = 8;
+/// From this length on, a whole block takes a row.
+const LONG_ROW: usize = 2048;
+const BLOCK_TEAM: usize = 256;
+const GPU_THREADS: usize = 128;
+/// Passes this short are written out, so that they share their loads.
+const GPU_UNROLL: usize = 8;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Rows {
+    assignment: Assignment,
+    row: Var,
+    column: Var,
+    /// How many threads share a row.
+    team: usize,
+    /// The most lanes that a pass may use.
+    lanes: usize,
+}
+
+/// The terms of a reduction, along one variable in memory order.
+fn terms(reduce: &Reduce) -> (Var, Expr) {
+    let (depth, bindings) =
+        flatten(&in_memory_order(&reduce.vars, main_offset(&reduce.body, &reduce.vars)), DEPTH);
+    (depth, reduce.body.substitute(&bindings))
+}
+
+impl Rows {
+    pub fn new(formula: &Formula, whole: &Assignment, target: Target) -> Option<Self> {
+        let (rows, columns) = split_axes(formula);
+        let passes: Vec<_> =
+            formula.value.reductions().into_iter().filter_map(Expr::as_reduce).map(terms).collect();
+        let (depth, longest) = passes.iter().max_by_key(|(depth, _)| depth.extent)?;
+        let offset = main_offset(longest, &[*depth]);
+        let contiguous =
+            rows.is_empty() || offset.is_some_and(|offset| offset.stride(DEPTH) == Some(1));
+        if depth.extent < MIN_LENGTH || !contiguous || repeated_reductions(formula).next().is_some()
+        {
+            return None;
+        }
+        let (row, by_row) = flatten(&rows, ROW);
+        let (column, by_column) = flatten(&in_memory_order(&columns, Some(whole.offset())), COLUMN);
+        let (team, lanes) = match target {
+            // Four registers at a time hide the latency of the additions.
+            Target::Cpu(isa) => (1, 4 * isa.lanes()),
+            Target::Cuda(_) => (if depth.extent >= LONG_ROW { BLOCK_TEAM } else { WARP }, 4),
+        };
+        Some(Self {
+            assignment: whole.substitute(&[by_row, by_column].concat()),
+            row,
+            column,
+            team,
+            lanes,
+        })
+    }
+
+    fn strip(&self, axis: Var) -> Strip {
+        let fills = |lanes: &usize| axis.extent % lanes == 0 && axis.extent >= lanes * self.team;
+        let narrowest = (self.lanes / 4).min(axis.extent.next_power_of_two());
+        Strip::new(axis, [self.lanes, self.lanes / 2].into_iter().find(fills).unwrap_or(narrowest))
+    }
+
+    /// Runs `body` on this member's share of the vectors of `strip`.
+    fn pass<'b>(
+        &self,
+        scope: &Scope<'b>,
+        strip: Strip,
+        member: Val<'b>,
+        mut body: impl FnMut(Scope<'b>),
+    ) {
+        let rounds = strip.steps().div_ceil(self.team);
+        member.builder.repeat(rounds, if self.team == 1 { 0 } else { GPU_UNROLL }, |round| {
+            body(scope.at_vector(strip, round * self.team + member, rounds * self.team));
+        });
+    }
+
+    fn one_row<'b>(&self, kernel: &'b Emitter<'b>, row: Val<'b>, member: Val<'b>) {
+        let builder = kernel.builder;
+        let mut scope = kernel.scope().with(self.row, row);
+        for part in self.assignment.value.reductions() {
+            let reduce = part.as_reduce().expect("it is a reduction");
+            let (depth, term) = terms(reduce);
+            let (strip, op) = (self.strip(depth), reduce.op.combiner());
+            let term = strip.apply(&term);
+            let identity = builder
+                .constant(reduce.op.identity(part.dtype()), Type::data(part.dtype(), strip.lanes));
+            let total = builder.variable(identity);
+            self.pass(&scope, strip, member, |mut scope| {
+                let term = scope.value(&term);
+                total.set(total.get().binary(op, scope.or_else(term, identity)));
+            });
+            scope.define(
+                part,
+                self.across_team(total.get().fold_lanes(|a, b| a.binary(op, b)), op, member),
+            );
+        }
+        let strip = self.strip(self.column);
+        let assignment = self.assignment.map(|expr| strip.apply(expr));
+        self.pass(&scope, strip, member, |mut scope| scope.assign(&assignment));
+    }
+
+    /// Combines a value from each member, and gives the result to all.
+    fn across_team<'b>(&self, value: Val<'b>, op: BinaryOp, member: Val<'b>) -> Val<'b> {
+        let value = cuda::across_lanes(value, self.team.min(WARP), |a, b| a.binary(op, b));
+        if self.team <= WARP {
+            return value;
+        }
+        let (builder, dtype) = (value.builder, value.dtype());
+        let slot = |warp| builder.builtin(Builtin::Scratch).offset(warp, DType::U64);
+        builder.when((member % WARP).eq(0), || slot(member / WARP).write(value.encode(dtype)));
+        builder.barrier();
+        let warps = self.team / WARP;
+        let partial =
+            slot(member % warps).read(builder.dialect.storage_type(dtype), 1).decode(dtype);
+        builder.barrier();
+        cuda::across_lanes(partial, warps, |a, b| a.binary(op, b))
+    }
+}
+
+impl Emit for Rows {
+    fn reads(&self) -> Vec<TensorId> {
+        tensors_of([&self.assignment.value])
+    }
+
+    fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
+        let (builder, rows) = (kernel.builder, self.row.extent);
+        if builder.dialect != Dialect::Gpu {
+            let work = cpu::work(&self.assignment.value) / (self.lanes / 4);
+            return cpu::for_each_item(builder, rows, work, |row| {
+                self.one_row(kernel, row, builder.index(0))
+            });
+        }
+        let threads = self.team.max(GPU_THREADS);
+        let mut launch = cuda::for_each_team(builder, rows, self.team, threads, |row, member| {
+            self.one_row(kernel, row, member)
+        });
+        if let Launch::Cuda { shared_bytes, .. } = &mut launch {
+            *shared_bytes = (self.team / WARP * size_of::<u64>()) as u32;
+        }
+        launch
+    }
+}
+
+impl fmt::Display for Rows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let team = match self.team {
+            1 => "thread",
+            WARP => "warp",
+            _ => "block",
+        };
+        write!(f, "rows, one to a {team}")
+    }
+}

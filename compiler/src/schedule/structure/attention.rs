@@ -1,0 +1,158 @@
+//! Recognises attention: a softmax of one product, inside another.
+
+use std::fmt;
+
+use super::digits::Digits;
+use super::product::factors;
+use super::with_hole;
+use crate::dsl::{BinaryOp, Expr, Kind, Reduction, UnaryOp, Var};
+use crate::kir::Val;
+use crate::schedule::inline::Formula;
+use crate::schedule::space::{
+    BATCH, Bindings, COLUMN, DEPTH, KEY, ROW, in_memory_order, main_offset,
+};
+
+/// A head must fit a GPU block's registers and shared memory.
+const MAX_HEAD_SIZE: usize = 128;
+
+/// `epilogue(sum over key of softmax(score(sum over depth of queries * keys)) * values)`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(in crate::schedule) struct Attention {
+    pub batch: Var,
+    pub row: Var,
+    pub key: Var,
+    pub depth: Var,
+    pub column: Var,
+    /// Of batch, row and depth.
+    pub queries: Expr,
+    /// Of batch, key and depth.
+    pub keys: Expr,
+    /// Of batch, key and column.
+    pub values: Expr,
+    /// Scales and masks the first product.
+    pub score: Expr,
+    pub zero_masked_rows: bool,
+    pub epilogue: Expr,
+    /// The formula's axes in terms of the variables above.
+    pub axes: Bindings,
+    /// That of the queries, so that heads end up side by side as they began.
+    pub memory_order: Vec<Var>,
+}
+
+/// A softmax-weighted sum.
+struct Mixture<'a> {
+    key: Var,
+    score: &'a Expr,
+    values: &'a Expr,
+    zero_masked_rows: bool,
+}
+
+/// What `expr` reduces by `op` over `key` alone.
+fn reduced(expr: &Expr, op: Reduction, key: Var) -> Option<&Expr> {
+    expr.as_reduce()
+        .filter(|reduce| reduce.op == op && reduce.vars == [key])
+        .map(|reduce| &reduce.body)
+}
+
+/// The `s` of `exp(s - max s)`, if `total` is that exponential's sum.
+fn softmax_score<'a>(exponential: &'a Expr, total: &Expr, key: Var) -> Option<&'a Expr> {
+    let Kind::Unary(UnaryOp::Exp, shifted) = exponential.kind() else { return None };
+    let (score, max) = shifted.as_binary(BinaryOp::Sub)?;
+    let matches = reduced(max, Reduction::Max, key)? == score
+        && reduced(total, Reduction::Sum, key)? == exponential;
+    matches.then_some(score)
+}
+
+/// The division by the total may come before the sum or after it.
+fn mixture(expr: &Expr) -> Option<Mixture<'_>> {
+    let (sum, total) =
+        expr.as_binary(BinaryOp::Div).map_or((expr, None), |(sum, total)| (sum, Some(total)));
+    let (&[key], a, b) = factors(sum)? else { return None };
+    [(a, b), (b, a)].into_iter().find_map(|(weight, values)| {
+        let (weight, zero_masked_rows) = match weight.kind() {
+            Kind::Select(test, zero, kept)
+                if *test == kept.is_nan() && zero.as_const()?.float() == 0.0 =>
+            {
+                (kept, total.is_none().then_some(true)?)
+            }
+            _ => (weight, false),
+        };
+        let (exponential, total) =
+            total.map(|total| (weight, total)).or(weight.as_binary(BinaryOp::Div))?;
+        Some(Mixture {
+            key,
+            score: softmax_score(exponential, total, key)?,
+            values,
+            zero_masked_rows,
+        })
+    })
+}
+
+impl Attention {
+    /// Divides a row's mixture by the sum of its exponentials, which is NaN or zero if all its keys
+    /// are masked out.
+    pub fn normalise<'b>(&self, mixture: Val<'b>, total: Val<'b>) -> Val<'b> {
+        let normalised = mixture * (total.like(1.0) / total);
+        if self.zero_masked_rows { total.gt(0.0).select(normalised, 0.0) } else { normalised }
+    }
+
+    pub(super) fn find(formula: &Formula) -> Option<Self> {
+        let parts = formula.value.parts_within(&|part| part.as_reduce().is_none());
+        let (whole, Mixture { key, score, values, zero_masked_rows }) =
+            parts.into_iter().find_map(|part| Some((part, mixture(part)?)))?;
+        let epilogue = with_hole(&formula.value, whole);
+        let [first] = score.reductions()[..] else { return None };
+        let (summed, a, b) = factors(first)?;
+        let (queries, keys) = if a.free().has(key.id) { (b, a) } else { (a, b) };
+        if queries.free().has(key.id)
+            || [&epilogue, values].iter().any(|e| !e.reductions().is_empty())
+        {
+            return None;
+        }
+
+        let digits = Digits::new(&[&formula.axes, summed, &[key]].concat(), &[score, values]);
+        let [in_score, in_keys, in_values] =
+            [score, keys, values].map(|expr| digits.apply(expr).free());
+        let select = |keep: &dyn Fn(u8) -> bool| digits.select(&formula.axes, keep);
+        let batches = select(&|id| in_keys.has(id) || (in_score.has(id) && in_values.has(id)));
+        let rows = select(&|id| in_score.has(id) && !in_keys.has(id) && !in_values.has(id));
+        let columns = select(&|id| !in_score.has(id) && in_values.has(id));
+        let unused = select(&|id| !in_score.has(id) && !in_values.has(id));
+        let [key_digits, depths] = [&[key], summed].map(|axes| digits.select(axes, |_| true));
+        let ([batch, row, key, depth, column], axes) = digits.regroup([
+            (&batches, BATCH),
+            (&rows, ROW),
+            (&key_digits, KEY),
+            (&depths, DEPTH),
+            (&columns, COLUMN),
+        ]);
+
+        let column_axes = digits.axes_of(&columns);
+        let others: Vec<_> =
+            formula.axes.iter().copied().filter(|axis| !column_axes.contains(axis)).collect();
+        (unused.is_empty() && depth.extent.max(column.extent) <= MAX_HEAD_SIZE).then(|| Self {
+            batch,
+            row,
+            key,
+            depth,
+            column,
+            queries: queries.substitute(&axes),
+            keys: keys.substitute(&axes),
+            values: values.substitute(&axes),
+            score: with_hole(score, first).substitute(&axes),
+            zero_masked_rows,
+            epilogue: epilogue.substitute(&axes),
+            memory_order: [in_memory_order(&others, main_offset(queries, &others)), column_axes]
+                .concat(),
+            axes,
+        })
+    }
+}
+
+impl fmt::Display for Attention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [heads, rows, keys, depth] =
+            [self.batch, self.row, self.key, self.depth].map(|var| var.extent);
+        write!(f, "attention of {heads} x {rows} queries on {keys} keys of {depth}")
+    }
+}

@@ -1,0 +1,109 @@
+//! Recognises a matrix product, in whatever guise.
+//!
+//! An axis that only the left factor uses is a row, one that only the right uses is a column, and
+//! one that both use is a batch. So a convolution is a product too, with no code of its own.
+
+use std::fmt;
+
+use kernym_runtime::DType;
+
+use super::digits::Digits;
+use super::with_hole;
+use crate::dsl::{BinaryOp, Expr, Reduction, Var, VarSet};
+use crate::schedule::inline::Formula;
+use crate::schedule::space::{BATCH, Bindings, COLUMN, DEPTH, ROW, in_memory_order, main_offset};
+
+/// With fewer columns than this, a dot product for each is faster.
+const MIN_COLUMNS: usize = 4;
+
+/// `epilogue(sum over depth of left(batch, row, depth) * right(batch, depth, column))`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(in crate::schedule) struct Product {
+    pub batch: Var,
+    pub row: Var,
+    pub column: Var,
+    pub depth: Var,
+    /// The depth is a whole number of runs, along each of which the left factor has one stride.
+    pub run: usize,
+    pub left: Expr,
+    pub right: Expr,
+    pub epilogue: Expr,
+    /// The formula's axes in terms of the variables above.
+    pub axes: Bindings,
+    pub column_axes: Vec<Var>,
+}
+
+/// The variables and the two factors of a sum of `f32` products.
+pub(super) fn factors(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
+    let sum =
+        expr.as_reduce().filter(|sum| sum.op == Reduction::Sum && expr.dtype() == DType::F32)?;
+    sum.body.as_binary(BinaryOp::Mul).map(|(a, b)| (&sum.vars[..], a, b))
+}
+
+/// Whether each factor has a variable of its own, so that its elements are used again and again.
+pub(super) fn is_matrix_product(expr: &Expr) -> bool {
+    factors(expr).is_some_and(|(vars, a, b)| {
+        let own = |x: &Expr, other: &Expr| x.free().without(other.free()).without(VarSet::of(vars));
+        own(a, b) != VarSet::default() && own(b, a) != VarSet::default()
+    })
+}
+
+impl Product {
+    pub(super) fn find(formula: &Formula, is_constant: &dyn Fn(&Expr) -> bool) -> Option<Self> {
+        let [sum] = formula.value.reductions()[..] else { return None };
+        let (summed, a, b) = factors(sum)?;
+        // Columns are the vectorised side: that of the weights, or else of the result's last axis.
+        let last = formula.axes.iter().rfind(|axis| axis.extent != 1)?;
+        let swap =
+            if is_constant(a) != is_constant(b) { is_constant(a) } else { !b.free().has(last.id) };
+        let (left, right) = if swap { (b, a) } else { (a, b) };
+
+        let digits = Digits::new(&[&formula.axes, summed].concat(), &[left, right]);
+        let (split_left, in_right) = (digits.apply(left), digits.apply(right).free());
+        let role = |in_a, in_b| {
+            digits.select(&formula.axes, |id| {
+                split_left.free().has(id) == in_a && in_right.has(id) == in_b
+            })
+        };
+        let columns = role(false, true);
+        let depths = order_depths(&digits.select(summed, |_| true), &split_left);
+        let ([batch, row, column, depth], axes) = digits.regroup([
+            (&role(true, true), BATCH),
+            (&role(true, false), ROW),
+            (&columns, COLUMN),
+            (&depths, DEPTH),
+        ]);
+        (role(false, false).is_empty() && column.extent >= MIN_COLUMNS).then(|| Self {
+            batch,
+            row,
+            column,
+            depth,
+            run: depths.last().map_or(1, |digit| digit.extent),
+            left: left.substitute(&axes),
+            right: right.substitute(&axes),
+            epilogue: with_hole(&formula.value, sum).substitute(&axes),
+            column_axes: digits.axes_of(&columns),
+            axes,
+        })
+    }
+}
+
+/// Follows the left factor through memory, but ends on a digit that never meets its padding.
+fn order_depths(depths: &[Var], left: &Expr) -> Vec<Var> {
+    let mut ordered = in_memory_order(depths, main_offset(left, depths));
+    let guards = || left.loads().flat_map(|load| &load.guards);
+    if let Some(position) =
+        ordered.iter().rposition(|var| !guards().any(|g| g.index.free().has(var.id)))
+    {
+        ordered[position..].rotate_left(1);
+    }
+    ordered
+}
+
+impl fmt::Display for Product {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [batch, rows, columns, depth] =
+            [self.batch, self.row, self.column, self.depth].map(|var| var.extent);
+        write!(f, "product of {batch} x {rows} x {columns} over {depth}")
+    }
+}

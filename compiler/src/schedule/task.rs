@@ -1,0 +1,231 @@
+//! Turns one task into kernels.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use kernym_runtime::DType;
+use kernym_runtime::manifest::{Precision, Schedule};
+use petgraph::graph::NodeIndex;
+
+use super::buffers::Stored;
+use super::inline::{Formula, inline};
+use super::structure::{self, Structure};
+use super::template::{Body, Operand, Template};
+use super::{Kernel, Scheduler, storage};
+use crate::dsl::{Expr, Index, Kind, Task, TaskTensor, TensorId, TensorType};
+use crate::error::Result;
+use crate::fuse::FusedTask;
+use crate::graph::Constant;
+
+/// The tensors that a task's kernels can read: the task's own, then weights made for templates.
+pub(super) struct Tensors {
+    stored: Vec<Option<Stored>>,
+    precision: Option<Precision>,
+}
+
+struct TaskScheduler<'a, 'b> {
+    shared: &'a mut Scheduler<'b>,
+    index: NodeIndex,
+    fused: &'b FusedTask,
+    tensors: Tensors,
+    product_operands: HashSet<TensorId>,
+}
+
+pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
+    let fused = &shared.tasks.tasks[index];
+    let mut stored = vec![None; fused.task.tensors.len()];
+    for (input, &value) in fused.task.inputs().zip(&fused.inputs) {
+        stored[input.0] = Some(shared.stored(value));
+    }
+    let tensors = Tensors { stored, precision: shared.options.precision };
+    let product_operands = storage::product_operands(&fused.task);
+    let mut scheduler = TaskScheduler { shared, index, fused, tensors, product_operands };
+
+    let mut wanted = scheduler.required_nodes();
+    while let Some(&node) = wanted.last() {
+        match scheduler.structure(node) {
+            Ok((formula, structure)) => scheduler.add_kernel(node, &formula, structure)?,
+            Err(first) => wanted.push(first),
+        }
+        wanted.retain(|node| scheduler.tensors.stored[node.0].is_none());
+    }
+    Ok(())
+}
+
+impl TaskScheduler<'_, '_> {
+    fn is_generic(&self) -> bool {
+        self.shared.options.schedule == Schedule::Generic
+    }
+
+    /// The nodes that get a kernel whatever their structure, last first.
+    fn required_nodes(&self) -> Vec<TensorId> {
+        let task = &self.fused.task;
+        let read =
+            task.outputs.iter().zip(&self.fused.outputs).filter(|(_, value)| value.is_some());
+        let mut required: HashSet<_> = read.map(|(&node, _)| node).collect();
+        // Under the generic schedule, each node of a user's task has a kernel and a name.
+        if self.is_generic() && self.fused.words.is_none() {
+            for id in task.ids().rev() {
+                let body = task.tensor(id).body.as_ref().filter(|_| required.contains(&id));
+                required.extend(body.iter().flat_map(|body| body.loads()).map(|load| load.tensor));
+            }
+        }
+        task.ids()
+            .rev()
+            .filter(|id| required.contains(id) && self.tensors.stored[id.0].is_none())
+            .collect()
+    }
+
+    /// Gives no structure if plain loops are to do; or, as the error, a node to store first.
+    fn structure(&self, node: TensorId) -> Result<(Formula, Option<Structure>), TensorId> {
+        let formula = inline(&self.fused.task, &self.tensors.stored, node)?;
+        if self.fused.task.tensor(node).ty.elements() == 0 {
+            Ok((formula, None))
+        } else if self.is_generic() {
+            structure::find_inner_reduction(&formula).map_or(Ok((formula, None)), Err)
+        } else {
+            let structure = structure::find(&formula, &|expr| self.tensors.is_constant(expr))?;
+            Ok((formula, Some(structure)))
+        }
+    }
+
+    fn add_kernel(
+        &mut self,
+        node: TensorId,
+        formula: &Formula,
+        structure: Option<Structure>,
+    ) -> Result<()> {
+        let output = self.allocate(node, formula, structure.as_ref());
+        let axes: Vec<Index> = formula.axes.iter().map(|&axis| axis.into()).collect();
+        let place = Expr::load(
+            node,
+            output.dtype,
+            vec![Index::strided(&axes, &output.strides)],
+            Vec::new(),
+        );
+        self.tensors.stored[node.0] = Some(output);
+
+        let template = Template::new(
+            formula,
+            place,
+            structure,
+            self.shared.options.target,
+            &mut self.tensors,
+        )?;
+        let mut ids: IndexSet<_> = template.reads().into_iter().collect();
+        ids.insert(node);
+        let stored = |id: &TensorId| self.tensors.get(*id);
+        let operand = |id: &TensorId| Operand {
+            tensor: *id,
+            dtype: stored(id).dtype,
+            elements: stored(id).elements,
+        };
+        let body = Body { template, operands: ids.iter().map(operand).collect() };
+        let mut reads: Vec<_> = ids.iter().map(|id| self.shared.buffers.id(stored(id))).collect();
+        let write = reads.pop().expect("the node was added last");
+
+        for (tensor, bound) in formula.value.parts().into_iter().filter_map(table_index) {
+            let known = self
+                .shared
+                .index_bounds
+                .entry(self.shared.buffers.id(stored(&tensor)))
+                .or_insert(bound);
+            *known = bound.min(*known);
+        }
+        let body = self.shared.bodies.insert_full(body).0;
+        self.shared.kernels.push(Kernel { task: self.index, node, body, reads, write });
+        Ok(())
+    }
+
+    fn allocate(
+        &mut self,
+        node: TensorId,
+        formula: &Formula,
+        structure: Option<&Structure>,
+    ) -> Stored {
+        let (task, shared) = (&self.fused.task, &mut *self.shared);
+        let declared = &task.tensor(node).ty;
+        let value = task
+            .outputs
+            .iter()
+            .position(|&output| output == node)
+            .and_then(|n| self.fused.outputs[n]);
+        let stored = if value.is_some_and(|value| shared.tasks.stored_outputs.contains(&value)) {
+            shared.buffers.allocate(declared, None)
+        } else {
+            let is_product =
+                matches!(structure, Some(Structure::Product(_) | Structure::Attention(_)));
+            let narrow = self.product_operands.contains(&node)
+                || value.is_some_and(|value| {
+                    shared.uses.by_products.contains(&value)
+                        || (is_product && !shared.uses.by_softmax.contains(&value))
+                });
+            let dtype = storage::stored_type(declared.dtype, shared.options.precision, narrow);
+            let layout = structure.map(|structure| structure.layout(formula));
+            shared.buffers.allocate(&TensorType::new(dtype, &declared.shape), layout.as_deref())
+        };
+        shared.values.extend(value.map(|value| (value, stored.clone())));
+        stored
+    }
+}
+
+/// If `expr` checks that a tensor's own element indexes a table, the tensor and the table's length.
+fn table_index(expr: &Expr) -> Option<(TensorId, usize)> {
+    let Kind::Checked { value, bound, .. } = expr.kind() else { return None };
+    let mut index = value;
+    while let Kind::Select(_, _, inner) | Kind::Cast(_, inner) = index.kind() {
+        index = inner;
+    }
+    Some((index.as_load()?.tensor, *bound))
+}
+
+impl Tensors {
+    pub fn get(&self, id: TensorId) -> &Stored {
+        self.stored[id.0].as_ref().expect("a formula reads only what is stored")
+    }
+
+    pub fn is_constant(&self, expr: &Expr) -> bool {
+        let mut parts = expr.parts().into_iter();
+        parts.all(|part| match part.kind() {
+            Kind::Load(load) => self.get(load.tensor).as_constant().is_some(),
+            kind => !matches!(kind, Kind::Reduce(_)),
+        })
+    }
+
+    /// What a product of `factors` rounds them to.
+    pub fn operand_type(&self, factors: &[&Expr]) -> DType {
+        let stored = |factor: &&Expr| {
+            factor.as_load().map_or(DType::F32, |load| self.get(load.tensor).dtype)
+        };
+        storage::operand_type(self.precision, &factors.iter().map(stored).collect::<Vec<_>>())
+    }
+
+    /// Adds a weight of type `ty`, whose elements are the constant expression that `element` gives.
+    pub fn add_weight(
+        &mut self,
+        ty: TensorType,
+        element: impl FnOnce(&[Index]) -> Expr,
+    ) -> Result<TensorId> {
+        ty.check()?;
+        let value = element(&ty.axes().into_iter().map(Index::from).collect::<Vec<_>>());
+        let read: IndexSet<_> = value.loads().map(|load| load.tensor).collect();
+        let operands: Vec<Constant> =
+            read.iter().filter_map(|&id| self.get(id).as_constant().cloned()).collect();
+        let body =
+            value.rename_tensors(&|id| TensorId(read.get_index_of(&id).expect("it was listed")));
+        let tensor =
+            |ty: &TensorType, body| TaskTensor { name: "weight".into(), ty: ty.clone(), body };
+        let tensors = operands
+            .iter()
+            .map(|operand| tensor(operand.ty(), None))
+            .chain([tensor(&ty, Some(body))]);
+        let task = Task {
+            name: "pack".into(),
+            tensors: tensors.collect(),
+            outputs: vec![TensorId(operands.len())],
+        };
+        self.stored.push(Some(Stored::constant(Constant::computed(Arc::new(task), operands)?)));
+        Ok(TensorId(self.stored.len() - 1))
+    }
+}

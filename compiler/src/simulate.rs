@@ -1,0 +1,50 @@
+//! Runs a whole plan in the kernel IR's interpreter.
+
+use indexmap::IndexMap;
+use kernym_runtime::Tensor;
+
+use crate::driver::Plan;
+use crate::error::{Error, Result, refuse};
+use crate::kir;
+use crate::model::in_order;
+
+impl Plan<'_> {
+    /// Runs the kernels in an interpreter of the kernel IR, which needs no GPU and reports races
+    /// and stray accesses. It is for testing schedules, on small sizes.
+    #[doc(hidden)]
+    pub fn interpret(&self, inputs: &IndexMap<String, Tensor>) -> Result<IndexMap<String, Tensor>> {
+        let (scheduled, graph, lowered) = (&self.scheduled, &self.tasks.graph, self.lower()?);
+        let mut memory = Vec::new();
+        for buffer in &scheduled.buffers {
+            // All ones is NaN, so an element that no kernel writes shows.
+            memory.push(match &buffer.weight {
+                Some(weight) => weight.tensor()?.bytes().to_vec(),
+                None => vec![0xff; buffer.bytes],
+            });
+        }
+        for (buffer, tensor) in scheduled.inputs.iter().zip(in_order(graph, inputs)?) {
+            memory[buffer.0] = tensor.bytes().to_vec();
+        }
+        for (kernel, name) in scheduled.kernels.iter().zip(self.kernels()) {
+            let (function, faults) = &lowered[kernel.body];
+            let buffers =
+                kernel.reads.iter().chain([&kernel.write]).map(|buffer| memory[buffer.0].clone());
+            let mut arguments: Vec<_> = buffers.chain([vec![0; size_of::<u32>()]]).collect();
+            let outcome = kir::interpret::run(function, &mut arguments);
+            outcome.map_err(|problem| {
+                Error::bug("a schedule", format!("{}: {problem}", name.symbol))
+            })?;
+            if let Some(fault) = usize::from(arguments[kernel.reads.len() + 1][0]).checked_sub(1) {
+                refuse!("{}: {}", name.symbol, faults[fault]);
+            }
+            memory[kernel.write.0] = arguments.swap_remove(kernel.reads.len());
+        }
+        let mut outputs = IndexMap::new();
+        for ((name, &value), buffer) in graph.outputs.iter().zip(&scheduled.outputs) {
+            let ty = &graph[value].ty;
+            let tensor = Tensor::from_bytes(ty.dtype, &ty.shape, memory[buffer.0].clone());
+            outputs.insert(name.clone(), tensor.map_err(|error| Error::bug("schedule", error))?);
+        }
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,147 @@
+//! The machines that code is generated for.
+
+use std::fmt;
+use std::str::FromStr;
+
+use kernym_runtime::manifest::Machine;
+
+use crate::error::{Error, Result, refuse};
+use crate::kir::Dialect;
+
+/// What to generate code for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Target {
+    /// An x86-64 processor with this instruction set.
+    Cpu(Isa),
+    /// An NVIDIA GPU of this architecture or a later one.
+    Cuda(Arch),
+}
+
+/// A level of x86-64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Isa {
+    /// SSE2, which every x86-64 processor has.
+    Portable,
+    /// AVX2, FMA and F16C.
+    Avx2,
+    /// Those, and AVX-512 F, BW, DQ and VL.
+    Avx512,
+}
+
+/// A CUDA architecture, `sm_80` or later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arch(u32);
+
+impl Target {
+    pub(crate) fn dialect(self) -> Dialect {
+        match self {
+            Self::Cpu(isa) => Dialect::Cpu { converts_f16: isa != Isa::Portable },
+            Self::Cuda(_) => Dialect::Gpu,
+        }
+    }
+
+    /// How an artifact's manifest describes it.
+    pub fn machine(self) -> Machine {
+        match self {
+            Self::Cpu(isa) => {
+                Machine::Cpu { features: isa.features().iter().map(|&name| name.into()).collect() }
+            }
+            Self::Cuda(arch) => Machine::Cuda { arch: arch.to_string() },
+        }
+    }
+}
+
+impl Default for Target {
+    fn default() -> Self {
+        Self::Cpu(Isa::host())
+    }
+}
+
+impl Isa {
+    /// The best that this processor runs.
+    pub fn host() -> Self {
+        macro_rules! has {
+            ($($name:tt),*) => { $(is_x86_feature_detected!($name))&&* };
+        }
+        match (has!("avx2", "fma", "f16c"), has!("avx512f", "avx512bw", "avx512dq", "avx512vl")) {
+            (true, true) => Self::Avx512,
+            (true, false) => Self::Avx2,
+            (false, _) => Self::Portable,
+        }
+    }
+
+    pub(crate) fn features(self) -> &'static [&'static str] {
+        match self {
+            Self::Portable => &["sse2"],
+            Self::Avx2 => &["avx2", "fma", "f16c"],
+            Self::Avx512 => &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+        }
+    }
+
+    /// How many `f32` a vector register holds.
+    pub(crate) fn lanes(self) -> usize {
+        match self {
+            Self::Portable => 4,
+            Self::Avx2 => 8,
+            Self::Avx512 => 16,
+        }
+    }
+
+    pub(crate) fn vector_registers(self) -> usize {
+        if self == Self::Avx512 { 32 } else { 16 }
+    }
+}
+
+impl FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "portable" => Ok(Self::Portable),
+            "avx2" => Ok(Self::Avx2),
+            "avx512" => Ok(Self::Avx512),
+            _ => refuse!("`{text}` is not an instruction set; choose portable, avx2 or avx512"),
+        }
+    }
+}
+
+impl Arch {
+    /// The oldest architecture that kernym supports, whose code runs on all the others.
+    pub const OLDEST: Self = Self(80);
+
+    /// The newest architecture that LLVM knows and that this one includes, with its PTX version.
+    pub(crate) fn ptx_target(self) -> (u32, u32) {
+        let known = [(120, 87), (100, 86), (90, 78), (89, 78), (86, 71)];
+        known.into_iter().find(|known| known.0 <= self.0).unwrap_or((80, 70))
+    }
+
+    /// How many multiprocessors a large GPU of this architecture has.
+    pub(crate) fn multiprocessors(self) -> usize {
+        match self.0 {
+            80 => 108,
+            ..90 => 84,
+            _ => 132,
+        }
+    }
+}
+
+impl FromStr for Arch {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let digits = text.strip_prefix("sm_").map(|rest| rest.strip_suffix('a').unwrap_or(rest));
+        match digits.and_then(|digits| digits.parse().ok()) {
+            Some(number @ 80..1000) => Ok(Self(number)),
+            Some(..80) => refuse!("{text} is too old: kernym needs sm_80 or later"),
+            _ => refuse!("`{text}` is not a CUDA architecture, such as sm_90"),
+        }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sm_{}", self.0)
+    }
+}

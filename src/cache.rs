@@ -1,0 +1,118 @@
+//! Artifacts kept on disk, by the hash of all that they were compiled from.
+//!
+//! An entry is built beside its place and renamed into it, so no process sees half of one. It also
+//! keeps a CPU library on disk after the run, which is what lets perf show its symbols.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+use std::{env, io};
+
+use crate::{Artifact, Error, Model, Options};
+
+/// Past this, the entries that were used longest ago are deleted.
+const SIZE_LIMIT: u64 = 8 << 30;
+/// An entry that was used more recently may be about to be loaded, or still being written.
+const GRACE: Duration = Duration::from_secs(600);
+
+/// A folder of compiled models.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    folder: PathBuf,
+}
+
+impl Cache {
+    /// The cache in `folder`, which is made when it is first needed.
+    pub fn at(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into() }
+    }
+
+    /// Its folder, which suits [`SessionOptions::cache_dir`](crate::SessionOptions::cache_dir) too.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Gives the artifact of `model`, and compiles it if it is missing or damaged.
+    pub fn compile(&self, model: &Model, options: &Options) -> Result<Artifact, Error> {
+        let mut key = blake3::Hasher::new();
+        key.update(format!("{options:?}").as_bytes());
+        model.write_identity(&mut key)?;
+        let entries = self.folder.join("artifacts");
+        let entry = entries.join(&key.finalize().to_hex()[..32]);
+        if let Ok(artifact) = Artifact::open(&entry) {
+            // The time only orders evictions, so a cache that is read-only still serves.
+            let _ = File::open(&entry).and_then(|folder| folder.set_modified(SystemTime::now()));
+            return Ok(artifact);
+        }
+
+        let plan = model.plan(options)?;
+        let failed = |source| Error::Cache { path: self.folder.clone(), source };
+        let staging = fs::create_dir_all(&entries)
+            .and_then(|()| tempfile::tempdir_in(&entries))
+            .map_err(failed)?;
+        plan.write(staging.path())?;
+        // Another process may have made the same entry meanwhile, and may be using it.
+        if fs::rename(staging.path(), &entry).is_err() && Artifact::open(&entry).is_err() {
+            fs::remove_dir_all(&entry)
+                .and_then(|()| fs::rename(staging.path(), &entry))
+                .map_err(failed)?;
+        }
+        evict(&entries, SIZE_LIMIT, SystemTime::now() - GRACE).map_err(failed)?;
+        Ok(Artifact::open(&entry)?)
+    }
+}
+
+/// `KERNYM_CACHE_DIR`, or else `kernym` in the user's cache folder.
+impl Default for Cache {
+    fn default() -> Self {
+        let variable =
+            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user_cache =
+            || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        Self::at(
+            variable("KERNYM_CACHE_DIR")
+                .unwrap_or_else(|| user_cache().unwrap_or_else(env::temp_dir).join("kernym")),
+        )
+    }
+}
+
+/// Deletes the oldest entries that were last used before `cutoff`, until the rest fit in `limit`.
+fn evict(entries: &Path, limit: u64, cutoff: SystemTime) -> io::Result<()> {
+    let measure = |path: PathBuf| {
+        let sizes =
+            fs::read_dir(&path).ok()?.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
+        Some((path.metadata().ok()?.modified().ok()?, sizes.sum::<u64>(), path))
+    };
+    let mut found: Vec<_> =
+        fs::read_dir(entries)?.filter_map(|entry| measure(entry.ok()?.path())).collect();
+    found.sort();
+    let mut total: u64 = found.iter().map(|(_, size, _)| size).sum();
+    for (used, size, path) in found {
+        if total > limit && used < cutoff && fs::remove_dir_all(path).is_ok() {
+            total -= size;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn eviction_takes_the_oldest_and_spares_the_recent() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        for (name, used) in [("middle", 20), ("old", 10), ("new", 30)] {
+            let entry = folder.path().join(name);
+            fs::create_dir(&entry).unwrap();
+            fs::write(entry.join("weights.bin"), [0; 100]).unwrap();
+            File::open(entry).unwrap().set_modified(at(used)).unwrap();
+        }
+        let left = || ["old", "middle", "new"].map(|name| folder.path().join(name).exists());
+        evict(folder.path(), 250, at(100)).unwrap();
+        assert_eq!(left(), [false, true, true]);
+        evict(folder.path(), 0, at(25)).unwrap();
+        assert_eq!(left(), [false, false, true]);
+    }
+}

@@ -1,0 +1,81 @@
+//! The command line. Results go to stdout and all else to stderr.
+
+mod bench;
+mod compile;
+mod model;
+mod names;
+mod run;
+mod session;
+mod trace;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A tensor compiler whose kernels are named for the layers that they compute.
+#[derive(Parser)]
+#[command(name = "kernym", version)]
+enum Command {
+    Trace(trace::Trace),
+    Names(names::Names),
+    Compile(compile::Compile),
+    Run(run::Run),
+    Bench(bench::Bench),
+}
+
+/// Why a command did not succeed.
+enum Failure {
+    /// Exit status 1.
+    Check(String),
+    /// Exit status 2: the input was refused, or the machine lacks something.
+    Refused(String),
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Trace(command) => command.execute(),
+        Command::Names(command) => command.execute(),
+        Command::Compile(command) => command.execute(),
+        Command::Run(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
+    };
+    let (status, message) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Check(message)) => (1, message),
+        Err(Failure::Refused(message)) => (2, message),
+    };
+    say(format_args!("error: {message}"));
+    ExitCode::from(status)
+}
+
+/// Writes a line to stderr. Names come from files, so their control characters are shown as text.
+fn say(line: impl std::fmt::Display) {
+    let escape = |c: char| {
+        if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.into() }
+    };
+    // There is nowhere left to report that stderr is closed.
+    let _ = writeln!(io::stderr(), "{}", line.to_string().chars().map(escape).collect::<String>());
+}
+
+/// Writes a result. A reader that has seen enough, as `head` has, is no error.
+fn print(text: &str) -> Outcome {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::Refused(format!("cannot write to stdout: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_json(value: &serde_json::Value) -> Outcome {
+    print(&format!("{value:#}\n"))
+}

@@ -1,0 +1,204 @@
+//! The arguments that say which model, for what, and in what shapes.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use indexmap::IndexMap;
+use kernym::{
+    Arch, Artifact, Cache, Dimensions, Isa, Model, Options, Precision, Schedule, Target, Tensor,
+    numpy,
+};
+use kernym_runtime::Gpu;
+use kernym_runtime::manifest::{Machine, Manifest};
+
+use super::{Failure, Outcome, say};
+
+#[derive(Args)]
+pub struct ModelArgs {
+    /// An .onnx file, or the folder of an artifact
+    #[arg(value_name = "MODEL")]
+    path: PathBuf,
+    /// Where the kernels run [default: cpu]
+    #[arg(long)]
+    target: Option<TargetName>,
+    /// The oldest GPU to run on [default: the one that is present, or sm_80]
+    #[arg(long, value_name = "sm_NN")]
+    arch: Option<Arch>,
+    /// The CPU's instruction set: portable, avx2 or avx512 [default: the best that this one has]
+    #[arg(long)]
+    isa: Option<Isa>,
+    /// f32, tf32, f16 or bf16: storage and the operands of products [default: the model's types]
+    #[arg(long, value_parser = by_name::<Precision>)]
+    precision: Option<Precision>,
+    /// tuned, or generic for plain loops [default: tuned]
+    #[arg(long, value_parser = by_name::<Schedule>)]
+    schedule: Option<Schedule>,
+    /// How many threads run CPU kernels [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<std::num::NonZeroUsize>,
+    /// The size of a symbolic dimension
+    #[arg(long, value_name = "NAME=N", value_parser = parse_dim)]
+    dim: Vec<(String, usize)>,
+    /// The whole shape of an input
+    #[arg(long, value_name = "INPUT=1x3x224x224", value_parser = parse_shape)]
+    shape: Vec<(String, Vec<usize>)>,
+    /// Input arrays by name, whose shapes fix the model's; missing ones are made from a seed
+    #[arg(long, value_name = "FILE.npz")]
+    inputs: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum TargetName {
+    Cpu,
+    Cuda,
+}
+
+/// What the model argument turned out to be.
+pub enum Opened {
+    Source(Model, Options),
+    Compiled(Artifact),
+}
+
+pub type Inputs = IndexMap<String, Tensor>;
+
+/// How much a command needs the GPU, if its target is CUDA.
+#[derive(Clone, Copy, PartialEq)]
+pub enum GpuNeed {
+    None,
+    /// Its architecture is the default.
+    IfPresent,
+    Required,
+}
+
+impl ModelArgs {
+    pub fn open(&self, gpu: GpuNeed) -> Outcome<(Opened, Inputs)> {
+        let inputs = self.inputs.as_ref().map(numpy::read_npz).transpose()?.unwrap_or_default();
+        if self.path.is_dir() {
+            let artifact = Artifact::open(&self.path)?;
+            self.check_against(artifact.manifest())?;
+            return Ok((Opened::Compiled(artifact), inputs));
+        }
+        let mut dimensions = Dimensions::default();
+        dimensions.named = unique("--dim", &self.dim)?;
+        dimensions.shapes = unique("--shape", &self.shape)?;
+        dimensions.inputs = inputs;
+        let model = Model::from_onnx(&self.path, &dimensions)?;
+        let mut options = Options::default();
+        options.target = self.target(gpu)?;
+        options.precision = self.precision;
+        options.schedule = self.schedule.unwrap_or_default();
+        model.notes().iter().for_each(|note| say(format_args!("note: {note}")));
+        Ok((Opened::Source(model, options), dimensions.inputs))
+    }
+
+    fn target(&self, gpu: GpuNeed) -> Outcome<Target> {
+        let refuse = |message: &str| Err(Failure::Refused(message.into()));
+        match (self.target.unwrap_or(TargetName::Cpu), self.arch, self.isa) {
+            (TargetName::Cpu, None, isa) => Ok(Target::Cpu(isa.unwrap_or_else(Isa::host))),
+            (TargetName::Cpu, Some(_), _) => refuse("--arch needs --target cuda"),
+            (TargetName::Cuda, _, Some(_)) => refuse("--isa needs --target cpu"),
+            (TargetName::Cuda, asked, None) => {
+                let present = match gpu {
+                    GpuNeed::Required => Some(Gpu::detect()?),
+                    GpuNeed::IfPresent if asked.is_none() => Gpu::detect().ok(),
+                    _ => None,
+                };
+                let present = present.map(|gpu| gpu.arch.parse()).transpose()?;
+                Ok(Target::Cuda(asked.or(present).unwrap_or(Arch::OLDEST)))
+            }
+        }
+    }
+
+    /// An artifact is already compiled, so an option that asks for something else is refused.
+    fn check_against(&self, manifest: &Manifest) -> Outcome {
+        let is_cuda = matches!(manifest.machine, Machine::Cuda { .. });
+        let other_machine = |target: Target| target.machine() != manifest.machine;
+        let other_dim = |(name, size): &(String, usize)| manifest.dims.get(name) != Some(size);
+        let other_shape = |(name, shape): &(String, Vec<usize>)| {
+            !manifest.inputs.iter().any(|port| port.name == *name && port.shape == *shape)
+        };
+        let shapes: Vec<_> = manifest.inputs.iter().map(|port| (&port.name, &port.shape)).collect();
+        let differences = [
+            (
+                "--target",
+                self.target.is_some_and(|name| (name == TargetName::Cuda) != is_cuda),
+                json(&manifest.machine),
+            ),
+            (
+                "--arch",
+                self.arch.map(Target::Cuda).is_some_and(other_machine),
+                json(&manifest.machine),
+            ),
+            (
+                "--isa",
+                self.isa.map(Target::Cpu).is_some_and(other_machine),
+                json(&manifest.machine),
+            ),
+            (
+                "--precision",
+                self.precision.is_some() && self.precision != manifest.precision,
+                manifest.precision.map_or("the model's own types".into(), json),
+            ),
+            (
+                "--schedule",
+                self.schedule.is_some_and(|schedule| schedule != manifest.schedule),
+                json(manifest.schedule),
+            ),
+            ("--dim", self.dim.iter().any(other_dim), json(&manifest.dims)),
+            ("--shape", self.shape.iter().any(other_shape), json(shapes)),
+        ];
+        match differences.into_iter().find(|(_, differs, _)| *differs) {
+            Some((option, _, compiled)) => Err(Failure::Refused(format!(
+                "{option} differs from the artifact {}, which was compiled for {compiled}",
+                self.path.display()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Opened {
+    pub fn into_artifact(self, cache: &Cache) -> Outcome<Artifact> {
+        match self {
+            Self::Source(model, options) => Ok(cache.compile(&model, &options)?),
+            Self::Compiled(artifact) => Ok(artifact),
+        }
+    }
+}
+
+fn json(value: impl serde::Serialize) -> String {
+    serde_json::json!(value).to_string()
+}
+
+fn unique<T: Clone + PartialEq>(
+    option: &str,
+    pairs: &[(String, T)],
+) -> Outcome<IndexMap<String, T>> {
+    let all: IndexMap<_, _> = pairs.iter().cloned().collect();
+    match pairs.iter().find(|(name, value)| all[name] != *value) {
+        Some((name, _)) => {
+            Err(Failure::Refused(format!("{option} gives `{name}` two different values")))
+        }
+        None => Ok(all),
+    }
+}
+
+/// Parses a variant by the name that it has in a manifest.
+fn by_name<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json::Error> {
+    serde_json::from_value(text.into())
+}
+
+fn parse_dim(text: &str) -> Result<(String, usize), String> {
+    let (name, size) = text.rsplit_once('=').ok_or("expected NAME=N, such as batch=4")?;
+    Ok((name.into(), parse_size(size)?))
+}
+
+fn parse_shape(text: &str) -> Result<(String, Vec<usize>), String> {
+    let (name, sizes) =
+        text.rsplit_once('=').ok_or("expected INPUT=SIZES, such as x=1x3x224x224")?;
+    Ok((name.into(), sizes.split_terminator('x').map(parse_size).collect::<Result<_, _>>()?))
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    text.parse().map_err(|_| format!("`{text}` is not a size"))
+}

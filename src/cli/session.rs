@@ -1,0 +1,53 @@
+//! The arguments of the commands that run a model.
+
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use kernym::{Cache, Session, SessionOptions};
+
+use super::model::{GpuNeed, ModelArgs};
+use super::{Outcome, say};
+
+#[derive(Args)]
+pub struct SessionArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// Launch CUDA kernels one by one, not as a graph
+    #[arg(long)]
+    no_graph: bool,
+    /// The seed of the inputs that are not given
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    seed: u64,
+}
+
+/// A model that is ready to run.
+pub struct Loaded {
+    pub session: Session,
+    /// From the model's file to loaded kernels, through the cache.
+    pub compile_time: Duration,
+}
+
+impl SessionArgs {
+    pub fn load(&self) -> Outcome<Loaded> {
+        let (start, cache) = (Instant::now(), Cache::default());
+        let (opened, inputs) = self.model.open(GpuNeed::Required)?;
+        let artifact = opened.into_artifact(&cache)?;
+        let mut options = SessionOptions::default();
+        options.threads = self.model.threads;
+        options.graph = !self.no_graph;
+        options.cache_dir = Some(cache.folder().into());
+        let mut session = Session::new(&artifact, &options)?;
+        let compile_time = start.elapsed();
+
+        for (name, tensor) in &inputs {
+            if let Some(conversion) = session.set_input(name, tensor)? {
+                say(format_args!("note: {conversion}"));
+            }
+        }
+        let seeded = session.seed_missing_inputs(self.seed)?;
+        if !seeded.is_empty() {
+            say(format_args!("note: made from seed {}: {}", self.seed, seeded.join(", ")));
+        }
+        Ok(Loaded { session, compile_time })
+    }
+}

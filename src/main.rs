@@ -1,0 +1,7 @@
+//! The `kernym` command.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}
