@@ -177,7 +177,7 @@ impl<'c> Lowering<'_, 'c> {
                 self.values[value.0] = Some(self.op(op, self.function.ty(*value))?)
             }
             Statement::Set(local, value) => {
-                drop(self.builder.build_store(self.locals[local.0], self.get(*value))?)
+                self.builder.build_store(self.locals[local.0], self.get(*value))?;
             }
             Statement::Store(access, value) => self.store(access, self.get(*value))?,
             Statement::For { counter, start, end, body } => {

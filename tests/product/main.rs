@@ -1,0 +1,11 @@
+//! Tests of the whole product, in one program so that LLVM is linked once.
+
+mod attention;
+mod builder;
+mod command_line;
+mod elementwise;
+mod models;
+mod products;
+mod reductions;
+mod stages;
+mod support;

@@ -1,0 +1,222 @@
+//! Runs a model everywhere that it can run here, and compares it with the reference interpreter.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use indexmap::IndexMap;
+use kernym::dsl::{TaskBuilder, TensorRef};
+use kernym::{
+    Arch, Artifact, DType, Isa, Model, Options, Precision, Schedule, Session, SessionOptions,
+    Stage, Target, Tensor,
+};
+use kernym_runtime::Gpu;
+
+pub type Tensors = IndexMap<String, Tensor>;
+
+/// The design's accuracy for f32, as a share of the largest output.
+pub const F32_TOLERANCE: f64 = 1e-4;
+pub const CUDA: Target = Target::Cuda(Arch::OLDEST);
+
+/// Says so even when the test's output is captured.
+pub fn skip(why: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_string();
+    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+}
+
+pub fn has_gpu() -> bool {
+    static PRESENT: OnceLock<bool> = OnceLock::new();
+    *PRESENT.get_or_init(|| Gpu::detect().is_ok())
+}
+
+/// What `scripts/test` provides, through the variable `name`.
+pub fn provided(name: &str) -> Option<PathBuf> {
+    let path = env::var_os(name).map(PathBuf::from);
+    if path.is_none() {
+        skip(&format!("{name} is not set; scripts/test sets it"));
+    }
+    path
+}
+
+/// Compares `text` with `snapshots/<name>.snap`.
+pub fn snapshot(name: &str, text: &str) {
+    insta::with_settings!({ snapshot_path => "../../snapshots", prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!(name, text);
+    });
+}
+
+pub fn options(target: Target, precision: Option<Precision>, schedule: Schedule) -> Options {
+    let mut options = Options::default();
+    (options.target, options.precision, options.schedule) = (target, precision, schedule);
+    options
+}
+
+pub fn tuned(target: Target) -> Options {
+    options(target, None, Schedule::Tuned)
+}
+
+pub fn symbols(model: &Model, options: &Options) -> Vec<String> {
+    model.plan(options).unwrap().kernels().iter().map(|kernel| kernel.symbol.to_string()).collect()
+}
+
+/// Every instruction set that this processor runs, and CUDA.
+pub fn targets() -> Vec<Target> {
+    let levels =
+        [Isa::Portable, Isa::Avx2, Isa::Avx512].into_iter().filter(|&isa| isa <= Isa::host());
+    levels.map(Target::Cpu).chain([CUDA]).collect()
+}
+
+/// Uniform in -1..1, and different for each `seed`.
+pub fn random(shape: &[usize], seed: u64) -> Tensor {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let values: Vec<f32> = (0..shape.iter().product()).map(|_| random.f32() * 2.0 - 1.0).collect();
+    Tensor::from_slice(shape, &values).unwrap()
+}
+
+/// The elements as `f64`, converted by the reference interpreter.
+pub fn numbers(tensor: &Tensor) -> Vec<f64> {
+    convert(tensor, DType::F64).to_vec().unwrap()
+}
+
+pub fn convert(tensor: &Tensor, dtype: DType) -> Tensor {
+    let mut task = TaskBuilder::new("convert");
+    let x = task.input("x", tensor.dtype(), tensor.shape());
+    let out = task.map("out", tensor.shape(), |i| x.at(i).cast(dtype));
+    task.finish(&[&out]).unwrap().evaluate(std::slice::from_ref(tensor)).unwrap().remove(0)
+}
+
+/// The outputs from each way of running that this machine has, or the error of each.
+///
+/// CUDA kernels are assembled and run in the kernel IR's interpreter, and on the GPU if there is one.
+pub fn run(model: &Model, inputs: &Tensors, options: &Options) -> Vec<Result<Tensors, String>> {
+    let (plan, folder) = (model.plan(options).unwrap(), tempfile::tempdir().unwrap());
+    plan.write(folder.path()).unwrap();
+    let artifact = Artifact::open(folder.path()).unwrap();
+    let natively = || {
+        let mut settings = SessionOptions::default();
+        settings.threads = 3.try_into().ok();
+        let mut session = Session::new(&artifact, &settings)?;
+        inputs.iter().try_for_each(|(name, tensor)| session.set_input(name, tensor).map(drop))?;
+        session.run()?;
+        session.outputs()
+    };
+    let mut results = Vec::new();
+    if matches!(options.target, Target::Cuda(_)) {
+        assemble(folder.path());
+        results.push(plan.interpret(inputs).map_err(|error| error.to_string()));
+    }
+    if matches!(options.target, Target::Cpu(_)) || has_gpu() {
+        results.push(natively().map_err(|error| error.to_string()));
+    }
+    results
+}
+
+/// Has ptxas assemble every body of a CUDA artifact.
+pub fn assemble(artifact: &Path) {
+    static PTXAS: OnceLock<Option<PathBuf>> = OnceLock::new();
+    let Some(ptxas) = PTXAS.get_or_init(|| provided("KERNYM_TEST_PTXAS")) else { return };
+    let files = fs::read_dir(artifact).unwrap().map(|file| file.unwrap().path());
+    for ptx in files.filter(|path| path.extension().is_some_and(|extension| extension == "ptx")) {
+        let output = Command::new(ptxas)
+            .args(["-arch=sm_80", "-O1", "-o", "/dev/null"])
+            .arg(&ptx)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+/// Integers must be equal. Floats must be NaN or infinite in the same places, and elsewhere within
+/// `tolerance` times the largest finite output.
+pub fn assert_close(got: &Tensors, expected: &Tensors, tolerance: f64, context: &str) {
+    for (name, expected) in expected {
+        let got = &got[name];
+        assert_eq!(
+            (got.dtype(), got.shape()),
+            (expected.dtype(), expected.shape()),
+            "{name}, {context}"
+        );
+        if !expected.dtype().is_float() {
+            assert_eq!(got, expected, "{name}, {context}");
+            continue;
+        }
+        let (got, expected) = (numbers(got), numbers(expected));
+        let largest =
+            expected.iter().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+        for (position, (a, b)) in got.iter().zip(&expected).enumerate() {
+            let agree =
+                a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= tolerance * largest;
+            assert!(agree, "{name}[{position}] is {a}, not {b}; {context}");
+        }
+    }
+}
+
+/// Compares every way of running under `options` with the reference.
+pub fn check_with(model: &Model, inputs: &Tensors, options: &Options, tolerance: f64) {
+    let expected = model.evaluate(inputs).unwrap();
+    let context =
+        format!("{options:?}\n{}", model.plan(options).unwrap().text(Stage::Schedule).unwrap());
+    for result in run(model, inputs, options) {
+        assert_close(
+            &result.unwrap_or_else(|error| panic!("{error}; {context}")),
+            &expected,
+            tolerance,
+            &context,
+        );
+    }
+}
+
+/// Checks the tuned schedule on every target, and the generic one on this processor and CUDA.
+pub fn check(model: &Model, inputs: &Tensors) {
+    let generic = [Target::default(), CUDA].map(|target| options(target, None, Schedule::Generic));
+    for options in targets().into_iter().map(tuned).chain(generic) {
+        check_with(model, inputs, &options, F32_TOLERANCE);
+    }
+}
+
+/// Builds a task and its inputs together.
+pub struct Case {
+    pub task: TaskBuilder,
+    inputs: Tensors,
+}
+
+impl Case {
+    pub fn new(name: &str) -> Self {
+        Self { task: TaskBuilder::new(name), inputs: Tensors::new() }
+    }
+
+    pub fn input(&mut self, name: &str, tensor: Tensor) -> TensorRef {
+        let input = self.task.input(name, tensor.dtype(), tensor.shape());
+        self.inputs.insert(name.into(), tensor);
+        input
+    }
+
+    pub fn random(&mut self, name: &str, shape: &[usize]) -> TensorRef {
+        self.input(name, random(shape, self.inputs.len() as u64))
+    }
+
+    pub fn finish(self, outputs: &[&TensorRef]) -> (Model, Tensors) {
+        let task = self.task.finish(outputs).unwrap();
+        (Model::from_task(task).unwrap(), self.inputs)
+    }
+}
+
+/// Asserts that every target runs `model` as one kernel of the template called `template`.
+pub fn assert_template(model: &Model, template: &str) {
+    for target in targets() {
+        let schedule = model.plan(&tuned(target)).unwrap().text(Stage::Schedule).unwrap();
+        assert!(
+            schedule.lines().count() == 1 && schedule.contains(&format!(", {template}")),
+            "{schedule}"
+        );
+    }
+}
+
+/// Runs the `kernym` command in the repository's root, with a cache of its own.
+pub fn kernym(arguments: &[&str]) -> Output {
+    let cache = tempfile::tempdir().unwrap();
+    let program = env::var_os("KERNYM").unwrap_or(env!("CARGO_BIN_EXE_kernym").into());
+    Command::new(program).args(arguments).env("KERNYM_CACHE_DIR", cache.path()).output().unwrap()
+}
