@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kernym_runtime::DType;
 
 use super::compute_type;
-use super::{Atom, BinaryOp, Index, Reduction, Scalar, TensorId, UnaryOp, Var, VarSet};
+use super::{Atom, BinaryOp, Index, Ordered, Reduction, Scalar, TensorId, UnaryOp, Var, VarSet};
 
 /// The value of one element.
 ///
@@ -46,6 +46,7 @@ pub(crate) enum Kind {
         fault: Arc<str>,
     },
     Reduce(Reduce),
+    Ordered(Box<Ordered>),
     /// A value that a schedule computes in its own way and supplies.
     Hole(u8),
     Mistake(Arc<str>),
@@ -109,6 +110,7 @@ impl Kind {
             Self::Binary(_, a, b) => vec![a, b],
             Self::Select(a, b, c) => vec![a, b, c],
             Self::Reduce(reduce) => vec![&reduce.body],
+            Self::Ordered(ordered) => ordered.operands(),
             _ => Vec::new(),
         };
         self.for_each_atom(&mut |atom| {
@@ -266,6 +268,7 @@ impl Expr {
             Kind::Reduce(Reduce { op, vars, body }) => {
                 Self::reduce(*op, vars.clone(), operand(body))
             }
+            Kind::Ordered(ordered) => ordered.map(operand).into(),
         }
     }
 

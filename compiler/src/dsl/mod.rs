@@ -1,8 +1,8 @@
 //! The compute DSL: what a task computes, with no word on how.
 //!
 //! A [`Task`] has inputs and named compute nodes. Each node gives one element of a tensor as an
-//! [`Expr`] of its [`Index`]es. Every operator is defined this way, so [`Task::evaluate`] is the
-//! reference for all of them.
+//! [`Expr`] of its [`Index`]es, or is a scan, a scatter or a sort of such elements. Every operator
+//! is defined this way, so [`Task::evaluate`] is the reference for all of them.
 //!
 //! Arithmetic on `f16` and `bf16` tensors is done in `f32` and rounded when a node is stored.
 
@@ -11,6 +11,7 @@ mod expr;
 mod index;
 mod interpret;
 mod operators;
+mod ordered;
 mod scalar;
 mod task;
 mod text;
@@ -20,6 +21,8 @@ pub use expr::Expr;
 pub(crate) use expr::{Guard, Kind, Load, Reduce};
 pub use index::Index;
 pub(crate) use index::{Atom, Var, VarSet};
+pub use ordered::Order;
+pub(crate) use ordered::{Ordered, STEP, Scan, Scatter, Sort};
 pub use scalar::Reduction;
 pub(crate) use scalar::{BinaryOp, Scalar, UnaryOp, compute_type};
 pub use task::Task;

@@ -176,7 +176,7 @@ impl Expr {
 }
 
 /// Gives two operands one type, or makes both a mistake.
-fn unify(operation: impl std::fmt::Display, a: Expr, b: Expr) -> (Expr, Expr) {
+pub(super) fn unify(operation: impl std::fmt::Display, a: Expr, b: Expr) -> (Expr, Expr) {
     let adopt = |value: &Expr, other: &Expr| {
         let dtype = other.settled().dtype();
         match value.kind() {

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Atom, BinaryOp, Expr, Guard, Index, Kind, MAX_RANK, Task, TensorId, TensorType, Var};
+use super::{Order, Ordered, STEP, Scan, Scatter, Sort};
 
 fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
@@ -17,6 +18,7 @@ impl Display for TensorType {
 impl Display for Var {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match usize::from(self.id).checked_sub(MAX_RANK) {
+            _ if self.id == STEP => write!(f, "t"),
             Some(reduced) => write!(f, "k{reduced}"),
             None => write!(f, "i{}", self.id),
         }
@@ -42,7 +44,8 @@ impl Display for Task {
         let inputs = join(self.inputs().map(declare), ", ");
         let outputs = join(self.outputs.iter().map(|&id| printer.name(id)), ", ");
         writeln!(f, "task {}({inputs}) -> {outputs} {{", self.name)?;
-        for id in self.ids() {
+        for (id, scan) in self.ids().zip(self.enclosing_scans()) {
+            f.write_str(if scan.is_some() { "  " } else { "" })?;
             let node = self.tensor(id);
             if let Some(body) = &node.body {
                 let (name, axes) = (printer.name(id), ranges(&node.ty.axes()));
@@ -95,6 +98,27 @@ impl Printer<'_> {
         join(guards.iter().map(|g| format!("0 <= {} < {}", self.index(&g.index), g.bound)), " and ")
     }
 
+    fn ordered(&self, ordered: &Ordered) -> String {
+        let along = |word: &str, axis: &usize, order: &Order, operand: &Expr| {
+            let order = if *order == Order::Descending { ", descending" } else { "" };
+            format!("{word}[i{axis}{order}]({})", self.expr(operand, 0))
+        };
+        match ordered {
+            Ordered::Previous(initial) => format!("initially({})", self.expr(initial, 0)),
+            Ordered::Scan(Scan { axis, order, next, .. }) => along("scan", axis, order, next),
+            Ordered::Sort(Sort { axis, order, key }) => along("sort", axis, order, key),
+            Ordered::Scatter(scatter @ Scatter { base, combine, target, update, .. }) => {
+                let (base, update) = (self.expr(base, 0), self.expr(update, 0));
+                let target = join(target.iter().map(|index| self.expr(index, 0)), ", ");
+                let op = combine.map_or(String::new(), |op| op.to_string());
+                format!(
+                    "scatter({base}; [{target}] {op}= {update} for {})",
+                    ranges(&scatter.axes())
+                )
+            }
+        }
+    }
+
     /// Brackets the result unless it binds at least as tightly as `needed`.
     fn expr(&self, expr: &Expr, needed: u8) -> String {
         let call = |name: &dyn Display, operands: &[&Expr]| {
@@ -126,6 +150,7 @@ impl Printer<'_> {
             Kind::Reduce(reduce) => {
                 call(&format!("{}[{}]", reduce.op, ranges(&reduce.vars)), &[&reduce.body])
             }
+            Kind::Ordered(ordered) => (u8::MAX, self.ordered(ordered)),
             Kind::Hole(number) => (u8::MAX, format!("hole{number}")),
             Kind::Mistake(message) => (u8::MAX, format!("<{message}>")),
         };

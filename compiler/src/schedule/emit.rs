@@ -156,7 +156,7 @@ impl<'b> Scope<'b> {
             Kind::Cast(to, a) => self.value(a).round_to(*to),
             Kind::Checked { value, bound, fault } => self.checked(value, *bound, fault),
             Kind::Reduce(reduce) => self.reduce(reduce, expr.free().has(LANE)),
-            Kind::Literal(_) | Kind::Hole(_) | Kind::Mistake(_) => {
+            Kind::Literal(_) | Kind::Ordered(_) | Kind::Hole(_) | Kind::Mistake(_) => {
                 unreachable!("{expr} has no value")
             }
         };

@@ -34,6 +34,9 @@ struct TaskScheduler<'a, 'b> {
 
 pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
     let fused = &shared.tasks.tasks[index];
+    if fused.task.ids().any(|id| fused.task.ordered(id).is_some()) {
+        crate::error::refuse!("scans, scatters and sorts have no schedule yet");
+    }
     let mut stored = vec![None; fused.task.tensors.len()];
     for (input, &value) in fused.task.inputs().zip(&fused.inputs) {
         stored[input.0] = Some(shared.stored(value));

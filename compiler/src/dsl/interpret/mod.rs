@@ -3,13 +3,15 @@
 //! A node is evaluated for a run of elements at a time, one column of values per expression.
 //! Floats are computed in `f64` and rounded once, when the node is stored.
 
+mod ordered;
+
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use kernym_runtime::Tensor;
 use rayon::prelude::*;
 
-use super::{Atom, Expr, Guard, Index, Kind, Load, MAX_RANK, Reduce, Scalar, Task, TensorType};
+use super::{Atom, Expr, Guard, Index, Kind, Load, Reduce, STEP, Scalar, Task, TensorType};
 use crate::error::{Error, Result, refuse};
 
 /// Long enough to hide the cost of walking the expression, short enough to stay in cache.
@@ -24,10 +26,16 @@ impl Task {
         }
         let mut inputs = inputs.iter();
         let mut tensors = Vec::new();
-        for node in &self.tensors {
-            let tensor = match &node.body {
-                Some(body) => evaluate_node(body, &node.ty, &tensors)?,
-                None => inputs.next().expect("the inputs were counted").clone(),
+        for (id, scan) in self.ids().zip(self.enclosing_scans()) {
+            let node = self.tensor(id);
+            let tensor = match (&node.body, self.ordered(id)) {
+                (_, Some(ordered)) => ordered::evaluate(self, id, ordered, &mut tensors)?,
+                // It only holds the place until its scan runs.
+                _ if scan.is_some() => {
+                    tensor_of(&node.ty, vec![0; node.ty.elements() * node.ty.dtype.size()])?
+                }
+                (Some(body), _) => evaluate_node(body, &node.ty, &tensors, 0)?,
+                (None, _) => inputs.next().expect("the inputs were counted").clone(),
             };
             let given = TensorType::new(tensor.dtype(), tensor.shape());
             if given != node.ty {
@@ -39,11 +47,12 @@ impl Task {
     }
 }
 
-fn evaluate_node(body: &Expr, ty: &TensorType, tensors: &[Tensor]) -> Result<Tensor> {
+fn evaluate_node(body: &Expr, ty: &TensorType, tensors: &[Tensor], step: usize) -> Result<Tensor> {
     let size = ty.dtype.size();
     let mut bytes = vec![0; ty.elements() * size];
     let fill = |(number, bytes): (usize, &mut [u8])| -> Result<()> {
         let mut run = Run::new(tensors, &ty.shape, number * RUN_LENGTH, bytes.len() / size);
+        run.vars[usize::from(STEP)] = vec![step as i64; run.length];
         for (position, value) in run.value(body)?.iter().enumerate() {
             value.write(bytes, position, ty.dtype);
         }
@@ -51,6 +60,10 @@ fn evaluate_node(body: &Expr, ty: &TensorType, tensors: &[Tensor]) -> Result<Ten
     };
     let runs = bytes.par_chunks_mut(RUN_LENGTH * size).enumerate();
     runs.map(fill).find_first(Result::is_err).unwrap_or(Ok(()))?;
+    tensor_of(ty, bytes)
+}
+
+fn tensor_of(ty: &TensorType, bytes: Vec<u8>) -> Result<Tensor> {
     Tensor::from_bytes(ty.dtype, &ty.shape, bytes).map_err(|error| Error::bug("interpret", error))
 }
 
@@ -66,7 +79,7 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     fn new(tensors: &'a [Tensor], shape: &[usize], first: usize, length: usize) -> Self {
-        let mut vars = vec![Vec::new(); 2 * MAX_RANK];
+        let mut vars = vec![Vec::new(); usize::from(STEP) + 1];
         let mut stride = 1;
         for (axis, &size) in shape.iter().enumerate().rev() {
             let (mut value, mut left) = (first / stride % size, stride - first % stride);
@@ -113,7 +126,7 @@ impl<'a> Run<'a> {
                 values.to_vec()
             }
             Kind::Reduce(reduce) => self.reduce(reduce)?,
-            Kind::Literal(_) | Kind::Hole(_) | Kind::Mistake(_) => {
+            Kind::Literal(_) | Kind::Ordered(_) | Kind::Hole(_) | Kind::Mistake(_) => {
                 return Err(Error::bug("interpret", "a task holds an unfinished expression"));
             }
         });

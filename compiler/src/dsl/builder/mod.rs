@@ -1,5 +1,8 @@
 //! Builds tasks from Rust closures.
 
+mod check;
+mod ordered;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use kernym_runtime::DType;
@@ -7,7 +10,7 @@ use kernym_runtime::DType;
 use super::task::TaskTensor;
 use super::{Atom, compute_type};
 use super::{Expr, Guard, Index, Kind, MAX_RANK, Reduction, Task, TensorId, TensorType, Var};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 
 /// Builds a [`Task`], node by node.
 ///
@@ -206,9 +209,9 @@ impl TaskBuilder {
     /// Ends the task, or reports its first mistake.
     pub fn finish(self, outputs: &[&TensorRef]) -> Result<Task> {
         let place = format!("task `{}`", self.task.name);
+        let within = |id| format!("{place}, `{}`", self.task.tensor(id).name);
+        check::check(&self.task).map_err(|(id, error)| error.within(within(id)))?;
         for (position, tensor) in self.task.tensors.iter().enumerate() {
-            let within = |error: Error| error.within(format!("{place}, `{}`", tensor.name));
-            self.check_tensor(position).map_err(within)?;
             if self.task.tensors[..position].iter().any(|other| other.name == tensor.name) {
                 refuse!("{place}: the name `{}` is used twice", tensor.name);
             }
@@ -216,9 +219,13 @@ impl TaskBuilder {
         if outputs.is_empty() {
             refuse!("{place} has no output");
         }
+        let scans = self.task.enclosing_scans();
         for (position, output) in outputs.iter().enumerate() {
             if output.builder != self.identity || self.task.tensor(output.id).body.is_none() {
                 refuse!("{place}: the output `{}` is not one of its compute nodes", output.name);
+            }
+            if scans[output.id.0].is_some() {
+                refuse!("{place}: the output `{}` exists only within a step", output.name);
             }
             if outputs[..position].iter().any(|other| other.id == output.id) {
                 refuse!("{place}: the output `{}` is listed twice", output.name);
@@ -229,43 +236,8 @@ impl TaskBuilder {
 
     /// Ends a task of the compiler's own, whose node names mean nothing to the user.
     pub(crate) fn finish_builtin(self, outputs: &[&TensorRef]) -> Result<Task> {
-        (0..self.task.tensors.len()).try_for_each(|position| self.check_tensor(position))?;
+        check::check(&self.task).map_err(|(_, error)| error)?;
         Ok(Task { outputs: outputs.iter().map(|output| output.id).collect(), ..self.task })
-    }
-
-    fn check_tensor(&self, position: usize) -> Result<()> {
-        let tensor = &self.task.tensors[position];
-        tensor.ty.check()?;
-        let Some(body) = &tensor.body else { return Ok(()) };
-        if let Kind::Mistake(message) = body.kind() {
-            refuse!("{message}");
-        }
-        // A handle or an index that was carried over from elsewhere must not reach a kernel.
-        let mut own = tensor.ty.axes();
-        own.extend(body.as_reduce().iter().flat_map(|reduce| &reduce.vars));
-        for part in body.parts() {
-            let mut foreign = false;
-            part.kind().for_each_atom(&mut |atom| {
-                foreign |= matches!(atom, Atom::Var(var) if !own.contains(var));
-            });
-            if foreign {
-                refuse!("it uses an index of another node");
-            }
-            let Some(load) = part.as_load() else { continue };
-            let fits = |read: &TaskTensor| {
-                let covered = |(index, &bound): (&Index, &usize)| {
-                    index.within(bound.max(1))
-                        || load.guards.contains(&Guard { index: index.clone(), bound })
-                };
-                compute_type(read.ty.dtype) == part.dtype()
-                    && read.ty.rank() == load.index.len()
-                    && load.index.iter().zip(&read.ty.shape).all(covered)
-            };
-            if !self.task.tensors[..position].get(load.tensor.0).is_some_and(fits) {
-                refuse!("it reads a tensor of another task");
-            }
-        }
-        Ok(())
     }
 
     fn push(&mut self, name: &str, ty: TensorType, body: Option<Expr>) -> TensorRef {

@@ -1,0 +1,73 @@
+//! Finds a task's mistakes, and any handle or index that was carried over from elsewhere.
+
+use crate::dsl::{
+    Atom, Expr, Guard, Index, Kind, Ordered, Task, TaskTensor, TensorId, Var, compute_type,
+};
+use crate::error::{Error, Result, refuse};
+
+/// Gives the first tensor that is at fault. A mistake comes first, since it may cause the rest.
+pub(super) fn check(task: &Task) -> Result<(), (TensorId, Error)> {
+    task.ids().try_for_each(|id| check_mistakes(task.tensor(id)).map_err(|error| (id, error)))?;
+    let scans = task.enclosing_scans();
+    task.ids().try_for_each(|id| check_node(task, &scans, id).map_err(|error| (id, error)))
+}
+
+fn check_mistakes(tensor: &TaskTensor) -> Result<()> {
+    tensor.ty.check()?;
+    match tensor.body.as_ref().map(Expr::kind) {
+        Some(Kind::Mistake(message)) => refuse!("{message}"),
+        _ => Ok(()),
+    }
+}
+
+fn check_node(task: &Task, scans: &[Option<TensorId>], id: TensorId) -> Result<()> {
+    let TaskTensor { ty, body: Some(body), .. } = task.tensor(id) else { return Ok(()) };
+    let (operands, scopes) = match task.ordered(id) {
+        Some(ordered) => (ordered.operands(), ordered.scopes(ty)),
+        None => {
+            let reduced = body.as_reduce().map_or(&[][..], |reduce| &reduce.vars);
+            (vec![body], vec![[&ty.axes(), reduced].concat()])
+        }
+    };
+    // The initial state is computed before any step.
+    let scan = scans[id.0].filter(|_| task.ordered(id).is_none());
+    let step = scan.and_then(|scan| match task.ordered(scan) {
+        Some(Ordered::Scan(node)) => Some(node.step(&task.tensor(scan).ty)),
+        _ => None,
+    });
+    for (operand, mut own) in operands.into_iter().zip(scopes) {
+        own.extend(step);
+        for part in operand.parts() {
+            check_part(part, &own, &task.tensors[..id.0])?;
+            let Some(read) = part.as_load().map(|load| load.tensor) else { continue };
+            if scans[read.0].is_some_and(|owner| owner != id && Some(owner) != scan) {
+                refuse!("it reads `{}`, which exists only within a step", task.tensor(read).name);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_part(part: &Expr, own: &[Var], earlier: &[TaskTensor]) -> Result<()> {
+    let mut foreign = false;
+    part.kind().for_each_atom(&mut |atom| {
+        foreign |= matches!(atom, Atom::Var(var) if !own.contains(var));
+    });
+    if foreign {
+        refuse!("it uses an index of another node");
+    }
+    let Some(load) = part.as_load() else { return Ok(()) };
+    let fits = |read: &TaskTensor| {
+        let covered = |(index, &bound): (&Index, &usize)| {
+            index.within(bound.max(1))
+                || load.guards.contains(&Guard { index: index.clone(), bound })
+        };
+        compute_type(read.ty.dtype) == part.dtype()
+            && read.ty.rank() == load.index.len()
+            && load.index.iter().zip(&read.ty.shape).all(covered)
+    };
+    if !earlier.get(load.tensor.0).is_some_and(fits) {
+        refuse!("it reads a tensor of another task");
+    }
+    Ok(())
+}

@@ -1,0 +1,210 @@
+//! Builds the nodes in which order matters: positions of extremes, scans, scatters and sorts.
+
+use kernym_runtime::DType;
+
+use super::{TaskBuilder, TensorRef};
+use crate::dsl::operators::unify;
+use crate::dsl::{
+    Expr, Index, Order, Ordered, Reduction, STEP, Scan, Scatter, Sort, TensorId, TensorType, Var,
+    compute_type,
+};
+use crate::error::{Result, refuse};
+
+impl TaskBuilder {
+    /// Adds an `i64` node whose element at each index of `shape` is the position, in `0..extent`,
+    /// of the first of the greatest terms. As in NumPy, NaN counts as the greatest.
+    pub fn argmax(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        extent: usize,
+        term: impl FnOnce(&[Index], &Index) -> Expr,
+    ) -> TensorRef {
+        self.first_extreme(name, shape, Reduction::Max, extent, term)
+    }
+
+    /// Like [`argmax`](Self::argmax), for the least term. NaN counts as the least.
+    pub fn argmin(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        extent: usize,
+        term: impl FnOnce(&[Index], &Index) -> Expr,
+    ) -> TensorRef {
+        self.first_extreme(name, shape, Reduction::Min, extent, term)
+    }
+
+    /// Adds a node that holds a state after each step along `axis`. The state has the other axes
+    /// of `shape`, and `initial` gives its elements before the first step.
+    ///
+    /// `step` is given the position along `axis` and the previous state. It adds any maps and
+    /// reductions that it needs, which exist only within the step, and gives the next state.
+    ///
+    /// ```
+    /// use kernym_compiler::dsl::{Order, TaskBuilder};
+    /// use kernym_runtime::DType;
+    ///
+    /// let mut task = TaskBuilder::new("running");
+    /// let x = task.input("x", DType::F32, &[4, 100]);
+    /// let zero = |_: &[_]| 0.0.into();
+    /// let sums = task.scan("sums", &[4, 100], 1, Order::Ascending, zero, |task, t, previous| {
+    ///     task.map("next", &[4], |i| previous.at(i) + x.at([&i[0], t]))
+    /// });
+    /// let task = task.finish(&[&sums])?;
+    /// # Ok::<(), kernym_compiler::Error>(())
+    /// ```
+    pub fn scan(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        axis: usize,
+        order: Order,
+        initial: impl FnOnce(&[Index]) -> Expr,
+        step: impl FnOnce(&mut Self, &Index, &TensorRef) -> TensorRef,
+    ) -> TensorRef {
+        if let Err(error) = check_axis(shape, axis) {
+            return self.push_mistake(name, DType::F32, shape, error.to_string());
+        }
+        let state = [&shape[..axis], &shape[axis + 1..]].concat();
+        let initial = initial(&indices(&state)).settled();
+        let ty = TensorType::new(initial.dtype(), &state);
+        let previous =
+            self.push(&format!("{name}.previous"), ty, Some(Ordered::Previous(initial).into()));
+        let next = step(self, &Var::new(STEP, shape[axis]).into(), &previous);
+        let nodes = self.task.tensors.len() - previous.id.0;
+        match self.check_step(&previous, &next) {
+            Ok(()) => {
+                let scan = Scan { axis, order, nodes, next: next.at(indices(&state)) };
+                let ty = TensorType::new(next.dtype(), shape);
+                self.push(name, ty, Some(Ordered::Scan(scan).into()))
+            }
+            Err(error) => self.push_mistake(name, previous.dtype(), shape, error.to_string()),
+        }
+    }
+
+    /// Adds a copy of `base` with one update for each index of `extents`, in row-major order.
+    /// `update` gives the index in `base`, which is checked as [`TensorRef::at`] does, and a value
+    /// to `combine` with the element there. With no `combine` it replaces it, so the last one wins.
+    pub fn scatter(
+        &mut self,
+        name: &str,
+        base: &TensorRef,
+        combine: Option<Reduction>,
+        extents: &[usize],
+        update: impl FnOnce(&[Index]) -> (Vec<Index>, Expr),
+    ) -> TensorRef {
+        let element = base.at(indices(base.shape()));
+        let body = match TensorType::new(DType::F32, extents).check() {
+            Err(error) => Expr::mistake(error.to_string()),
+            Ok(()) if extents.contains(&0) => element,
+            Ok(()) => {
+                let (target, update) = update(&indices(extents));
+                base.with_index(target, |target| {
+                    let checked = |(index, &size): (Index, &usize)| {
+                        if index.within(size) {
+                            return index.into();
+                        }
+                        let what = format!("an index into `{}`", base.name);
+                        Expr::from(index).into_checked_index(size, &what).into()
+                    };
+                    Ordered::Scatter(Scatter {
+                        update: element.fit_update(combine, update),
+                        target: target.into_iter().zip(base.shape()).map(checked).collect(),
+                        extents: extents.to_vec(),
+                        base: element,
+                        combine,
+                    })
+                    .into()
+                })
+            }
+        };
+        self.push(name, base.ty.clone(), Some(body))
+    }
+
+    /// Adds the `i64` node of the positions along `axis` that put each row of keys in `order`.
+    /// Equal keys keep their order, and NaN comes last in either direction.
+    pub fn sort(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        axis: usize,
+        order: Order,
+        key: impl FnOnce(&[Index]) -> Expr,
+    ) -> TensorRef {
+        if let Err(error) = check_axis(shape, axis) {
+            return self.push_mistake(name, DType::I64, shape, error.to_string());
+        }
+        let sort = Sort { axis, order, key: key(&indices(shape)).settled() };
+        self.push(name, TensorType::new(DType::I64, shape), Some(Ordered::Sort(sort).into()))
+    }
+
+    /// Two plain reductions, which the tuned schedule makes two passes of one kernel.
+    fn first_extreme(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        extreme: Reduction,
+        extent: usize,
+        term: impl FnOnce(&[Index], &Index) -> Expr,
+    ) -> TensorRef {
+        if extent == 0 {
+            let message = format!("an empty axis has no arg{extreme}");
+            return self.push_mistake(name, DType::I64, shape, message);
+        }
+        // Both reductions are given the same indices, so they can share the term.
+        let mut shared = None;
+        let best = self.reduce(&format!("{name}.{extreme}"), shape, extreme, &[extent], |i, k| {
+            shared.insert(term(i, &k[0]).settled()).clone()
+        });
+        self.reduce(name, shape, Reduction::Min, &[extent], |i, k| {
+            let term = shared.expect("the shapes that passed once pass again");
+            (term.equals(best.at(i)) | term.is_nan()).select(k[0].clone(), extent as i64)
+        })
+    }
+
+    fn check_step(&self, previous: &TensorRef, next: &TensorRef) -> Result<()> {
+        let computed = TensorType::new(compute_type(next.dtype()), next.shape());
+        if computed != previous.ty {
+            refuse!("its state is {}, but its step gives {}", previous.ty, next.ty);
+        }
+        let mut nodes = (previous.id.0 + 1..self.task.tensors.len()).map(TensorId);
+        let is_plain = |id| self.task.tensor(id).body.is_some() && self.task.ordered(id).is_none();
+        if !nodes.all(is_plain) {
+            refuse!("its step may add only maps and reductions");
+        }
+        Ok(())
+    }
+
+    fn push_mistake(
+        &mut self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        why: String,
+    ) -> TensorRef {
+        self.push(name, TensorType::new(dtype, shape), Some(Expr::mistake(why)))
+    }
+}
+
+impl Expr {
+    /// `update` in this element's type, or the mistake of combining the two.
+    fn fit_update(&self, combine: Option<Reduction>, update: Self) -> Self {
+        match combine {
+            Some(op) if !op.combiner().accepts(self.dtype()) => {
+                Self::mistake(format!("there is no {op} of {}", self.dtype()))
+            }
+            _ => unify("scatter", self.clone(), update).1,
+        }
+    }
+}
+
+fn indices(shape: &[usize]) -> Vec<Index> {
+    Var::sequence(0, shape).into_iter().map(Index::from).collect()
+}
+
+fn check_axis(shape: &[usize], axis: usize) -> Result<()> {
+    if axis >= shape.len() {
+        refuse!("{shape:?} has no axis {axis}");
+    }
+    TensorType::new(DType::F32, shape).check()
+}

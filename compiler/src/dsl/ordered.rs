@@ -1,0 +1,161 @@
+//! Scans, scatters and sorts: the nodes whose elements cannot be computed one by one.
+//!
+//! Such a node's body is a single [`Kind::Ordered`], which is never part of a larger expression.
+//! A scan's step is made of ordinary nodes. They come just before the scan in the task's list,
+//! the first being [`Ordered::Previous`], and only they may use the variable [`STEP`].
+
+use std::ops::Range;
+
+use kernym_runtime::DType;
+
+use super::{Expr, Index, Kind, Reduction, Task, TensorId, TensorType, Var};
+
+/// The id of the variable that holds a scan's position along its axis.
+pub(crate) const STEP: u8 = 126;
+
+/// The direction of a sort's keys, or of a scan's steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// From the least to the greatest.
+    Ascending,
+    /// From the greatest to the least.
+    Descending,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Ordered {
+    /// The state that a step starts from. It holds the state before the first step.
+    Previous(Expr),
+    Scan(Scan),
+    Scatter(Scatter),
+    Sort(Sort),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scan {
+    pub axis: usize,
+    pub order: Order,
+    /// How many nodes its step has.
+    pub nodes: usize,
+    /// An element of the state after the step, in terms of the state's axes.
+    pub next: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scatter {
+    pub base: Expr,
+    /// None replaces.
+    pub combine: Option<Reduction>,
+    /// The shape of the updates, in terms of whose axes `target` and `update` are written.
+    pub extents: Vec<usize>,
+    /// For each axis of the node, an index that is in range.
+    pub target: Vec<Expr>,
+    pub update: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Sort {
+    pub axis: usize,
+    pub order: Order,
+    pub key: Expr,
+}
+
+impl Ordered {
+    pub fn operands(&self) -> Vec<&Expr> {
+        match self {
+            Self::Previous(only)
+            | Self::Scan(Scan { next: only, .. })
+            | Self::Sort(Sort { key: only, .. }) => vec![only],
+            Self::Scatter(Scatter { base, target, update, .. }) => {
+                [base, update].into_iter().chain(target).collect()
+            }
+        }
+    }
+
+    /// The variables that each of its operands is written in, if it is a node of type `ty`.
+    pub(super) fn scopes(&self, ty: &TensorType) -> Vec<Vec<Var>> {
+        match self {
+            Self::Previous(_) | Self::Sort(_) => vec![ty.axes()],
+            Self::Scan(scan) => vec![Var::sequence(0, &scan.state_shape(ty))],
+            Self::Scatter(scatter) => {
+                [vec![ty.axes()], vec![scatter.axes(); 1 + scatter.target.len()]].concat()
+            }
+        }
+    }
+
+    pub(super) fn map(&self, operand: &mut dyn FnMut(&Expr) -> Expr) -> Self {
+        match self {
+            Self::Previous(initial) => Self::Previous(operand(initial)),
+            Self::Scan(scan) => Self::Scan(Scan { next: operand(&scan.next), ..*scan }),
+            Self::Sort(sort) => Self::Sort(Sort { key: operand(&sort.key), ..*sort }),
+            Self::Scatter(scatter) => Self::Scatter(Scatter {
+                base: operand(&scatter.base),
+                update: operand(&scatter.update),
+                target: scatter.target.iter().map(operand).collect(),
+                ..scatter.clone()
+            }),
+        }
+    }
+}
+
+impl From<Ordered> for Expr {
+    fn from(ordered: Ordered) -> Self {
+        let dtype = match &ordered {
+            Ordered::Sort(_) => DType::I64,
+            other => other.operands()[0].dtype(),
+        };
+        Self::new(Kind::Ordered(Box::new(ordered)), dtype)
+    }
+}
+
+impl Scan {
+    pub fn state_shape(&self, ty: &TensorType) -> Vec<usize> {
+        [&ty.shape[..self.axis], &ty.shape[self.axis + 1..]].concat()
+    }
+
+    pub fn step(&self, ty: &TensorType) -> Var {
+        Var::new(STEP, ty.shape[self.axis])
+    }
+
+    /// The positions of its step's nodes, if it is the node `id`.
+    pub fn step_nodes(&self, id: TensorId) -> Range<usize> {
+        id.0 - self.nodes..id.0
+    }
+}
+
+impl Scatter {
+    pub fn axes(&self) -> Vec<Var> {
+        Var::sequence(0, &self.extents)
+    }
+}
+
+impl Expr {
+    /// The index that [`Expr::from`] made this of.
+    pub(crate) fn to_index(&self) -> Index {
+        match self.kind() {
+            Kind::Index(index) => index.clone(),
+            Kind::Const(value) => value.int().into(),
+            _ => unreachable!("{self} is not an index"),
+        }
+    }
+}
+
+impl Task {
+    pub(crate) fn ordered(&self, id: TensorId) -> Option<&Ordered> {
+        match self.tensor(id).body.as_ref()?.kind() {
+            Kind::Ordered(ordered) => Some(ordered),
+            _ => None,
+        }
+    }
+
+    /// For each tensor, the scan whose step it is a node of.
+    pub(crate) fn enclosing_scans(&self) -> Vec<Option<TensorId>> {
+        let mut scans = vec![None; self.tensors.len()];
+        for id in self.ids() {
+            if let Some(Ordered::Scan(scan)) = self.ordered(id) {
+                scans[scan.step_nodes(id)].fill(Some(id));
+            }
+        }
+        scans
+    }
+}
