@@ -27,7 +27,9 @@ pub use kernym_compiler::{
 };
 pub use kernym_naming::{Removed, Source, Symbol};
 pub use kernym_runtime::manifest::{Precision, Schedule};
-pub use kernym_runtime::{Artifact, DType, Session, SessionOptions, Tensor, Trace, Tracer, numpy};
+pub use kernym_runtime::{
+    Artifact, DType, LoadedModel, Session, SessionOptions, Tensor, Trace, Tracer, numpy,
+};
 
 /// Why a model could not be compiled or run.
 #[derive(Debug, thiserror::Error)]

@@ -7,6 +7,7 @@ mod names;
 mod run;
 mod session;
 mod trace;
+mod waits;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

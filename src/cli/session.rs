@@ -1,5 +1,6 @@
 //! The arguments of the commands that run a model.
 
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -15,6 +16,12 @@ pub struct SessionArgs {
     /// Launch CUDA kernels one by one, not as a graph
     #[arg(long)]
     no_graph: bool,
+    /// How many CUDA streams may run independent branches at once
+    #[arg(long, default_value = "1", value_name = "N")]
+    streams: NonZeroUsize,
+    /// Show profilers and tools only the kernels with this symbol or layer; * stands for any text
+    #[arg(long, value_name = "PATTERN")]
+    focus: Option<String>,
     /// The seed of the inputs that are not given
     #[arg(long, default_value_t = 0, value_name = "N")]
     seed: u64,
@@ -35,6 +42,8 @@ impl SessionArgs {
         let mut options = SessionOptions::default();
         options.threads = self.model.threads;
         options.graph = !self.no_graph;
+        options.streams = self.streams;
+        options.focus = self.focus.clone();
         options.cache_dir = Some(cache.folder().into());
         let mut session = Session::new(&artifact, &options)?;
         let compile_time = start.elapsed();

@@ -1,14 +1,17 @@
 //! `kernym trace`.
 
+use std::fs::File;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use kernym::{Session, Tracer};
+use kernym_runtime::manifest::{Machine, Manifest};
 use serde_json::{Value, json};
 
 use super::session::SessionArgs;
-use super::{Failure, Outcome, print, print_json, say};
+use super::{Failure, Outcome, print, print_json, say, waits};
 
 const WARM_UP_RUNS: usize = 2;
 
@@ -21,6 +24,9 @@ pub struct Trace {
     /// How many runs to trace; each kernel's time is its median
     #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
+    /// Where to write the timeline, as Kineto's JSON for Perfetto and Holistic Trace Analysis
+    #[arg(short, long, value_name = "TRACE.json")]
+    output: Option<PathBuf>,
     /// Print the names of one run's launches, and the times, as JSON
     #[arg(long)]
     json: bool,
@@ -32,6 +38,9 @@ impl Trace {
         let trace = match self.record(&mut session) {
             Err(reason @ kernym_runtime::Error::OtherProfiler { .. }) => {
                 say(format_args!("note: {reason}"));
+                if let Some(path) = &self.output {
+                    say(format_args!("note: {} is not written", path.display()));
+                }
                 return if self.json {
                     print_json(&json!({ "launched": null, "dropped": null }))
                 } else {
@@ -40,8 +49,17 @@ impl Trace {
             }
             recorded => recorded?,
         };
-        if self.json { print_json(&describe(&trace)) } else { print(&table(&trace)) }?;
         let manifest = session.manifest();
+        if let Some(path) = &self.output {
+            File::create(path).and_then(|file| trace.write_kineto(manifest, file)).map_err(
+                |error| Failure::Refused(format!("cannot write {}: {error}", path.display())),
+            )?;
+        }
+        match manifest.machine {
+            _ if self.json => print_json(&describe(&trace, manifest)),
+            Machine::Cpu { .. } => print(&table(&trace)),
+            Machine::Cuda { .. } => print(&(table(&trace) + &waits::table(&trace, manifest))),
+        }?;
         trace.check(manifest).map_err(|mismatch| Failure::Check(mismatch.to_string()))?;
         say(format_args!(
             "read back {} names in each of {} runs, all as planned",
@@ -59,16 +77,24 @@ impl Trace {
     }
 }
 
-fn micros(duration: Duration) -> f64 {
+pub fn micros(duration: Duration) -> f64 {
     duration.as_nanos() as f64 / 1e3
 }
 
-fn describe(trace: &kernym::Trace) -> Value {
+fn describe(trace: &kernym::Trace, manifest: &Manifest) -> Value {
     let launched: Vec<_> = trace.names().take(trace.launches.len().div_ceil(trace.runs)).collect();
     let kernels = trace.summary().into_iter().map(|kernel| {
         json!({ "symbol": kernel.name, "count": kernel.count, "total_us": micros(kernel.total), "median_us": micros(kernel.median) })
     });
-    json!({ "launched": launched, "dropped": trace.dropped, "runs": trace.runs, "kernels": kernels.collect::<Value>() })
+    let path = trace.critical_path(manifest).into_iter().map(|launch| &*launch.name);
+    json!({
+        "launched": launched,
+        "dropped": trace.dropped,
+        "runs": trace.runs,
+        "kernels": kernels.collect::<Value>(),
+        "critical_path": path.collect::<Value>(),
+        "waits": waits::describe(trace),
+    })
 }
 
 /// Slowest first.

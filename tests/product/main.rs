@@ -9,3 +9,4 @@ mod products;
 mod reductions;
 mod stages;
 mod support;
+mod timeline;

@@ -1,7 +1,7 @@
 //! Sessions and traces on a GPU. With none, each test says that it was skipped.
 
 use std::io::Write;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Barrier, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{fs, io, thread};
 
 use super::allocations::allocations;
@@ -168,7 +168,7 @@ fn ten_thousand_launches_from_eight_threads_set_each_kernel_up_once() {
     let shared = LoadedModel::load(&model().open().unwrap(), &plain).unwrap();
     let mut bystander = model().ready(&with_graph);
     let tracer = Tracer::start(&mut bystander).unwrap();
-    let start = std::sync::Barrier::new(8);
+    let start = Barrier::new(8);
     thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| {
@@ -197,6 +197,27 @@ fn a_failed_set_up_is_tried_again_by_the_next_launch() {
     }
     let calls = tracer.stop().unwrap().calls;
     assert_eq!(calls.iter().filter(|call| *call.name == *"cuFuncSetAttribute").count(), 1 + 3);
+}
+
+#[test]
+fn traces_start_and_stop_while_other_threads_launch() {
+    let Some(_gpu) = gpu() else { return };
+    let mut session = model().ready(&Default::default());
+    thread::scope(|scope| {
+        // Dropping a sender, as a panic also does, stops its thread.
+        let _senders = with_and_without_graph().map(|options| {
+            let (mut other, (sender, stop)) = (model().ready(&options), mpsc::channel::<()>());
+            scope.spawn(move || {
+                while stop.try_recv() == Err(mpsc::TryRecvError::Empty) {
+                    assert_computes(&mut other, 4.0);
+                }
+            });
+            sender
+        });
+        for _ in 0..20 {
+            assert!(trace(&mut session, 2).launches.len() >= 2 * SYMBOLS.len());
+        }
+    });
 }
 
 #[test]
