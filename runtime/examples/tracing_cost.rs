@@ -25,7 +25,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         off.push(time(|| session.run())?);
         let mut tracer = Tracer::start(&mut session)?;
         on.push(time(|| tracer.run())?);
-        let trace = tracer.stop()?;
+        // SAFETY: no other thread uses CUDA.
+        let trace = unsafe { tracer.stop_and_detach() }?;
         trace.check(artifact.manifest())?;
         let kernels: Duration = trace.launches.iter().map(|launch| launch.duration).sum();
         shares.push(kernels.div_duration_f64(trace.run_time()));

@@ -48,4 +48,13 @@ pub(crate) trait Backend: Send {
 
     /// Ends a recording and hands it over. It is empty if none was started.
     fn stop_recording(&mut self) -> Result<Recording>;
+
+    /// Undoes what a recording that has just ended left behind in the process, if anything.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may be using CUDA.
+    unsafe fn detach_recorder(&mut self) -> Result<()> {
+        Ok(())
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys;
 
-use super::cupti::Subscription;
+use super::cupti::{self, Subscription};
 use super::device::During;
 use super::function::Arguments;
 use super::graph::Graph;
@@ -153,5 +153,11 @@ impl Backend for CudaBackend {
         let recording = subscription.stop()?;
         self.renew_graph()?;
         Ok(recording)
+    }
+
+    unsafe fn detach_recorder(&mut self) -> Result<()> {
+        // SAFETY: the caller's promise, and the recording ended by waiting for the GPU.
+        unsafe { cupti::detach() }?;
+        self.renew_graph()
     }
 }

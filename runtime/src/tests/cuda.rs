@@ -6,7 +6,7 @@ use std::{fs, io, thread};
 
 use super::allocations::allocations;
 use super::fixture::*;
-use super::process::in_process_with;
+use super::process::{in_process_with, is_child, rerun};
 use super::trace::trace;
 use crate::manifest::{Launch, Machine, PTX_ENTRY, ptx_file};
 use crate::{Error, Gpu, LoadedModel, SessionOptions, Tracer};
@@ -90,6 +90,8 @@ fn runs_are_right_survive_faults_and_do_not_allocate() {
     let Some(_gpu) = gpu() else { return };
     for options in with_and_without_graph() {
         let mut session = model().ready(&options);
+        // cudarc allocates as it looks each driver function up, once in a process.
+        session.run().unwrap();
         assert_eq!(allocations(|| session.run().unwrap()), 0);
         assert_recovers_from_faults(&mut session);
         thread::spawn(move || assert_computes(&mut session, 4.0)).join().unwrap();
@@ -218,6 +220,26 @@ fn traces_start_and_stop_while_other_threads_launch() {
             assert!(trace(&mut session, 2).launches.len() >= 2 * SYMBOLS.len());
         }
     });
+}
+
+#[test]
+fn tracing_works_again_after_detaching() {
+    if !is_child() {
+        // In a process of its own, because other tests look for the GPU while they wait for it.
+        let Some(_gpu) = gpu() else { return };
+        rerun(&[]);
+        return;
+    }
+    for options in with_and_without_graph() {
+        let mut session = model().ready(&options);
+        for _ in 0..3 {
+            let mut tracer = Tracer::start(&mut session).unwrap();
+            tracer.run().unwrap();
+            // SAFETY: no other thread uses CUDA.
+            assert!(unsafe { tracer.stop_and_detach() }.unwrap().names().eq(SYMBOLS));
+            assert_computes(&mut session, 4.0);
+        }
+    }
 }
 
 #[test]

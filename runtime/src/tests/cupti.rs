@@ -3,7 +3,7 @@
 use std::env;
 
 use super::process::{build_library, is_child, rerun};
-use crate::cuda::cupti::Subscription;
+use crate::cuda::cupti::{Subscription, detach};
 use crate::trace::WaitKind;
 use crate::{Error, Result, Trace};
 
@@ -53,6 +53,18 @@ fn we_subscribe_first_never_serialise_and_flush_by_force() {
     let expected =
         format!("subscribe 0\nregister 0\n{enable}{disable}flush 1\ndropped 0\nunsubscribe 0\n");
     assert_eq!(log, expected);
+}
+
+#[test]
+fn detaching_finalises_only_versions_that_survive_it() {
+    for (version, last_call) in [("130001", "finalize 0\n"), ("28", "unsubscribe 0\n")] {
+        let log = with_stand_in(&[("VERSION", version)], || {
+            trace(100).unwrap();
+            // SAFETY: this process does not use CUDA.
+            unsafe { detach() }.unwrap();
+        });
+        assert!(log.is_none_or(|log| log.ends_with(last_call)));
+    }
 }
 
 #[test]

@@ -191,7 +191,7 @@ fn record_the_diamond() {
         let mut session = warm(&diamond(graph, None));
         let mut tracer = Tracer::start(&mut session).unwrap();
         (0..2).for_each(|_| tracer.run().unwrap());
-        let mut recording = tracer.into_recording().unwrap();
+        let mut recording = tracer.take_recording().unwrap();
         recording.normalize();
         assert_eq!(recording.launches.len(), 8);
         let path = format!("{}/{name}.json", env::var("RECORDINGS").unwrap());

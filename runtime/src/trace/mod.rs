@@ -82,12 +82,28 @@ impl<'s> Tracer<'s> {
     }
 
     /// Stops, and gives what was recorded.
-    pub fn stop(self) -> Result<Trace> {
-        let runs = self.runs;
-        Ok(Trace { runs, ..self.into_recording()?.into_trace() })
+    pub fn stop(mut self) -> Result<Trace> {
+        self.finish()
     }
 
-    pub(crate) fn into_recording(mut self) -> Result<Recording> {
+    /// Stops, and also takes CUPTI 13 or newer out of the driver. After a plain
+    /// [`stop`](Self::stop), it adds some 20 microseconds to every run for the rest of the process.
+    ///
+    /// # Safety
+    ///
+    /// For a session on CUDA, no other thread may use CUDA during this call.
+    pub unsafe fn stop_and_detach(mut self) -> Result<Trace> {
+        let trace = self.finish()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.session.backend.detach_recorder() }?;
+        Ok(trace)
+    }
+
+    fn finish(&mut self) -> Result<Trace> {
+        Ok(Trace { runs: self.runs, ..self.take_recording()?.into_trace() })
+    }
+
+    pub(crate) fn take_recording(&mut self) -> Result<Recording> {
         Ok(Recording {
             runs: mem::take(&mut self.spans),
             is_concurrent: self.session.model.0.plan.order.streams.len() > 1,

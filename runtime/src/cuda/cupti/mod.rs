@@ -118,6 +118,26 @@ impl Drop for Subscription {
     }
 }
 
+/// Removes CUPTI's hooks from the driver, which unsubscribing leaves in place.
+///
+/// # Safety
+///
+/// The GPU must be idle, and no other thread may be using CUDA. Otherwise kernels fail and the
+/// context is lost, even if this is done from the exit callback that NVIDIA recommends.
+pub(crate) unsafe fn detach() -> Result<()> {
+    /// Older ones have crashed with graphs, or hung.
+    const CUPTI_13: u32 = 130_000;
+    let Some(api) = Api::loaded() else { return Ok(()) };
+    let mut version = 0;
+    // SAFETY: the call writes one integer.
+    api.check("cuptiGetVersion", unsafe { (api.version)(&mut version) })?;
+    if version < CUPTI_13 {
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    api.check("cuptiFinalize", unsafe { (api.finalize)() })
+}
+
 /// Makes `calls` to CUDA on behalf of a tool, so that a trace leaves them out.
 pub(super) fn unrecorded<T>(calls: impl FnOnce() -> T) -> T {
     let Some(api) = Api::loaded().filter(|_| collector().is_some()) else { return calls() };

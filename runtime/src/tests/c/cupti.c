@@ -21,6 +21,8 @@ int cuptiSubscribe(void **handle) { *handle = handle; return called("subscribe",
 int cuptiUnsubscribe(void) { return called("unsubscribe", 0); }
 int cuptiActivityEnable(int kind) { return called("enable", kind); }
 int cuptiActivityDisable(int kind) { return called("disable", kind); }
+int cuptiGetVersion(int *version) { *version = atoi(getenv("VERSION")); return 0; }
+int cuptiFinalize(void) { return called("finalize", 0); }
 int cuptiGetTimestamp(uint64_t *now) { *now = 1; return 0; }
 int cuptiGetResultString(void) { return 1; }
 int cuptiActivityPushExternalCorrelationId(void) { return 0; }
