@@ -20,6 +20,8 @@ mod rewrite;
 mod schedule;
 mod simulate;
 mod target;
+#[cfg(test)]
+mod testing;
 
 pub use driver::{Plan, Stage};
 pub use error::Error;

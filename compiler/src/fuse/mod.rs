@@ -6,6 +6,8 @@
 
 mod compose;
 mod groups;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;

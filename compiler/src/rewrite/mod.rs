@@ -10,6 +10,8 @@ mod extract;
 mod pattern;
 mod rules;
 mod term;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 

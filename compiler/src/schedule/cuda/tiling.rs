@@ -52,9 +52,6 @@ impl Tiling {
             tiling.stages = fitting.min(tiling.steps(product) + 1);
             tiling
         });
-        if let Some(n) = std::env::var("KERNYM_SWEEP").ok().and_then(|n| n.parse().ok()) {
-            return candidates.clone().nth(n).unwrap();
-        }
         candidates
             .min_by_key(|tiling| tiling.cycles(product, arch) as u64)
             .expect("there are shapes")

@@ -1,0 +1,180 @@
+//! Each rule fires where it should and nowhere else, and keeps the numbers.
+
+use kernym_runtime::Tensor;
+
+use crate::dsl::BinaryOp::{Add, Div, Mul, Pow, Sub};
+use crate::dsl::{Scalar, UnaryOp};
+use crate::graph::{Removal, ValueId};
+use crate::ops::{Function, Op, Reduce, ReduceKind, Window, WindowAxis};
+use crate::testing::Sketch;
+
+/// An input whose first rows each hold something that a careless rule would get wrong.
+fn awkward(sketch: &mut Sketch, shape: &[usize]) -> ValueId {
+    let input = sketch.input(shape);
+    let tensor = sketch.inputs.last_mut().unwrap().1;
+    let mut values: Vec<f32> = tensor.to_vec().unwrap();
+    let rows = values.chunks_mut(shape[shape.len() - 1]);
+    rows.zip([f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0])
+        .for_each(|(row, special)| row[0] = special);
+    *tensor = Tensor::from_slice(shape, &values).unwrap();
+    input
+}
+
+fn mean(sketch: &mut Sketch, x: ValueId, axis: usize) -> ValueId {
+    sketch
+        .op(Op::Reduce(Reduce { kind: ReduceKind::Mean, axes: vec![axis], keep_axes: true }), &[x])
+}
+
+fn root_mean_square(sketch: &mut Sketch, x: ValueId) -> ValueId {
+    let square = sketch.with_number(Pow, x, 2.0);
+    let mean = mean(sketch, square, 1);
+    let padded = sketch.with_number(Add, mean, 1e-5);
+    sketch.unary(UnaryOp::Sqrt, padded)
+}
+
+#[test]
+fn a_layer_norm_is_recognised_only_if_both_means_take_the_same_axes() {
+    for (first_axis, expected) in
+        [(1, "layer_compute_layer_norm"), (0, "layer_compute_rms_norm_add")]
+    {
+        let mut s = Sketch::new(0);
+        let (x, scale, bias) = (awkward(&mut s, &[6, 9]), s.weight(&[9]), s.weight(&[9]));
+        let mean = mean(&mut s, x, first_axis);
+        let centred = s.binary(Sub, x, mean);
+        let deviation = root_mean_square(&mut s, centred);
+        let unit = s.binary(Div, centred, deviation);
+        let scaled = s.binary(Mul, scale, unit);
+        let out = s.binary(Add, bias, scaled);
+        assert_eq!(s.check(&[out]).last().unwrap(), expected);
+    }
+}
+
+#[test]
+fn an_rms_norm_is_recognised_through_a_reciprocal() {
+    let mut s = Sketch::new(0);
+    let (x, one, scale) = (awkward(&mut s, &[6, 9]), s.number(1.0), s.weight(&[9]));
+    let deviation = root_mean_square(&mut s, x);
+    let inverse = s.binary(Div, one, deviation);
+    let unit = s.binary(Mul, x, inverse);
+    let out = s.binary(Mul, scale, unit);
+    assert_eq!(s.check(&[out]), ["layer_compute_rms_norm"]);
+}
+
+#[test]
+fn gelu_is_recognised_only_with_its_own_constants() {
+    for (divisor, node) in [(2f64.sqrt(), "gelu"), (1.41, "div_erf_add_mul_mul")] {
+        let mut s = Sketch::new(0);
+        let x = awkward(&mut s, &[6, 9]);
+        let scaled = s.with_number(Div, x, divisor);
+        let erf = s.unary(UnaryOp::Erf, scaled);
+        let gate = s.with_number(Add, erf, 1.0);
+        let half = s.with_number(Mul, x, 0.5);
+        let out = s.binary(Mul, gate, half);
+        assert_eq!(s.check(&[out]), [format!("layer_compute_{node}")]);
+    }
+}
+
+#[test]
+fn tanh_gelu_and_silu_are_recognised() {
+    let mut s = Sketch::new(0);
+    let x = awkward(&mut s, &[6, 9]);
+    let cube = s.with_number(Pow, x, 3.0);
+    let small = s.with_number(Mul, cube, 0.044715);
+    let sum = s.binary(Add, x, small);
+    let scaled = s.with_number(Mul, sum, 0.7978845608);
+    let tanh = s.unary(UnaryOp::Tanh, scaled);
+    let gate = s.with_number(Add, tanh, 1.0);
+    let half = s.with_number(Mul, gate, 0.5);
+    let gelu = s.binary(Mul, x, half);
+    let sigmoid = s.apply(Function::Sigmoid, &[gelu]);
+    let out = s.binary(Mul, sigmoid, gelu);
+    assert_eq!(s.check(&[out]), ["layer_compute_gelu_silu"]);
+}
+
+#[test]
+fn attention_is_recognised_unless_its_weights_are_an_output() {
+    for (keep_weights, expected) in
+        [(false, &["attention"][..]), (true, &["matmul_add", "softmax", "matmul"])]
+    {
+        let mut s = Sketch::new(0);
+        let [q, k, v] = [[2, 7, 8], [2, 8, 9], [2, 9, 5]].map(|shape| s.input(&shape));
+        let mask = awkward(&mut s, &[7, 9]);
+        let q = if keep_weights { q } else { s.with_number(Div, q, 3.0) };
+        let product = s.op(Op::MatMul, &[q, k]);
+        let scores = s.binary(Add, mask, product);
+        let weights = s.op(Op::Softmax(vec![2]), &[scores]);
+        let out = s.op(Op::MatMul, &[weights, v]);
+        let symbols = s.check(&[out, weights][..1 + usize::from(keep_weights)]);
+        assert_eq!(
+            symbols,
+            expected.iter().map(|node| format!("layer_compute_{node}")).collect::<Vec<_>>()
+        );
+    }
+}
+
+#[test]
+fn a_batch_norm_folds_into_a_convolution_that_nothing_else_reads() {
+    let folded = ["conv2_compute_conv_relu"];
+    for expected in [&folded[..], &["conv2_compute_conv", "act_compute_batch_norm_relu"]] {
+        let mut s = Sketch::new(0);
+        let (x, weights) = (s.input(&[2, 3, 6]), s.weight(&[4, 3, 3]));
+        let [bias, scale, shift, mean, variance] = [(); 5].map(|()| s.weight(&[4]));
+        let window =
+            Window(vec![WindowAxis { size: 3, stride: 1, dilation: 1, padding: 1, outputs: 6 }]);
+        s.layer = "conv2";
+        let conv = s.op(Op::Conv { window, groups: 1 }, &[x, weights, bias]);
+        s.layer = "bn2";
+        let normal = s.op(
+            Op::BatchNorm { epsilon: Scalar::Float(1.5) },
+            &[conv, scale, shift, mean, variance],
+        );
+        s.layer = "act";
+        let out = s.apply(Function::Relu, &[normal]);
+        assert_eq!(s.check(&[out, conv][..expected.len()]), expected);
+    }
+}
+
+#[test]
+fn sibling_products_merge_under_their_common_module() {
+    let mut s = Sketch::new(0);
+    let x = awkward(&mut s, &[6, 9]);
+    let parts = [("a.self.query", 4), ("a.self.key", 5), ("a.self.value", 4), ("b.other", 4)].map(
+        |(layer, columns)| {
+            s.layer = layer;
+            let (weights, bias) = (s.weight(&[9, columns]), s.weight(&[columns]));
+            let product = s.op(Op::MatMul, &[x, weights]);
+            if columns == 5 { product } else { s.binary(Add, product, bias) }
+        },
+    );
+    s.layer = "join";
+    let out = s.op(Op::Concat(1), &parts);
+    assert_eq!(
+        s.check(&[out]),
+        ["a_self_compute_matmul_add", "b_other_compute_matmul_add", "join_compute_concat"]
+    );
+}
+
+#[test]
+fn transposes_sink_and_cancel_and_are_accounted_for() {
+    let mut s = Sketch::new(0);
+    let [a, b] = [(); 2].map(|()| {
+        let x = awkward(&mut s, &[2, 3, 4]);
+        s.op(Op::Transpose(vec![1, 2, 0]), &[x])
+    });
+    let sum = s.binary(Add, a, b);
+    let relu = s.apply(Function::Relu, &[sum]);
+    let out = s.op(Op::Transpose(vec![2, 0, 1]), &[relu]);
+    s.apply(Function::Sigmoid, &[out]);
+    s.graph.outputs.insert("y".into(), out);
+
+    let rewritten = super::rewrite(&s.graph).unwrap();
+    let words: Vec<_> = rewritten.values().map(|value| rewritten[value].op.word()).collect();
+    assert_eq!(words, ["input", "input", "add", "relu"]);
+    let removed: Vec<_> =
+        rewritten.removals.iter().map(|(source, reason)| (source.0, *reason)).collect();
+    assert!(
+        matches!(removed[..], [(0, Removal::Rewritten(_)), (1, _), (4, _), (5, Removal::Unused)]),
+        "{removed:?}"
+    );
+    assert_eq!(s.check(&[out]), ["layer_compute_add_relu"]);
+}
