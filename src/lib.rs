@@ -23,13 +23,22 @@ mod cache;
 
 pub use cache::Cache;
 pub use kernym_compiler::{
-    Arch, Dimensions, Isa, KernelName, Model, Options, Plan, Stage, Target, dsl,
+    Arch, Dimensions, Isa, KernelInfo, Model, Options, Plan, Stage, Target, dsl,
 };
 pub use kernym_naming::{Removed, Source, Symbol};
-pub use kernym_runtime::manifest::{Precision, Schedule};
+pub use kernym_runtime::manifest::{Precision, Schedule, Shaped, Work};
 pub use kernym_runtime::{
     Artifact, DType, LoadedModel, Session, SessionOptions, Tensor, Trace, Tracer, numpy,
 };
+
+/// The symbols of the model at `path`, one a line in launch order, as `kernym names` prints them.
+///
+/// This is for snapshot tests: `insta::assert_snapshot!(kernym::symbols("model.onnx")?)`.
+pub fn symbols(path: impl AsRef<std::path::Path>) -> Result<String, Error> {
+    let model = Model::from_onnx(path, &Dimensions::default())?;
+    let plan = model.plan(&Options::default())?;
+    Ok(plan.kernels().iter().map(|kernel| format!("{}\n", kernel.symbol)).collect())
+}
 
 /// Why a model could not be compiled or run.
 #[derive(Debug, thiserror::Error)]

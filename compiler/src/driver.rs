@@ -10,7 +10,7 @@ use crate::error::{Error, Result, refuse};
 use crate::fuse::{TaskGraph, fuse};
 use crate::kir::Function;
 use crate::model::Model;
-use crate::name::{KernelName, name};
+use crate::name::{KernelInfo, name};
 use crate::rewrite::rewrite;
 use crate::schedule::{Body, Options, Scheduled, schedule};
 use crate::target::Target;
@@ -22,7 +22,7 @@ pub struct Plan<'m> {
     pub(crate) options: Options,
     pub(crate) tasks: TaskGraph,
     pub(crate) scheduled: Scheduled,
-    names: Vec<KernelName>,
+    names: Vec<KernelInfo>,
 }
 
 /// A body in kernel IR, and the message of each fault that it can raise.
@@ -54,7 +54,7 @@ impl Model {
         let graph = rewrite(&self.graph)?;
         let tasks = fuse(graph)?;
         let scheduled = schedule(&tasks, *options)?;
-        let names = name(&tasks, &scheduled);
+        let names = name(&tasks, &scheduled, &self.renames);
         Ok(Plan { model: self, options: *options, tasks, scheduled, names })
     }
 }
@@ -70,7 +70,7 @@ impl Plan<'_> {
     }
 
     /// The kernels, in launch order.
-    pub fn kernels(&self) -> &[KernelName] {
+    pub fn kernels(&self) -> &[KernelInfo] {
         &self.names
     }
 

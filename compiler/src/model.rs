@@ -15,6 +15,7 @@ use crate::error::{Error, Result, refuse};
 use crate::graph::{Graph, Layer, Origins};
 use crate::import::{Dimensions, Imported, import_onnx};
 use crate::ops::Op;
+use crate::rename::Renames;
 
 /// A model or program whose shapes are fixed.
 #[derive(Debug)]
@@ -22,6 +23,7 @@ pub struct Model {
     pub(crate) graph: Graph,
     pub(crate) dims: IndexMap<String, usize>,
     pub(crate) bound_inputs: IndexMap<String, Tensor>,
+    pub(crate) renames: Renames,
     notes: Vec<String>,
     files: Vec<PathBuf>,
 }
@@ -31,7 +33,7 @@ impl Model {
     pub fn from_onnx(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
         let Imported { graph, dims, notes, files, bound_inputs } =
             import_onnx(path.as_ref(), dimensions)?;
-        Ok(Self { graph, dims, bound_inputs, notes, files })
+        Ok(Self { dims, bound_inputs, notes, files, ..Self::from_graph(graph) })
     }
 
     /// A program of one task, whose inputs and outputs keep their names.
@@ -42,6 +44,7 @@ impl Model {
             index: 0,
             name: name.clone(),
             op: name.clone(),
+            layer: name.clone(),
             location: None,
         });
         let origins = Origins::new(Layer::new(name), source);
@@ -77,6 +80,7 @@ impl Model {
     #[doc(hidden)]
     pub fn write_identity(&self, to: &mut dyn Write) -> Result<()> {
         let mut text = format!("{} {:?}\n{}", env!("COMPILER_SOURCE_HASH"), self.dims, self.graph);
+        text += &format!("{:?}", self.renames.rules());
         for value in self.graph.values() {
             if let Op::Call(task) = &self.graph[value].op {
                 text +=
@@ -102,6 +106,7 @@ impl Model {
             graph,
             dims: IndexMap::new(),
             bound_inputs: IndexMap::new(),
+            renames: Renames::default(),
             notes: Vec::new(),
             files: Vec::new(),
         }

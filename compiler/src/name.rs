@@ -5,24 +5,39 @@
 
 use std::collections::HashMap;
 
-use kernym_naming::{Site, Source, Symbol, assign};
+use kernym_naming::{IllegalSymbol, Site, Source, Symbol, assign};
+use kernym_runtime::manifest::{self, Work};
 
-use crate::fuse::TaskGraph;
-use crate::schedule::{Kernel, Scheduled};
+use crate::fuse::{FusedTask, TaskGraph};
+use crate::rename::Renames;
+use crate::schedule::{Kernel, Scheduled, work};
 
-/// A kernel's symbol, and where it came from.
+/// A kernel: its symbol, where it came from, and what it does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct KernelName {
+pub struct KernelInfo {
     /// `<task>_compute_<node>`.
     pub symbol: Symbol,
     /// The module path as the model's author wrote it; empty for the root.
     pub layer: String,
     /// The source nodes that its task computes.
     pub sources: Vec<Source>,
+    /// Its template and that template's parameters, for people.
+    pub schedule: String,
+    /// Its tensors, operations and memory traffic.
+    pub work: Work,
 }
 
-pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled) -> Vec<KernelName> {
+impl TryFrom<manifest::Kernel> for KernelInfo {
+    type Error = IllegalSymbol;
+
+    fn try_from(kernel: manifest::Kernel) -> Result<Self, IllegalSymbol> {
+        let manifest::Kernel { symbol, layer, sources, schedule, work, .. } = kernel;
+        Ok(Self { symbol: Symbol::parse(&symbol)?, layer, sources, schedule, work })
+    }
+}
+
+pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled, renames: &Renames) -> Vec<KernelInfo> {
     let mut sites = Vec::new();
     let mut positions = HashMap::new();
     for index in tasks.tasks.node_indices() {
@@ -34,6 +49,7 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled) -> Vec<KernelName> 
                 Some(_) => continue,
             };
             let mut site = Site::new(&fused.origins.layer.path, node);
+            site.alias = renames.alias(&site.layer);
             site.call = fused.origins.layer.call;
             positions.insert((index, id), sites.len());
             sites.push(site);
@@ -56,10 +72,13 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled) -> Vec<KernelName> 
 
     let assigned = assign(&sites);
     let describe = |(kernel, (site, helper)): (&Kernel, (usize, Option<usize>))| {
-        let origins = &tasks.tasks[kernel.task].origins;
-        KernelName {
+        let (FusedTask { task, origins, .. }, body) =
+            (&tasks.tasks[kernel.task], &scheduled.bodies[kernel.body]);
+        KernelInfo {
             symbol: helper.map_or(&assigned[site].symbol, |n| &assigned[site].helpers[n]).clone(),
             layer: origins.layer.path.clone(),
+            schedule: body.to_string(),
+            work: work::measure(task, kernel.node, body),
             sources: origins
                 .sources
                 .iter()

@@ -57,6 +57,7 @@ impl Sketch {
             index,
             name: String::new(),
             op: op.word(),
+            layer: self.layer.into(),
             location: None,
         });
         self.graph.add(op, inputs, Origins::new(Layer::new(self.layer), source)).unwrap()

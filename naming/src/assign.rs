@@ -11,6 +11,9 @@ use crate::part::{Part, join};
 pub struct Site {
     /// The module path as the model's author wrote it. Empty for the root, which is `model`.
     pub layer: String,
+    /// A name of the user's to spell the task from instead. The layer still tells sites apart, so
+    /// two layers with one alias collide and get hashes.
+    pub alias: Option<String>,
     /// Which call of that module this is, from 1. The second adds `_call2` to the task.
     pub call: u32,
     /// What the kernel computes, such as `matmul_add_gelu`. Any text will do.
@@ -22,7 +25,7 @@ pub struct Site {
 impl Site {
     /// A site in a module's first call, with no helpers.
     pub fn new(layer: impl Into<String>, node: impl Into<String>) -> Self {
-        Self { layer: layer.into(), call: 1, node: node.into(), helpers: Vec::new() }
+        Self { layer: layer.into(), alias: None, call: 1, node: node.into(), helpers: Vec::new() }
     }
 }
 
@@ -42,10 +45,11 @@ pub struct Assigned {
 /// so on. Nothing else depends on the order, and helpers never change a site's own symbol.
 pub fn assign(sites: &[Site]) -> Vec<Assigned> {
     let mut repeats = Repeats::default();
-    let drafts = sites.iter().map(|Site { layer, call, node, .. }| {
+    let drafts = sites.iter().map(|Site { layer, alias, call, node, .. }| {
         let call = (*call).max(1);
         let ordinal = repeats.count((layer, call, node));
-        Draft { task: Part::task(layer, call), node: Part::node(node, ordinal) }
+        let task = Part::task(alias.as_ref().unwrap_or(layer), call).standing_for(layer);
+        Draft { task, node: Part::node(node, ordinal) }
     });
     let symbols = make_unique(drafts.collect(), &HashSet::new());
 

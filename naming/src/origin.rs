@@ -11,6 +11,9 @@ pub struct Source {
     pub name: String,
     /// The node's operator, as the source spells it.
     pub op: String,
+    /// The path of the module that the node belongs to; empty for the root.
+    #[serde(default)]
+    pub layer: String,
     /// The author's `file:line`, where the source records one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub location: Option<String>,

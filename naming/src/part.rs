@@ -33,6 +33,12 @@ impl Part {
         task
     }
 
+    /// The same text, for a part whose identity and hash come from `original`.
+    pub(crate) fn standing_for(mut self, original: &str) -> Self {
+        original.clone_into(&mut self.original.0);
+        self
+    }
+
     /// The `ordinal`th node of this name in its task.
     pub(crate) fn node(name: &str, ordinal: u32) -> Self {
         Self::new(name, ordinal, "node", "")

@@ -136,6 +136,9 @@ pub struct Kernel {
     pub sources: Vec<Source>,
     /// The template and its parameters, for people.
     pub schedule: String,
+    /// How much it has to do.
+    #[serde(default)]
+    pub work: Work,
     /// Kernels with the same body have the same machine code.
     pub body: usize,
     /// The buffers that it reads.
@@ -147,6 +150,28 @@ pub struct Kernel {
     /// What can go wrong with the values that it reads.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<String>,
+}
+
+/// How much a kernel has to do, whatever its schedule.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Work {
+    /// The tensors that it reads, with the model's shapes. A packed weight has the model's type.
+    pub reads: Vec<Shaped>,
+    /// The tensors that it writes.
+    pub writes: Vec<Shaped>,
+    /// Floating-point operations: a multiply-add counts as two, a function such as `exp` as one.
+    pub flops: u64,
+    /// The least memory traffic: each element that it needs, read or written once.
+    pub bytes: u64,
+}
+
+/// The type of a tensor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shaped {
+    /// Its element type.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
 }
 
 /// The size of a launch.

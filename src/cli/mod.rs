@@ -2,10 +2,12 @@
 
 mod bench;
 mod compile;
+mod explain;
 mod model;
 mod names;
 mod run;
 mod session;
+mod snapshot;
 mod trace;
 mod waits;
 
@@ -20,6 +22,7 @@ use clap::Parser;
 enum Command {
     Trace(trace::Trace),
     Names(names::Names),
+    Explain(explain::Explain),
     Compile(compile::Compile),
     Run(run::Run),
     Bench(bench::Bench),
@@ -45,6 +48,7 @@ pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Trace(command) => command.execute(),
         Command::Names(command) => command.execute(),
+        Command::Explain(command) => command.execute(),
         Command::Compile(command) => command.execute(),
         Command::Run(command) => command.execute(),
         Command::Bench(command) => command.execute(),
@@ -58,13 +62,18 @@ pub fn main() -> ExitCode {
     ExitCode::from(status)
 }
 
-/// Writes a line to stderr. Names come from files, so their control characters are shown as text.
-fn say(line: impl std::fmt::Display) {
+/// Names come from files, so their control characters are shown as text.
+fn printable(text: &str) -> String {
     let escape = |c: char| {
         if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.into() }
     };
+    text.chars().map(escape).collect()
+}
+
+/// Writes a line to stderr.
+fn say(line: impl std::fmt::Display) {
     // There is nowhere left to report that stderr is closed.
-    let _ = writeln!(io::stderr(), "{}", line.to_string().chars().map(escape).collect::<String>());
+    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
 /// Writes a result. A reader that has seen enough, as `head` has, is no error.

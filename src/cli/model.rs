@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use indexmap::IndexMap;
 use kernym::{
-    Arch, Artifact, Cache, Dimensions, Isa, Model, Options, Precision, Schedule, Target, Tensor,
-    numpy,
+    Arch, Artifact, Cache, Dimensions, Isa, KernelInfo, Model, Options, Precision, Removed,
+    Schedule, Target, Tensor, numpy,
 };
 use kernym_runtime::Gpu;
 use kernym_runtime::manifest::{Machine, Manifest};
@@ -33,6 +33,9 @@ pub struct ModelArgs {
     /// tuned, or generic for plain loops [default: tuned]
     #[arg(long, value_parser = by_name::<Schedule>)]
     schedule: Option<Schedule>,
+    /// Name tasks by their layer's path with a regular expression replaced, as in '^model\.='
+    #[arg(long, value_name = "PATTERN=NAME", value_parser = parse_rename)]
+    rename: Vec<(String, String)>,
     /// How many threads run CPU kernels [default: one for each core]
     #[arg(long, value_name = "N")]
     pub threads: Option<std::num::NonZeroUsize>,
@@ -55,7 +58,7 @@ enum TargetName {
 
 /// What the model argument turned out to be.
 pub enum Opened {
-    Source(Model, Options),
+    Source(Box<Model>, Options),
     Compiled(Artifact),
 }
 
@@ -82,13 +85,31 @@ impl ModelArgs {
         dimensions.named = unique("--dim", &self.dim)?;
         dimensions.shapes = unique("--shape", &self.shape)?;
         dimensions.inputs = inputs;
-        let model = Model::from_onnx(&self.path, &dimensions)?;
+        let mut model = Model::from_onnx(&self.path, &dimensions)?;
+        self.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;
         let mut options = Options::default();
         options.target = self.target(gpu)?;
         options.precision = self.precision;
         options.schedule = self.schedule.unwrap_or_default();
         model.notes().iter().for_each(|note| say(format_args!("note: {note}")));
-        Ok((Opened::Source(model, options), dimensions.inputs))
+        Ok((Opened::Source(Box::new(model), options), dimensions.inputs))
+    }
+
+    /// The model's kernels, and its source nodes that need none.
+    pub fn describe(&self) -> Outcome<(Vec<KernelInfo>, Vec<Removed>)> {
+        match self.open(GpuNeed::None)?.0 {
+            Opened::Source(model, options) => {
+                let plan = model.plan(&options)?;
+                Ok((plan.kernels().to_vec(), plan.removed()))
+            }
+            Opened::Compiled(artifact) => {
+                let Manifest { kernels, removed, .. } = artifact.manifest().clone();
+                Ok((
+                    kernels.into_iter().map(KernelInfo::try_from).collect::<Result<_, _>>()?,
+                    removed,
+                ))
+            }
+        }
     }
 
     fn target(&self, gpu: GpuNeed) -> Outcome<Target> {
@@ -144,6 +165,7 @@ impl ModelArgs {
                 self.schedule.is_some_and(|schedule| schedule != manifest.schedule),
                 json(manifest.schedule),
             ),
+            ("--rename", !self.rename.is_empty(), "names of its own".into()),
             ("--dim", self.dim.iter().any(other_dim), json(&manifest.dims)),
             ("--shape", self.shape.iter().any(other_shape), json(shapes)),
         ];
@@ -197,6 +219,12 @@ fn parse_shape(text: &str) -> Result<(String, Vec<usize>), String> {
     let (name, sizes) =
         text.rsplit_once('=').ok_or("expected INPUT=SIZES, such as x=1x3x224x224")?;
     Ok((name.into(), sizes.split_terminator('x').map(parse_size).collect::<Result<_, _>>()?))
+}
+
+fn parse_rename(text: &str) -> Result<(String, String), String> {
+    let (pattern, name) =
+        text.rsplit_once('=').ok_or("expected PATTERN=NAME; the name may be empty")?;
+    Ok((pattern.into(), name.into()))
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {

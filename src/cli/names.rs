@@ -1,18 +1,27 @@
 //! `kernym names`.
 
+use std::path::PathBuf;
+
 use clap::Args;
-use kernym::{Source, Symbol};
+use kernym::KernelInfo;
 use serde_json::{Value, json};
 
-use super::model::{GpuNeed, ModelArgs, Opened};
-use super::{Outcome, print, print_json};
+use super::model::ModelArgs;
+use super::snapshot::Snapshot;
+use super::{Failure, Outcome, print, print_json, say};
 
 /// Print the kernels' symbols in launch order; needs no GPU and generates no code
 #[derive(Args)]
-#[command(after_help = "Example: kernym names model.onnx --json")]
+#[command(after_help = "Example: kernym names model.onnx --check names.snap")]
 pub struct Names {
     #[command(flatten)]
     model: ModelArgs,
+    /// Compare with a file of symbols, one a line, and exit 1 if they differ
+    #[arg(long, value_name = "FILE")]
+    check: Option<PathBuf>,
+    /// Write the symbols to that file instead
+    #[arg(long, requires = "check")]
+    update: bool,
     /// Print each kernel's layer and source nodes too, and the nodes that need no kernel
     #[arg(long)]
     json: bool,
@@ -20,36 +29,40 @@ pub struct Names {
 
 impl Names {
     pub fn execute(self) -> Outcome {
-        let (kernels, removed): (Vec<(Symbol, String, Vec<Source>)>, _) =
-            match self.model.open(GpuNeed::None)?.0 {
-                Opened::Source(model, options) => {
-                    let plan = model.plan(&options)?;
-                    (
-                        plan.kernels()
-                            .iter()
-                            .cloned()
-                            .map(|k| (k.symbol, k.layer, k.sources))
-                            .collect(),
-                        plan.removed(),
-                    )
-                }
-                Opened::Compiled(artifact) => {
-                    let manifest = artifact.manifest().clone();
-                    let kernels = manifest
-                        .kernels
-                        .into_iter()
-                        .map(|k| Ok((Symbol::parse(&k.symbol)?, k.layer, k.sources)));
-                    (kernels.collect::<Outcome<_>>()?, manifest.removed)
-                }
-            };
-        if !self.json {
-            return print(
-                &kernels.iter().map(|(symbol, ..)| format!("{symbol}\n")).collect::<String>(),
-            );
+        let (kernels, removed) = self.model.describe()?;
+        let symbols: Vec<_> = kernels.iter().map(|kernel| kernel.symbol.as_str()).collect();
+        let snapshot =
+            self.check.as_deref().map(|path| Snapshot::read(path, self.update)).transpose()?;
+        let changes = snapshot.as_ref().map(|snapshot| snapshot.changes(&symbols));
+        match &changes {
+            _ if self.json => {
+                let kernels: Value = kernels.iter().map(describe).collect();
+                print_json(&json!({ "kernels": kernels, "removed": removed, "changes": changes }))?;
+            }
+            Some(changes) => {
+                print(&changes.iter().map(|change| format!("{change}\n")).collect::<String>())?
+            }
+            None => print(&symbols.iter().map(|symbol| format!("{symbol}\n")).collect::<String>())?,
         }
-        let describe = |(symbol, layer, sources): &(Symbol, String, Vec<Source>)| json!({ "symbol": symbol, "task": symbol.task(), "node": symbol.node(), "layer": layer, "sources": sources });
-        print_json(
-            &json!({ "kernels": kernels.iter().map(describe).collect::<Value>(), "removed": removed }),
-        )
+
+        let (Some(path), Some(snapshot), Some(changes)) = (&self.check, &snapshot, changes) else {
+            return Ok(());
+        };
+        let (path, count) = (path.display(), symbols.len());
+        if self.update {
+            snapshot.write(&symbols)?;
+            say(format_args!("wrote {count} symbols to {path}"));
+        } else if changes.is_empty() {
+            say(format_args!("all {count} symbols are as in {path}"));
+        } else {
+            return Err(Failure::Check(format!(
+                "the symbols differ from {path}; --update accepts them"
+            )));
+        }
+        Ok(())
     }
+}
+
+pub fn describe(KernelInfo { symbol, layer, sources, .. }: &KernelInfo) -> Value {
+    json!({ "symbol": symbol, "task": symbol.task(), "node": symbol.node(), "layer": layer, "sources": sources })
 }

@@ -7,19 +7,19 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const MODEL: &str = "examples/tiny_encoder.onnx";
+pub const MODEL: &str = "examples/tiny_encoder.onnx";
 
-fn stdout(output: Output) -> String {
+pub fn stdout(output: Output) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn json(arguments: &[&str]) -> Value {
+pub fn json(arguments: &[&str]) -> Value {
     serde_json::from_str(&stdout(kernym(&[arguments, &["--json"]].concat()))).unwrap()
 }
 
 /// Asserts exit status 2, nothing on stdout, and each of `words` on stderr.
-fn assert_refused(arguments: &[&str], words: &[&str]) {
+pub fn assert_refused(arguments: &[&str], words: &[&str]) {
     let output = kernym(arguments);
     let message = String::from_utf8_lossy(&output.stderr).to_lowercase();
     assert_eq!(
@@ -33,7 +33,7 @@ fn assert_refused(arguments: &[&str], words: &[&str]) {
     );
 }
 
-fn planned() -> Vec<String> {
+pub fn planned() -> Vec<String> {
     stdout(kernym(&["names", MODEL])).lines().map(String::from).collect()
 }
 

@@ -4,6 +4,7 @@ mod attention;
 mod builder;
 mod command_line;
 mod elementwise;
+mod explain;
 mod models;
 mod products;
 mod reductions;

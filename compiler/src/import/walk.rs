@@ -154,7 +154,13 @@ impl<'m> Walker<'m> {
         for (index, (node, layer)) in main.node.iter().zip(layers::assign(main, &order)).enumerate()
         {
             let (name, op) = (node.name.clone(), node.op_type.clone());
-            let source = Source { index, name, op, location: scopes::location(node) };
+            let source = Source {
+                index,
+                name,
+                op,
+                layer: layer.path.clone(),
+                location: scopes::location(node),
+            };
             origins.push(Origins::new(layer, self.builder.graph.add_source(source)));
         }
         self.nodes(&main.node, &order, frame, &|position| origins[position].clone())?;

@@ -16,6 +16,7 @@ mod storage;
 mod structure;
 mod task;
 mod template;
+pub(crate) mod work;
 
 use std::collections::HashMap;
 

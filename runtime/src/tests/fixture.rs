@@ -155,6 +155,7 @@ pub fn kernel(symbol: &str, reads: &[usize], writes: &[usize], launch: Launch) -
         layer: String::new(),
         sources: vec![],
         schedule: String::new(),
+        work: Default::default(),
         body: 0,
         reads: reads.into(),
         writes: writes.into(),

@@ -14,8 +14,8 @@ use crate::target::Isa;
 /// More row pointers than this would not stay in general registers.
 const MAX_ROWS: usize = 8;
 const MAX_VECTORS: usize = 4;
-/// Two multiply-add units with a latency of four cycles need this many independent sums.
-const MIN_SUMS: usize = 8;
+/// Two multiply-add units with a latency of four cycles need eight independent sums, and some slack.
+const MIN_SUMS: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tile {
@@ -38,8 +38,8 @@ impl Tile {
             .flat_map(|rows| (1..=MAX_VECTORS).map(move |vectors| Self { rows, vectors, lanes }));
         let cycles = |tile: &Self| {
             let (sums, loads) = (tile.rows * tile.vectors, tile.rows + tile.vectors);
-            // Loads mostly hide behind the arithmetic, but not wholly.
-            let step = 4 * sums.max(loads).max(MIN_SUMS) + loads;
+            // Loads mostly hide behind the arithmetic; those of vectors, which come from L2, less so.
+            let step = 4 * sums.max(loads).max(MIN_SUMS) + tile.rows + 3 * tile.vectors;
             step * rows.div_ceil(tile.rows) * columns.div_ceil(tile.columns())
         };
         // Without FMA, a product needs a register of its own on the way to its sum.

@@ -13,7 +13,7 @@ use crate::dsl::{BinaryOp, Expr, Reduction, Var, VarSet};
 use crate::schedule::inline::Formula;
 use crate::schedule::space::{BATCH, Bindings, COLUMN, DEPTH, ROW, in_memory_order, main_offset};
 
-/// With fewer columns than this, a dot product for each is faster.
+/// For a single row with fewer columns than this, a dot product for each is faster.
 const MIN_COLUMNS: usize = 4;
 
 /// `epilogue(sum over depth of left(batch, row, depth) * right(batch, depth, column))`.
@@ -73,7 +73,8 @@ impl Product {
             (&columns, COLUMN),
             (&depths, DEPTH),
         ]);
-        (role(false, false).is_empty() && column.extent >= MIN_COLUMNS).then(|| Self {
+        let is_wide = column.extent >= if row.extent == 1 { MIN_COLUMNS } else { 2 };
+        (role(false, false).is_empty() && is_wide).then(|| Self {
             batch,
             row,
             column,

@@ -1,0 +1,51 @@
+//! The user's own names for tasks.
+
+use regex_lite::Regex;
+
+use crate::error::{Result, refuse};
+use crate::model::Model;
+
+/// Rules on layer paths, applied one after another.
+#[derive(Debug, Default)]
+pub(crate) struct Renames(Vec<(Regex, String)>);
+
+impl Model {
+    /// Names tasks by their layer's path with each match of the regular expression `pattern`
+    /// replaced. `replacement` may use `${1}` for a group. Rules apply in the order they are added.
+    ///
+    /// Only symbols change. Layers that end up with one name are told apart by a hash of their paths.
+    pub fn rename(&mut self, pattern: &str, replacement: &str) -> Result<()> {
+        let regex = match Regex::new(pattern) {
+            Ok(regex) => regex,
+            Err(error) => refuse!("`{pattern}` is not a regular expression: {error}"),
+        };
+        // The library would silently put nothing for a group that does not exist, as in `$1_x`.
+        for reference in replacement.replace("$$", "").split('$').skip(1) {
+            let rest = reference.strip_prefix('{').unwrap_or(reference);
+            let group =
+                rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap_or(rest);
+            let is_number = group.parse().is_ok_and(|number: usize| number < regex.captures_len());
+            if !is_number && !regex.capture_names().any(|name| name == Some(group)) {
+                refuse!(
+                    "`{pattern}` has no group `{group}`; before a letter or `_`, write a group as ${{1}}"
+                );
+            }
+        }
+        self.renames.0.push((regex, replacement.into()));
+        Ok(())
+    }
+}
+
+impl Renames {
+    /// The name for the layer at `path`, if the rules change it.
+    pub fn alias(&self, path: &str) -> Option<String> {
+        let apply = |name: String, (regex, replacement): &(Regex, String)| {
+            regex.replace_all(&name, replacement).into_owned()
+        };
+        Some(self.0.iter().fold(path.to_string(), apply)).filter(|name| name != path)
+    }
+
+    pub fn rules(&self) -> Vec<(&str, &str)> {
+        self.0.iter().map(|(regex, replacement)| (regex.as_str(), replacement.as_str())).collect()
+    }
+}
