@@ -125,7 +125,7 @@ fn describe(plan: &Plan, lowered: &[Lowered], buffers: Vec<manifest::Buffer>) ->
             work: name.work.clone(),
             body: kernel.body,
             reads: kernel.reads.iter().map(|buffer| buffer.0).collect(),
-            writes: vec![kernel.write.0],
+            writes: kernel.workspace.iter().chain([&kernel.write]).map(|buffer| buffer.0).collect(),
             launch: function.launch,
             faults: faults.clone(),
         }

@@ -42,7 +42,9 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled, renames: &Renames) 
     let mut positions = HashMap::new();
     for index in tasks.tasks.node_indices() {
         let fused = &tasks.tasks[index];
-        for id in fused.task.ids().filter(|&id| fused.task.tensor(id).body.is_some()) {
+        let scans = fused.task.enclosing_scans();
+        let nodes = fused.task.ids().filter(|&id| fused.task.tensor(id).body.is_some());
+        for id in nodes.filter(|id| scans[id.0].is_none()) {
             let node = match &fused.words {
                 None => &fused.task.tensor(id).name,
                 Some(words) if fused.task.outputs == [id] => words,

@@ -27,17 +27,18 @@ impl Plan<'_> {
         }
         for (kernel, name) in scheduled.kernels.iter().zip(self.kernels()) {
             let (function, faults) = &lowered[kernel.body];
-            let buffers =
-                kernel.reads.iter().chain([&kernel.write]).map(|buffer| memory[buffer.0].clone());
+            let buffers = kernel.reads.iter().chain(&kernel.workspace).chain([&kernel.write]);
+            let buffers = buffers.map(|buffer| memory[buffer.0].clone());
             let mut arguments: Vec<_> = buffers.chain([vec![0; size_of::<u32>()]]).collect();
             let outcome = kir::interpret::run(function, &mut arguments);
             outcome.map_err(|problem| {
                 Error::bug("a schedule", format!("{}: {problem}", name.symbol))
             })?;
-            if let Some(fault) = usize::from(arguments[kernel.reads.len() + 1][0]).checked_sub(1) {
+            let written = arguments.len() - 2;
+            if let Some(fault) = usize::from(arguments[written + 1][0]).checked_sub(1) {
                 refuse!("{}: {}", name.symbol, faults[fault]);
             }
-            memory[kernel.write.0] = arguments.swap_remove(kernel.reads.len());
+            memory[kernel.write.0] = arguments.swap_remove(written);
         }
         let mut outputs = IndexMap::new();
         for ((name, &value), buffer) in graph.outputs.iter().zip(&scheduled.outputs) {

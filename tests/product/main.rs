@@ -6,6 +6,7 @@ mod command_line;
 mod elementwise;
 mod explain;
 mod models;
+mod ordered;
 mod products;
 mod reductions;
 mod stages;

@@ -29,6 +29,8 @@ enum Place {
     Buffer(BufferId),
     /// It gets a buffer only if a kernel reads it as it is.
     Weight(Constant),
+    /// It exists only inside one kernel.
+    Local,
 }
 
 #[derive(Default)]
@@ -41,6 +43,10 @@ impl Stored {
     pub fn constant(constant: Constant) -> Self {
         let ty = constant.ty().clone();
         Self::new(Place::Weight(constant), &ty, None)
+    }
+
+    pub fn local(dtype: DType, elements: usize, strides: Vec<usize>) -> Self {
+        Self { place: Place::Local, dtype, elements, strides }
     }
 
     pub fn as_constant(&self) -> Option<&Constant> {
@@ -68,6 +74,7 @@ impl Buffers {
     pub fn id(&mut self, stored: &Stored) -> BufferId {
         match &stored.place {
             Place::Buffer(id) => *id,
+            Place::Local => unreachable!("a kernel's own tensor is no argument"),
             Place::Weight(constant) => *self.weights.entry(constant.clone()).or_insert_with(|| {
                 let bytes = stored.elements * stored.dtype.size();
                 self.list.push(Buffer { bytes, weight: Some(constant.clone()) });

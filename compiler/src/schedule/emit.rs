@@ -24,6 +24,8 @@ const UNROLLED_TERMS: usize = 9;
 pub(super) struct Emitter<'b> {
     pub builder: &'b Builder,
     tensors: HashMap<TensorId, (Val<'b>, &'b Operand)>,
+    /// The tensors that the kernel both writes and reads.
+    kept: RefCell<HashMap<TensorId, (Val<'b>, Operand)>>,
     fault_word: Val<'b>,
     faults: RefCell<IndexSet<Arc<str>>>,
 }
@@ -51,7 +53,24 @@ impl<'b> Emitter<'b> {
             .enumerate()
             .map(|(n, operand)| (operand.tensor, (argument(n), operand)))
             .collect();
-        Self { builder, tensors, fault_word: argument(operands.len()), faults: RefCell::default() }
+        let (kept, faults) = Default::default();
+        Self { builder, tensors, kept, fault_word: argument(operands.len()), faults }
+    }
+
+    /// From here on, expressions find a tensor of the kernel's own at `pointer`.
+    pub fn keep(&self, operand: Operand, pointer: Val<'b>) {
+        self.kept.borrow_mut().insert(operand.tensor, (pointer, operand));
+    }
+
+    /// Lets expressions read the argument that the kernel writes.
+    pub fn read_back(&self, tensor: TensorId) {
+        let (pointer, operand) = self.find(tensor);
+        self.keep(operand, pointer);
+    }
+
+    fn find(&self, tensor: TensorId) -> (Val<'b>, Operand) {
+        let argument = || (self.tensors[&tensor].0, *self.tensors[&tensor].1);
+        self.kept.borrow().get(&tensor).copied().unwrap_or_else(argument)
     }
 
     pub fn scope(&'b self) -> Scope<'b> {
@@ -67,11 +86,11 @@ impl<'b> Emitter<'b> {
     }
 
     pub fn pointer(&self, tensor: TensorId) -> Val<'b> {
-        self.tensors[&tensor].0
+        self.find(tensor).0
     }
 
     pub fn dtype(&self, tensor: TensorId) -> DType {
-        self.tensors[&tensor].1.dtype
+        self.find(tensor).1.dtype
     }
 
     pub fn faults(&self) -> Vec<String> {
@@ -260,21 +279,27 @@ impl<'b> Scope<'b> {
 
     fn load(&mut self, load: &Load) -> Val<'b> {
         let (builder, operand, offset) =
-            (self.kernel.builder, self.kernel.tensors[&load.tensor].1, &load.index[0]);
+            (self.kernel.builder, self.kernel.find(load.tensor).1, &load.index[0]);
+        let constant = !self.kernel.kept.borrow().contains_key(&load.tensor);
         let ty = |lanes| Type::data(builder.dialect.storage_type(operand.dtype), lanes);
-        let scalar = |pointer: Val<'b>| pointer.load(ty(1), operand.dtype.size(), None, true);
+        let scalar = |pointer: Val<'b>| pointer.load(ty(1), operand.dtype.size(), None, constant);
         let inside = self.inside(&load.guards);
         let mask = self.ragged.map_or(inside, |ragged| ragged & inside);
         let stored = match offset.stride(LANE) {
             Some(0) if inside.lanes() == 1 => scalar(self.address(load).0),
             Some(1) if mask.lanes() == 1 && operand.elements >= self.lanes => {
-                self.address(load).0.load(ty(self.lanes), self.alignment(load), None, true)
+                self.address(load).0.load(ty(self.lanes), self.alignment(load), None, constant)
             }
             Some(1) if builder.dialect != Dialect::Gpu => {
                 let first = self.index(&offset.without(LANE));
                 let pointer = self.element(load.tensor, first);
                 return pointer
-                    .load(ty(self.lanes), self.alignment(load), Some(mask.splat(self.lanes)), true)
+                    .load(
+                        ty(self.lanes),
+                        self.alignment(load),
+                        Some(mask.splat(self.lanes)),
+                        constant,
+                    )
                     .decode(operand.dtype);
             }
             Some(stride)
@@ -296,7 +321,7 @@ impl<'b> Scope<'b> {
         inside.select(stored.decode(operand.dtype), 0)
     }
 
-    fn store(&mut self, place: &Expr, value: Val<'b>) {
+    pub fn store(&mut self, place: &Expr, value: Val<'b>) {
         let (builder, place) = (self.kernel.builder, place.as_load().expect("a place is a load"));
         let dtype = self.kernel.dtype(place.tensor);
         let value = value.splat(self.lanes).encode(dtype);

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use super::buffers::Stored;
 use super::space::REDUCTION_IDS;
-use crate::dsl::{Expr, Guard, Index, Kind, Reduce, Task, TensorId, Var};
+use crate::dsl::{Expr, Guard, Index, Kind, Reduce, STEP, Task, TensorId, Var};
 
 /// Past these, the node at hand is stored instead: they bound recursion and the size of a kernel.
 const MAX_DEPTH: usize = 96;
@@ -41,15 +41,30 @@ pub(super) fn inline(
     root: TensorId,
 ) -> Result<Formula, TensorId> {
     let axes = task.tensor(root).ty.axes();
-    let (sites, nodes) = (HashMap::new(), HashMap::new());
-    let mut inliner = Inliner { task, stored, sites, nodes, depth: 0, too_much: None };
+    let mut inliner = Inliner::new(task, stored);
     let value = inliner.element((root, axes.iter().map(|&axis| axis.into()).collect(), Vec::new()));
     let mut nodes = inliner.nodes;
     nodes.retain(|_, node| *node != root);
     inliner.too_much.map_or(Ok(Formula { axes, value, nodes }), Err)
 }
 
-impl Inliner<'_> {
+/// Like [`inline`], for an operand of a scan, a scatter or a sort. It keeps its own variables.
+pub(super) fn inline_operand(
+    task: &Task,
+    stored: &[Option<Stored>],
+    operand: &Expr,
+) -> Result<Formula, TensorId> {
+    let mut inliner = Inliner::new(task, stored);
+    let value = inliner.body(operand, &Index::from, &[]);
+    inliner.too_much.map_or(Ok(Formula { axes: Vec::new(), value, nodes: inliner.nodes }), Err)
+}
+
+impl<'a> Inliner<'a> {
+    fn new(task: &'a Task, stored: &'a [Option<Stored>]) -> Self {
+        let (sites, nodes) = (HashMap::new(), HashMap::new());
+        Self { task, stored, sites, nodes, depth: 0, too_much: None }
+    }
+
     fn element(&mut self, site: Site) -> Expr {
         let (id, index, guards) = &site;
         let (Some(body), None) = (&self.task.tensor(*id).body, &self.stored[id.0]) else {
@@ -61,6 +76,12 @@ impl Inliner<'_> {
                 guards.clone(),
             );
         };
+        if self.task.ordered(*id).is_some() {
+            if self.task.tensor(*id).ty.elements() > 0 {
+                self.too_much.get_or_insert(*id);
+            }
+            return Expr::constant(0.0, body.dtype());
+        }
         if let Some(known) = self.sites.get(&site) {
             return known.clone();
         }
@@ -77,6 +98,7 @@ impl Inliner<'_> {
 
         let lookup = |var: Var| match own.iter().position(|&bound| bound == var) {
             Some(position) => vars[position].into(),
+            None if var.id == STEP => var.into(),
             None => index[usize::from(var.id)].clone(),
         };
         self.depth += 1;

@@ -10,6 +10,7 @@ mod cuda;
 mod emit;
 mod inline;
 mod map;
+mod ordered;
 mod rows;
 mod space;
 mod storage;
@@ -53,6 +54,8 @@ pub(crate) struct Kernel {
     /// A position in [`Scheduled::bodies`].
     pub body: usize,
     pub reads: Vec<BufferId>,
+    /// Memory that only this kernel uses. Its argument comes before the one that is written.
+    pub workspace: Option<BufferId>,
     pub write: BufferId,
 }
 

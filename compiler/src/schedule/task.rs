@@ -10,10 +10,11 @@ use petgraph::graph::NodeIndex;
 
 use super::buffers::Stored;
 use super::inline::{Formula, inline};
+use super::ordered::{OrderedTemplate, WORKSPACE};
 use super::structure::{self, Structure};
 use super::template::{Body, Operand, Template};
 use super::{Kernel, Scheduler, storage};
-use crate::dsl::{Expr, Index, Kind, Task, TaskTensor, TensorId, TensorType};
+use crate::dsl::{Expr, Index, Kind, Ordered, Task, TaskTensor, TensorId, TensorType};
 use crate::error::Result;
 use crate::fuse::FusedTask;
 use crate::graph::Constant;
@@ -34,9 +35,6 @@ struct TaskScheduler<'a, 'b> {
 
 pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
     let fused = &shared.tasks.tasks[index];
-    if fused.task.ids().any(|id| fused.task.ordered(id).is_some()) {
-        crate::error::refuse!("scans, scatters and sorts have no schedule yet");
-    }
     let mut stored = vec![None; fused.task.tensors.len()];
     for (input, &value) in fused.task.inputs().zip(&fused.inputs) {
         stored[input.0] = Some(shared.stored(value));
@@ -47,9 +45,13 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
 
     let mut wanted = scheduler.required_nodes();
     while let Some(&node) = wanted.last() {
-        match scheduler.structure(node) {
-            Ok((formula, structure)) => scheduler.add_kernel(node, &formula, structure)?,
-            Err(first) => wanted.push(first),
+        if fused.task.ordered(node).is_some() && fused.task.tensor(node).ty.elements() > 0 {
+            wanted.extend(scheduler.add_ordered_kernel(node).err());
+        } else {
+            match scheduler.structure(node) {
+                Ok((formula, structure)) => scheduler.add_kernel(node, &formula, structure)?,
+                Err(first) => wanted.push(first),
+            }
         }
         wanted.retain(|node| scheduler.tensors.stored[node.0].is_none());
     }
@@ -74,6 +76,8 @@ impl TaskScheduler<'_, '_> {
                 required.extend(body.iter().flat_map(|body| body.loads()).map(|load| load.tensor));
             }
         }
+        let scans = task.enclosing_scans();
+        required.retain(|id| scans[id.0].is_none());
         task.ids()
             .rev()
             .filter(|id| required.contains(id) && self.tensors.stored[id.0].is_none())
@@ -99,7 +103,7 @@ impl TaskScheduler<'_, '_> {
         formula: &Formula,
         structure: Option<Structure>,
     ) -> Result<()> {
-        let output = self.allocate(node, formula, structure.as_ref());
+        let output = self.allocate(node, structure.as_ref().map(|structure| (formula, structure)));
         let axes: Vec<Index> = formula.axes.iter().map(|&axis| axis.into()).collect();
         let place = Expr::load(
             node,
@@ -116,6 +120,29 @@ impl TaskScheduler<'_, '_> {
             self.shared.options.target,
             &mut self.tensors,
         )?;
+        self.launch(node, template, &[formula.value.clone()], 0);
+        Ok(())
+    }
+
+    /// Fails with a node to store first.
+    fn add_ordered_kernel(&mut self, node: TensorId) -> Result<(), TensorId> {
+        let (task, options) = (&self.fused.task, self.shared.options);
+        let template = OrderedTemplate::new(task, node, options, &mut self.tensors)?;
+        self.tensors.stored[node.0] = Some(self.allocate(node, None));
+        let values: Vec<_> = template.values().into_iter().cloned().collect();
+        let workspace_bytes = template.workspace_bytes();
+        self.launch(node, Template::Ordered(template), &values, workspace_bytes);
+        Ok(())
+    }
+
+    /// Adds the kernel in which `template` computes `values` and writes `node`.
+    fn launch(
+        &mut self,
+        node: TensorId,
+        template: Template,
+        values: &[Expr],
+        workspace_bytes: usize,
+    ) {
         let mut ids: IndexSet<_> = template.reads().into_iter().collect();
         ids.insert(node);
         let stored = |id: &TensorId| self.tensors.get(*id);
@@ -124,11 +151,18 @@ impl TaskScheduler<'_, '_> {
             dtype: stored(id).dtype,
             elements: stored(id).elements,
         };
-        let body = Body { template, operands: ids.iter().map(operand).collect() };
+        let mut body = Body { template, operands: ids.iter().map(operand).collect() };
+        let workspace = (workspace_bytes > 0).then(|| {
+            let (tensor, dtype, elements) = (WORKSPACE, DType::U8, workspace_bytes);
+            body.operands.insert(ids.len() - 1, Operand { tensor, dtype, elements });
+            let stored = self.shared.buffers.allocate(&TensorType::new(dtype, &[elements]), None);
+            self.shared.buffers.id(&stored)
+        });
         let mut reads: Vec<_> = ids.iter().map(|id| self.shared.buffers.id(stored(id))).collect();
         let write = reads.pop().expect("the node was added last");
 
-        for (tensor, bound) in formula.value.parts().into_iter().filter_map(table_index) {
+        let tables = values.iter().flat_map(Expr::parts).filter_map(table_index);
+        for (tensor, bound) in tables.filter(|(tensor, _)| ids.contains(tensor)) {
             let known = self
                 .shared
                 .index_bounds
@@ -137,16 +171,10 @@ impl TaskScheduler<'_, '_> {
             *known = bound.min(*known);
         }
         let body = self.shared.bodies.insert_full(body).0;
-        self.shared.kernels.push(Kernel { task: self.index, node, body, reads, write });
-        Ok(())
+        self.shared.kernels.push(Kernel { task: self.index, node, body, reads, workspace, write });
     }
 
-    fn allocate(
-        &mut self,
-        node: TensorId,
-        formula: &Formula,
-        structure: Option<&Structure>,
-    ) -> Stored {
+    fn allocate(&mut self, node: TensorId, structure: Option<(&Formula, &Structure)>) -> Stored {
         let (task, shared) = (&self.fused.task, &mut *self.shared);
         let declared = &task.tensor(node).ty;
         let value = task
@@ -158,14 +186,16 @@ impl TaskScheduler<'_, '_> {
             shared.buffers.allocate(declared, None)
         } else {
             let is_product =
-                matches!(structure, Some(Structure::Product(_) | Structure::Attention(_)));
+                matches!(structure, Some((_, Structure::Product(_) | Structure::Attention(_))));
             let narrow = self.product_operands.contains(&node)
                 || value.is_some_and(|value| {
                     shared.uses.by_products.contains(&value)
                         || (is_product && !shared.uses.by_softmax.contains(&value))
                 });
+            // A scatter accumulates in what it stores.
+            let narrow = narrow && !matches!(task.ordered(node), Some(Ordered::Scatter(_)));
             let dtype = storage::stored_type(declared.dtype, shared.options.precision, narrow);
-            let layout = structure.map(|structure| structure.layout(formula));
+            let layout = structure.map(|(formula, structure)| structure.layout(formula));
             shared.buffers.allocate(&TensorType::new(dtype, &declared.shape), layout.as_deref())
         };
         shared.values.extend(value.map(|value| (value, stored.clone())));
@@ -186,6 +216,14 @@ fn table_index(expr: &Expr) -> Option<(TensorId, usize)> {
 impl Tensors {
     pub fn get(&self, id: TensorId) -> &Stored {
         self.stored[id.0].as_ref().expect("a formula reads only what is stored")
+    }
+
+    pub fn all(&self) -> &[Option<Stored>] {
+        &self.stored
+    }
+
+    pub fn constant(&self, id: TensorId) -> Option<&Constant> {
+        self.stored[id.0].as_ref()?.as_constant()
     }
 
     pub fn is_constant(&self, expr: &Expr) -> bool {

@@ -8,6 +8,7 @@ use kernym_runtime::manifest::Launch;
 use super::emit::Emitter;
 use super::inline::Formula;
 use super::map::Map;
+use super::ordered::OrderedTemplate;
 use super::rows::Rows;
 use super::space::Assignment;
 use super::structure::Structure;
@@ -22,13 +23,14 @@ use crate::target::Target;
 pub(super) enum Template {
     Map(Map),
     Rows(Rows),
+    Ordered(OrderedTemplate),
     CpuProduct(cpu::Product),
     CpuAttention(cpu::Attention),
     CudaProduct(cuda::Product),
     CudaAttention(cuda::Attention),
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Operand {
     pub tensor: TensorId,
     pub dtype: DType,
@@ -84,6 +86,7 @@ impl Template {
         match self {
             Self::Map(template) => template,
             Self::Rows(template) => template,
+            Self::Ordered(template) => template,
             Self::CpuProduct(template) => template,
             Self::CpuAttention(template) => template,
             Self::CudaProduct(template) => template,

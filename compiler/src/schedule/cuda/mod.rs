@@ -14,7 +14,7 @@ pub(super) use product::Product;
 use crate::kir::{Builder, Builtin, Val};
 
 /// What a block may have on every GPU from sm_80 on.
-const MAX_SHARED_BYTES: usize = 99 << 10;
+pub(super) const MAX_SHARED_BYTES: usize = 99 << 10;
 
 fn launch(blocks: usize, threads: usize, shared_bytes: usize) -> Launch {
     Launch::Cuda {

@@ -1,0 +1,198 @@
+//! The template for sorts: a team takes a row.
+//!
+//! Each key becomes an unsigned number with its position as the lowest digits, so that all differ
+//! and any way of sorting them is stable. One thread merges; a block runs a bitonic network.
+
+use std::fmt;
+
+use kernym_runtime::DType;
+use kernym_runtime::manifest::Launch;
+
+use super::team::{Team, Teams};
+use super::{Context, indices};
+use crate::dsl::{self, Expr, Order, TensorId, Var};
+use crate::kir::Val;
+use crate::schedule::emit::Emitter;
+use crate::schedule::space::{Assignment, COLUMN, ROW, flatten};
+use crate::schedule::task::Tensors;
+
+const POSITION_BITS: usize = 32;
+/// Roughly the operations that a merge spends on one element in one pass.
+const MERGE_WORK: usize = 12;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(in crate::schedule) struct Sort {
+    /// The place of a rank, and the key at that position.
+    keys: Assignment,
+    order: Order,
+    row: Var,
+    column: Var,
+    pub(super) teams: Teams,
+}
+
+/// A key and its position, in one or two `u64`s, the most significant first.
+type Entry<'b> = Vec<Val<'b>>;
+
+/// Entries in a team's memory.
+#[derive(Clone, Copy)]
+struct List<'b> {
+    start: Val<'b>,
+    words: usize,
+}
+
+impl Sort {
+    pub(super) fn new(
+        context: &Context,
+        sort: &dsl::Sort,
+        tensors: &Tensors,
+    ) -> Result<Self, TensorId> {
+        let mut axes = Var::sequence(0, context.shape());
+        let place = context.place(&indices(&axes));
+        let keys = Assignment { place, value: context.inline(&sort.key, tensors)? };
+        let (column, by_column) = flatten(&[axes.remove(sort.axis)], COLUMN);
+        let (row, by_row) = flatten(&axes, ROW);
+        let lists = if context.is_gpu() { 1 } else { 2 };
+        let bytes = lists * column.extent * words(sort.key.dtype()) * size_of::<u64>();
+        Ok(Self {
+            keys: keys.substitute(&[by_row, by_column].concat()),
+            order: sort.order,
+            teams: Teams::new(context, row.extent, column.extent.next_power_of_two() / 2, bytes),
+            row,
+            column,
+        })
+    }
+
+    pub(super) fn values(&self) -> Vec<&Expr> {
+        vec![&self.keys.value]
+    }
+
+    pub(super) fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
+        let length = self.column.extent;
+        self.teams.launch(kernel, MERGE_WORK * length * self.levels(), |team| {
+            let row = kernel.scope().with(self.row, team.entry);
+            let list = List { start: team.memory, words: words(self.keys.value.dtype()) };
+            team.share(length, |position| {
+                let key = row.with(self.column, position).value(&self.keys.value);
+                list.set(position, &entry(ordinal(key, self.order), position));
+            });
+            let sorted = if team.is_alone() { self.merge(list) } else { self.network(list, team) };
+            team.share(length, |rank| {
+                let position = sorted.get(rank)[list.words - 1].to(DType::U32).to(DType::I64);
+                row.with(self.column, rank).store(&self.keys.place, position);
+            });
+        })
+    }
+
+    /// How many times the length of the sorted runs must double.
+    fn levels(&self) -> usize {
+        self.column.extent.next_power_of_two().ilog2() as usize
+    }
+
+    /// Merges back and forth between `list` and the space after it, with no branch on the keys.
+    fn merge<'b>(&self, list: List<'b>) -> List<'b> {
+        let (builder, length) = (list.start.builder, self.column.extent);
+        let half = |level: Val<'b>| list.skip(level % 2 * length);
+        builder.repeat(self.levels(), 0, |level| {
+            let (from, to, run) = (half(level), half(level + 1), builder.index(1) << level);
+            let pairs = (builder.index(length - 1) >> (level + 1)) + 1;
+            builder.for_range(builder.index(0), pairs, |pair| {
+                let start = pair * run * 2;
+                let [middle, end] = [start + run, start + run * 2].map(|end| end.min(length));
+                let next_left = builder.variable(start);
+                builder.for_range(start, end, |rank| {
+                    let left = next_left.get();
+                    let right = middle + rank - left;
+                    let [a, b] = [left, right].map(|position| from.get(position.min(length - 1)));
+                    let take_left = left.lt(middle) & (!right.lt(end) | precedes(&a, &b));
+                    to.set(rank, &choose(take_left, &a, &b));
+                    next_left.set(take_left.select(left + 1, left));
+                });
+            });
+        });
+        half(builder.index(self.levels()))
+    }
+
+    /// Each level first compares mirrored places, so every exchange moves the lesser entry down.
+    /// The entries that a power of two would add are therefore never moved, and need not exist.
+    fn network<'b>(&self, list: List<'b>, team: Team<'b>) -> List<'b> {
+        let (builder, length) = (list.start.builder, self.column.extent);
+        builder.repeat(self.levels(), 0, |level| {
+            builder.for_range(builder.index(0), level + 1, |round| {
+                let distance = builder.index(1) << (level - round);
+                let flipped_bits = round.eq(0).select(distance * 2 - 1, distance);
+                team.share(length.next_power_of_two() / 2, |pair| {
+                    let low = pair * 2 - (pair & (distance - 1));
+                    let high = low ^ flipped_bits;
+                    builder.when(high.lt(length), || {
+                        let (a, b) = (list.get(low), list.get(high));
+                        builder.when(precedes(&b, &a), || {
+                            list.set(low, &b);
+                            list.set(high, &a);
+                        });
+                    });
+                });
+            });
+        });
+        list
+    }
+}
+
+impl<'b> List<'b> {
+    fn skip(self, position: Val<'b>) -> Self {
+        Self { start: self.start.offset(position * self.words, DType::U64), ..self }
+    }
+
+    fn get(self, position: Val<'b>) -> Entry<'b> {
+        let start = self.skip(position).start;
+        (0..self.words).map(|word| start.offset(word, DType::U64).read(DType::U64, 1)).collect()
+    }
+
+    fn set(self, position: Val<'b>, entry: &[Val<'b>]) {
+        let start = self.skip(position).start;
+        entry.iter().enumerate().for_each(|(n, &word)| start.offset(n, DType::U64).write(word));
+    }
+}
+
+fn words(key: DType) -> usize {
+    if 8 * key.size() + POSITION_BITS <= 64 { 1 } else { 2 }
+}
+
+/// An unsigned number that ascends as `key` follows `order`. Both zeros give the same one.
+fn ordinal(key: Val, order: Order) -> Val {
+    let dtype = key.dtype();
+    let unsigned = if words(dtype) == 1 { DType::U32 } else { DType::U64 };
+    let sign = 1 << (8 * unsigned.size() - 1);
+    let ascending = if dtype.is_float() {
+        let magnitude = key.abs().bitcast(unsigned);
+        key.lt(0.0).select(!magnitude ^ sign, magnitude | sign)
+    } else {
+        key.to(unsigned) ^ if dtype.is_signed() { sign } else { 0 }
+    };
+    let ordinal = if order == Order::Ascending { ascending } else { !ascending };
+    key.eq(key).select(ordinal, usize::MAX)
+}
+
+fn entry<'b>(ordinal: Val<'b>, position: Val<'b>) -> Entry<'b> {
+    let position = position.to(DType::U64);
+    match ordinal.dtype() {
+        DType::U64 => vec![ordinal, position],
+        _ => vec![(ordinal.to(DType::U64) << POSITION_BITS) | position],
+    }
+}
+
+fn precedes<'b>(a: &[Val<'b>], b: &[Val<'b>]) -> Val<'b> {
+    match (a, b) {
+        ([a], [b]) => a.lt(*b),
+        _ => a[0].lt(b[0]) | (a[0].eq(b[0]) & precedes(&a[1..], &b[1..])),
+    }
+}
+
+fn choose<'b>(condition: Val<'b>, a: &[Val<'b>], b: &[Val<'b>]) -> Entry<'b> {
+    a.iter().zip(b).map(|(&a, &b)| condition.select(a, b)).collect()
+}
+
+impl fmt::Display for Sort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sort, a row to a {}", self.teams.word())
+    }
+}
