@@ -92,7 +92,7 @@ impl Cutter<'_> {
                     let nodes = self.with_epilogue(value);
                     self.open(Some(value), nodes.iter().copied().collect(), nodes[nodes.len() - 1]);
                 }
-                Class::Opaque => self.open(Some(value), [value].into(), value),
+                Class::Ordered | Class::Opaque => self.open(Some(value), [value].into(), value),
                 _ => {}
             },
         }
@@ -152,7 +152,7 @@ impl Cutter<'_> {
                 let anchor =
                     self.cut.groups[owner].anchor.map(|anchor| self.graph[anchor].op.class());
                 if *group.get_or_insert(owner) != owner
-                    || !matches!(anchor, None | Some(Class::Reduction))
+                    || !matches!(anchor, None | Some(Class::Reduction | Class::Ordered))
                 {
                     return None;
                 }

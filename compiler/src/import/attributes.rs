@@ -86,6 +86,12 @@ impl<'m> Attributes<'m> {
         str::from_utf8(&attribute.s).map(Some).or_else(|_| refuse!("`{name}` is not UTF-8"))
     }
 
+    pub fn texts(&self, name: &str) -> Result<Option<Vec<&'m str>>> {
+        let Some(attribute) = self.get(name, AttributeKind::Strings)? else { return Ok(None) };
+        let texts = attribute.strings.iter().map(|bytes| str::from_utf8(bytes));
+        texts.collect::<Result<_, _>>().map(Some).or_else(|_| refuse!("`{name}` is not UTF-8"))
+    }
+
     /// The meaning that `choices` gives to the text of `name`. The first is the default.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
         let text = self.text(name)?.filter(|text| !text.is_empty()).unwrap_or(choices[0].0);

@@ -100,6 +100,8 @@ pub(super) struct AttributeProto {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub strings: Vec<Bytes>,
     /// An [`AttributeKind`].
     #[prost(int32, tag = "20")]
     pub kind: i32,
@@ -117,6 +119,7 @@ pub(super) enum AttributeKind {
     Graph = 5,
     Floats = 6,
     Ints = 7,
+    Strings = 8,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -17,6 +17,7 @@ pub(crate) mod pool;
 pub(crate) mod position;
 mod product;
 pub(crate) mod quantize;
+pub(crate) mod recurrent;
 mod reduce;
 pub(crate) mod resize;
 pub(crate) mod sample;
@@ -106,6 +107,8 @@ pub(crate) enum Class {
     Reduction,
     /// Reads each operand element many times, so it takes only the work after it.
     Product,
+    /// A scan, scatter or sort that reads each operand element once: it takes the work before it.
+    Ordered,
     /// Fuses with nothing.
     Opaque,
 }

@@ -1,50 +1,109 @@
-//! Writes turned into reads: each element of the result looks up what lands on it.
+//! Writes at indices that another tensor holds. A negative index counts from the end.
 
 use kernym_runtime::DType;
 
-use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
+use crate::dsl::{Expr, Index, Reduction, Scalar, TaskBuilder, TensorRef};
 use crate::error::{Result, refuse};
 
 /// The most entries that an inverted table may have.
-const MAX_ENTRIES: usize = 1 << 26;
+const MAX_ENTRIES: usize = 1 << 28;
 const NO_UPDATE: i64 = -1;
 
-/// For each of `rows`, the updates whose `targets` it is: all of them, or only the last.
-/// Gives the width of the table, and its entries.
-pub(crate) fn invert(targets: &[usize], rows: usize, keep_all: bool) -> Result<(usize, Vec<i64>)> {
-    let mut sorted = if keep_all { targets.to_vec() } else { Vec::new() };
-    sorted.sort_unstable();
-    let width = sorted.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(1);
-    if rows * width > MAX_ENTRIES {
-        refuse!("a table of {rows} by {width} updates is past the limit of {MAX_ENTRIES}");
-    }
-    let mut table = vec![NO_UPDATE; rows * width];
-    let mut filled = vec![0; rows];
-    for (update, &target) in targets.iter().enumerate() {
-        table[target * width + filled[target]] = update as i64;
-        filled[target] += usize::from(keep_all);
-    }
-    Ok((width, table))
+/// How a tensor of indices says where each update goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Addressing {
+    /// Its last axis holds coordinates for the first axes of the base.
+    Coordinates,
+    /// It has the updates' shape, and holds the position along this axis.
+    Along(usize),
 }
 
-/// Replaces rows of the matrix `x` with rows of `updates`, or combines them, as `table` says.
-pub(crate) fn by_table(
-    task: &mut TaskBuilder,
-    [x, updates, table]: [&TensorRef; 3],
-    combine: Option<Reduction>,
-) -> TensorRef {
-    let landing = |i: &[Index], entry: &Index, otherwise: Expr| {
-        let update = table.at([&i[0], entry]);
+impl Addressing {
+    /// Checks the operands' shapes, and gives how many leading axes of the base the indices decide.
+    pub fn depth(self, base: &[usize], indices: &[usize], updates: &[usize]) -> Result<usize> {
+        let depth = match self {
+            Self::Coordinates => indices.split_last().and_then(|(&depth, outer)| {
+                (updates == [outer, base.get(depth..)?].concat()).then_some(depth)
+            }),
+            Self::Along(axis) => {
+                let fits = |a: usize| a == axis || indices[a] <= base[a];
+                let same = indices == updates && indices.len() == base.len();
+                (same && (0..base.len()).all(fits)).then_some(base.len())
+            }
+        };
+        match depth {
+            Some(depth) => Ok(depth),
+            None => refuse!("the indices {indices:?} and updates {updates:?} do not suit {base:?}"),
+        }
+    }
+
+    pub fn scatter(
+        self,
+        task: &mut TaskBuilder,
+        [base, indices, updates]: [&TensorRef; 3],
+        combine: Option<Reduction>,
+    ) -> TensorRef {
+        let position = |index: &[Index], axis: usize| {
+            indices.at(index).as_index(base.shape()[axis], "a scatter's index")
+        };
+        task.scatter("scatter", base, combine, updates.shape(), |i| {
+            let target = match self {
+                Self::Along(axis) => [&i[..axis], &[position(i, axis)], &i[axis + 1..]].concat(),
+                Self::Coordinates => {
+                    let (which, after) = i.split_at(indices.ty.rank() - 1);
+                    let coordinate =
+                        |axis: usize| position(&[which, &[(axis as i64).into()]].concat(), axis);
+                    (0..indices.shape()[which.len()])
+                        .map(coordinate)
+                        .chain(after.to_vec())
+                        .collect()
+                }
+            };
+            (target, updates.at(i))
+        })
+    }
+
+    /// For each position in the axes `decided` by the `indices` of `shape`, its last update.
+    pub fn invert(
+        self,
+        decided: &[usize],
+        shape: &[usize],
+        indices: &[Scalar],
+    ) -> Result<Vec<i64>> {
+        let rows = decided.iter().product();
+        if rows > MAX_ENTRIES {
+            refuse!("a table of {rows} updates is past the limit of {MAX_ENTRIES}");
+        }
+        let counted = if let Self::Along(_) = self { shape } else { &shape[..shape.len() - 1] };
+        let mut table = vec![NO_UPDATE; rows];
+        for update in 0..counted.iter().product() {
+            let coordinate = |axis: usize| match self {
+                Self::Coordinates => indices[update * decided.len() + axis].int(),
+                Self::Along(along) if along == axis => indices[update].int(),
+                Self::Along(_) => {
+                    (update / shape[axis + 1..].iter().product::<usize>() % shape[axis]) as i64
+                }
+            };
+            let mut row = 0;
+            for (index, length) in (0..decided.len()).map(|a| (coordinate(a), decided[a] as i64)) {
+                if !(-length..length).contains(&index) {
+                    refuse!("the index {index} is out of range for an axis of length {length}");
+                }
+                row = row * length + index.rem_euclid(length);
+            }
+            table[row as usize] = update as i64;
+        }
+        Ok(table)
+    }
+}
+
+/// Replaces rows of the matrix `x` with the rows of `updates` that an inverted `table` names.
+pub(crate) fn by_table(task: &mut TaskBuilder, [x, updates, table]: [&TensorRef; 3]) -> TensorRef {
+    task.map_as("scatter", x.dtype(), x.shape(), |i| {
+        let update = table.at([&i[0]]);
         let row = update.max(0).as_index(updates.shape()[0].max(1), "a scatter's update");
-        update.equals(NO_UPDATE).select(otherwise, updates.at_or([&row, &i[1]], 0))
-    };
-    let Some(op) = combine else {
-        return task.map_as("scatter", x.dtype(), x.shape(), |i| landing(i, &0.into(), x.at(i)));
-    };
-    let identity = Expr::scalar(op.identity(x.dtype()), x.dtype());
-    let landed = task
-        .reduce("landed", x.shape(), op, &table.shape()[1..], |i, k| landing(i, &k[0], identity));
-    task.map_as("scatter", x.dtype(), x.shape(), |i| x.at(i).binary(op.combiner(), landed.at(i)))
+        update.equals(NO_UPDATE).select(x.at(i), updates.at_or([&row, &i[1]], 0))
+    })
 }
 
 /// Writes `update` into `cache` along `axis`, from each sequence's entry of `starts` or from 0.

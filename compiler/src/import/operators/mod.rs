@@ -14,6 +14,7 @@ mod pad;
 mod pool;
 mod product;
 mod quantize;
+mod recurrent;
 mod reduce;
 mod resize;
 mod scatter;
@@ -118,6 +119,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "HammingWindow" => One(constant::hamming_window),
         "HannWindow" => One(|node| constant::cosine_window(node, [0.5, 0.5, 0.0])),
         "Hardmax" => One(norm::hardmax),
+        "GRU" => Many(recurrent::gru),
         "HardSigmoid" => One(activation::hard_sigmoid),
         "HardSwish" => Formula("hard_swish", formula::hard_swish),
         "Identity" => One(|node| Ok(node.unchanged(node.input(0)?))),
@@ -137,6 +139,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "LpNormalization" => One(norm::unit),
         "LpPool" => One(pool::norm),
         "LRN" => One(norm::local_response),
+        "LSTM" => Many(recurrent::lstm),
         "MatMul" => One(product::matmul),
         "MatMulInteger" => One(quantize::matmul_integer),
         "Max" => One(|node| elementwise::fold(node, BinaryOp::Max)),
@@ -175,6 +178,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Resize" => One(resize::resize),
         "ReverseSequence" => One(gather::reverse_sequence),
         "RMSNormalization" | "SimplifiedLayerNormalization" => One(norm::rms),
+        "RNN" => Many(recurrent::plain),
         "RotaryEmbedding" => One(attention::rotary),
         "Round" => unary(UnaryOp::Round),
         "ScatterElements" | "Scatter" => One(scatter::elements),
@@ -207,6 +211,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
             activation::with_alpha(node, "thresholded_relu", 1.0, formula::thresholded_relu)
         }),
         "Tile" => One(pad::tile),
+        "TopK" => Many(reduce::top_k),
         "Transpose" => One(layout::transpose),
         "Trilu" => One(pad::triangle),
         "Unsqueeze" => One(layout::unsqueeze),

@@ -1,13 +1,13 @@
-//! Reductions over whole axes, and running totals along one.
+//! Reductions over whole axes, and running totals and rankings along one.
 
-use crate::dsl::Reduction;
-use crate::error::Result;
+use crate::dsl::{Order, Reduction};
+use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::attributes::required;
 use crate::import::node::{Node, axes, axis};
 use crate::ops::cumulative::Cumulative;
 use crate::ops::statistics::Summary;
-use crate::ops::{Class, Op, Reduce, ReduceKind};
+use crate::ops::{Class, Op, Reduce, ReduceKind, SliceAxis, gather};
 
 /// The reduction of the first input that the node's attributes and inputs describe.
 fn read(node: &mut Node, kind: ReduceKind) -> Result<Reduce> {
@@ -54,15 +54,34 @@ pub(super) fn cumulative(node: &mut Node, word: &str, op: Reduction) -> Result<V
         op,
         axis: axis(required(node.known_scalar(1)?, "axis")?.int(), node.rank(x))?,
         exclusive: node.attributes.flag("exclusive", false)?,
-        reverse: node.attributes.flag("reverse", false)?,
+        order: descending_if(node.attributes.flag("reverse", false)?),
     };
-    let blocks = node.define(&format!("{word}_blocks"), Class::Reduction, &[x], |task, x| {
-        Ok(running.blocks(task, &x[0]))
+    node.define(word, Class::Ordered, &[x], |task, x| Ok(running.build(task, &x[0])))
+}
+
+pub(super) fn top_k(node: &mut Node) -> Result<Vec<ValueId>> {
+    let x = node.input(0)?;
+    let (shape, axis) = (node.shape(x), node.axis_of(x, -1)?);
+    let given = match node.attributes.int("k")? {
+        Some(count) => count,
+        None => required(node.known_scalar(1)?, "k")?.int(),
+    };
+    let count = match usize::try_from(given) {
+        Ok(count) if count <= shape[axis] => count,
+        _ => refuse!("`k` must be between 0 and {}, not {given}", shape[axis]),
+    };
+    let order = descending_if(node.attributes.flag("largest", true)?);
+    node.attributes.ignore(&["sorted"]);
+    let ranking = node.define("top_k", Class::Ordered, &[x], |task, x| {
+        Ok(task.sort("ranking", &shape, axis, order, |i| x[0].at(i)))
     })?;
-    node.define(
-        word,
-        Class::Product,
-        &[x, blocks],
-        |task, x| Ok(running.totals(task, &x[0], &x[1])),
-    )
+    let indices = node.add(Op::Slice(SliceAxis::along(&shape, axis, 0, count)), &[ranking])?;
+    let values = node.define("gather", Class::Indexing, &[x, indices], |task, x| {
+        gather::elements(task, &x[0], &x[1], axis)
+    })?;
+    Ok(vec![values, indices])
+}
+
+fn descending_if(condition: bool) -> Order {
+    if condition { Order::Descending } else { Order::Ascending }
 }
