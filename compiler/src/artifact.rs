@@ -20,6 +20,7 @@ pub(crate) fn write(
     plan: &Plan,
     lowered: &[Lowered],
     code: &[Vec<u8>],
+    more_outputs: Vec<Port>,
     folder: &Path,
 ) -> Result<()> {
     let old_files = replaceable_files(folder)?;
@@ -44,8 +45,18 @@ pub(crate) fn write(
             .enumerate()
             .try_for_each(|(body, ptx)| add(manifest::ptx_file(body), ptx))?,
     }
-    let json = serde_json::to_vec_pretty(&describe(plan, lowered, buffers));
-    add(MANIFEST_FILE.into(), &json.map_err(|error| Error::bug("artifact", error))?)?;
+    let mut manifest = describe(plan, lowered, buffers);
+    manifest.outputs.extend(more_outputs);
+    for name in &files {
+        let digest =
+            manifest::digest(&staging.path().join(name)).map_err(Error::io(folder.join(name)))?;
+        manifest.digests.insert(name.clone(), digest);
+    }
+    let json =
+        serde_json::to_vec_pretty(&manifest).map_err(|error| Error::bug("artifact", error))?;
+    fs::write(staging.path().join(MANIFEST_FILE), json)
+        .map_err(Error::io(folder.join(MANIFEST_FILE)))?;
+    files.push(MANIFEST_FILE.into());
 
     // The old manifest goes first and the new one comes last, so no mixture can be opened.
     // Files are renamed, not overwritten, since a running program may have the old library loaded.
@@ -141,5 +152,6 @@ fn describe(plan: &Plan, lowered: &[Lowered], buffers: Vec<manifest::Buffer>) ->
         buffers,
         kernels: kernels.collect(),
         removed: plan.removed(),
+        digests: Default::default(),
     }
 }

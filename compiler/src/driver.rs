@@ -4,6 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use kernym_naming::Removed;
+use kernym_runtime::manifest::Port;
 use rayon::prelude::*;
 
 use crate::error::{Error, Result, refuse};
@@ -63,10 +64,14 @@ impl Plan<'_> {
     /// Generates each distinct body once, packs the weights, and writes an artifact to `folder`,
     /// which must be new, empty or an artifact.
     pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.write_with(Vec::new(), folder.as_ref())
+    }
+
+    pub(crate) fn write_with(&self, more_outputs: Vec<Port>, folder: &Path) -> Result<()> {
         let lowered = self.lower()?;
         let code =
             lowered.par_iter().map(|(function, _)| llvm::generate(function, self.options.target));
-        artifact::write(self, &lowered, &code.collect::<Result<Vec<_>>>()?, folder.as_ref())
+        artifact::write(self, &lowered, &code.collect::<Result<Vec<_>>>()?, more_outputs, folder)
     }
 
     /// The kernels, in launch order.

@@ -23,6 +23,7 @@ mod simulate;
 mod target;
 #[cfg(test)]
 mod testing;
+mod verify;
 
 pub use driver::{Plan, Stage};
 pub use error::Error;
@@ -31,3 +32,5 @@ pub use model::Model;
 pub use name::KernelInfo;
 pub use schedule::Options;
 pub use target::{Arch, Isa, Target};
+#[doc(hidden)]
+pub use verify::Comparison;

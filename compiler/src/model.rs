@@ -64,6 +64,11 @@ impl Model {
         Ok(Self::from_graph(graph))
     }
 
+    /// The names of its inputs.
+    pub fn inputs(&self) -> impl Iterator<Item = &str> {
+        self.graph.inputs.keys().map(String::as_str)
+    }
+
     /// What was decided on the user's behalf, such as the size of an open dimension.
     pub fn notes(&self) -> &[String] {
         &self.notes

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::manifest::{
-    CPU_LIBRARY_FILE, FORMAT, MANIFEST_FILE, Machine, Manifest, WEIGHTS_FILE, ptx_file,
+    CPU_LIBRARY_FILE, FORMAT, MANIFEST_FILE, Machine, Manifest, WEIGHTS_FILE, digest, ptx_file,
 };
 use crate::validate::validate;
 use crate::{Error, Result, cpu};
@@ -21,7 +21,7 @@ pub struct Artifact {
 }
 
 impl Artifact {
-    /// Reads and checks the manifest in `dir`. This runs none of the code, and needs no GPU.
+    /// Reads the manifest in `dir`, and checks it and the files. This runs none of the code, and needs no GPU.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
         let manifest = read_manifest(&dir.join(MANIFEST_FILE))?;
@@ -36,6 +36,11 @@ impl Artifact {
                 Machine::Cuda { .. } => artifact.check_length(&ptx_file(kernel.body), 1)?,
             }
         }
+        artifact
+            .manifest
+            .digests
+            .iter()
+            .try_for_each(|(file, sum)| artifact.check_digest(file, sum))?;
         Ok(artifact)
     }
 
@@ -53,6 +58,20 @@ impl Artifact {
     pub(crate) fn weight_bytes(&self) -> u64 {
         let buffers = self.manifest.buffers.iter();
         buffers.filter_map(|buffer| Some(buffer.weight_offset? + buffer.bytes)).max().unwrap_or(0)
+    }
+
+    fn check_digest(&self, file: &str, expected: &str) -> Result<()> {
+        let path = self.dir.join(file);
+        if Path::new(file).file_name() != Some(file.as_ref()) {
+            return Err(Error::damaged(
+                &path,
+                "the manifest lists it, but it is outside the folder",
+            ));
+        }
+        if digest(&path).map_err(Error::io(&path))? != expected {
+            return Err(Error::damaged(&path, "it has changed since it was written"));
+        }
+        Ok(())
     }
 
     fn check_length(&self, file: &str, needed: u64) -> Result<()> {

@@ -3,6 +3,10 @@
 //! An artifact is a folder of [`MANIFEST_FILE`], [`WEIGHTS_FILE`] and code: [`CPU_LIBRARY_FILE`]
 //! for the CPU, or one [`ptx_file`] per body for CUDA.
 
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
 use kernym_naming::{Removed, Source};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +33,11 @@ pub fn ptx_file(body: usize) -> String {
     format!("body_{body}.ptx")
 }
 
+/// The BLAKE3 hash of a file, in hexadecimal.
+pub fn digest(file: &Path) -> io::Result<String> {
+    Ok(blake3::Hasher::new().update_reader(File::open(file)?)?.finalize().to_string())
+}
+
 /// A compiled model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -52,6 +61,8 @@ pub struct Manifest {
     pub kernels: Vec<Kernel>,
     /// The source nodes that no kernel computes.
     pub removed: Vec<Removed>,
+    /// The [`digest`] of each other file of the artifact, by name.
+    pub digests: indexmap::IndexMap<String, String>,
 }
 
 /// What an artifact's code runs on.

@@ -3,12 +3,14 @@
 mod bench;
 mod compile;
 mod explain;
+mod inputs;
 mod model;
 mod names;
 mod run;
 mod session;
 mod snapshot;
 mod trace;
+mod verify;
 mod waits;
 
 use std::io::{self, Write};
@@ -26,6 +28,7 @@ enum Command {
     Compile(compile::Compile),
     Run(run::Run),
     Bench(bench::Bench),
+    Verify(verify::Verify),
 }
 
 /// Why a command did not succeed.
@@ -51,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Explain(command) => command.execute(),
         Command::Compile(command) => command.execute(),
         Command::Run(command) => command.execute(),
+        Command::Verify(command) => command.execute(),
         Command::Bench(command) => command.execute(),
     };
     let (status, message) = match outcome {

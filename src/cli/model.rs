@@ -6,11 +6,12 @@ use clap::{Args, ValueEnum};
 use indexmap::IndexMap;
 use kernym::{
     Arch, Artifact, Cache, Dimensions, Isa, KernelInfo, Model, Options, Precision, Removed,
-    Schedule, Target, Tensor, numpy,
+    Schedule, Target,
 };
 use kernym_runtime::Gpu;
 use kernym_runtime::manifest::{Machine, Manifest};
 
+use super::inputs::{self, Inputs};
 use super::{Failure, Outcome, say};
 
 #[derive(Args)]
@@ -45,9 +46,10 @@ pub struct ModelArgs {
     /// The whole shape of an input
     #[arg(long, value_name = "INPUT=1x3x224x224", value_parser = parse_shape)]
     shape: Vec<(String, Vec<usize>)>,
-    /// Input arrays by name, whose shapes fix the model's; missing ones are made from a seed
-    #[arg(long, value_name = "FILE.npz")]
-    inputs: Option<PathBuf>,
+    /// An .npz of arrays by input name, or an .npy named for its input. Their shapes fix the
+    /// model's; missing ones are made from a seed
+    #[arg(long, value_name = "FILE")]
+    inputs: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -62,8 +64,6 @@ pub enum Opened {
     Compiled(Artifact),
 }
 
-pub type Inputs = IndexMap<String, Tensor>;
-
 /// How much a command needs the GPU, if its target is CUDA.
 #[derive(Clone, Copy, PartialEq)]
 pub enum GpuNeed {
@@ -75,16 +75,22 @@ pub enum GpuNeed {
 
 impl ModelArgs {
     pub fn open(&self, gpu: GpuNeed) -> Outcome<(Opened, Inputs)> {
-        let inputs = self.inputs.as_ref().map(numpy::read_npz).transpose()?.unwrap_or_default();
         if self.path.is_dir() {
             let artifact = Artifact::open(&self.path)?;
             self.check_against(artifact.manifest())?;
+            let names =
+                || artifact.manifest().inputs.iter().map(|port| port.name.clone()).collect();
+            let inputs = inputs::read(&self.inputs, names)?;
             return Ok((Opened::Compiled(artifact), inputs));
         }
         let mut dimensions = Dimensions::default();
         dimensions.named = unique("--dim", &self.dim)?;
         dimensions.shapes = unique("--shape", &self.shape)?;
-        dimensions.inputs = inputs;
+        let names = || {
+            let model = Model::from_onnx(&self.path, &dimensions);
+            model.map_or(Vec::new(), |model| model.inputs().map(String::from).collect())
+        };
+        dimensions.inputs = inputs::read(&self.inputs, names)?;
         let mut model = Model::from_onnx(&self.path, &dimensions)?;
         self.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;
         let mut options = Options::default();

@@ -4,15 +4,16 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use kernym::{Cache, Session, SessionOptions};
+use kernym::{Artifact, Cache, Session, SessionOptions};
 
+use super::inputs::Inputs;
 use super::model::{GpuNeed, ModelArgs};
 use super::{Outcome, say};
 
 #[derive(Args)]
 pub struct SessionArgs {
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     /// Launch CUDA kernels one by one, not as a graph
     #[arg(long)]
     no_graph: bool,
@@ -24,7 +25,7 @@ pub struct SessionArgs {
     focus: Option<String>,
     /// The seed of the inputs that are not given
     #[arg(long, default_value_t = 0, value_name = "N")]
-    seed: u64,
+    pub seed: u64,
 }
 
 /// A model that is ready to run.
@@ -39,16 +40,25 @@ impl SessionArgs {
         let (start, cache) = (Instant::now(), Cache::default());
         let (opened, inputs) = self.model.open(GpuNeed::Required)?;
         let artifact = opened.into_artifact(&cache)?;
+        let mut session = self.start(&artifact, &cache)?;
+        let compile_time = start.elapsed();
+        self.feed(&mut session, &inputs)?;
+        Ok(Loaded { session, compile_time })
+    }
+
+    pub fn start(&self, artifact: &Artifact, cache: &Cache) -> Outcome<Session> {
         let mut options = SessionOptions::default();
         options.threads = self.model.threads;
         options.graph = !self.no_graph;
         options.streams = self.streams;
         options.focus = self.focus.clone();
         options.cache_dir = Some(cache.folder().into());
-        let mut session = Session::new(&artifact, &options)?;
-        let compile_time = start.elapsed();
+        Ok(Session::new(artifact, &options)?)
+    }
 
-        for (name, tensor) in &inputs {
+    /// Sets the given inputs, and makes up the others.
+    pub fn feed(&self, session: &mut Session, inputs: &Inputs) -> Outcome {
+        for (name, tensor) in inputs {
             if let Some(conversion) = session.set_input(name, tensor)? {
                 say(format_args!("note: {conversion}"));
             }
@@ -57,6 +67,6 @@ impl SessionArgs {
         if !seeded.is_empty() {
             say(format_args!("note: made from seed {}: {}", self.seed, seeded.join(", ")));
         }
-        Ok(Loaded { session, compile_time })
+        Ok(())
     }
 }

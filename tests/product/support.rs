@@ -214,9 +214,12 @@ pub fn assert_template(model: &Model, template: &str) {
     }
 }
 
+pub fn program() -> PathBuf {
+    env::var_os("KERNYM").unwrap_or(env!("CARGO_BIN_EXE_kernym").into()).into()
+}
+
 /// Runs the `kernym` command in the repository's root, with a cache of its own.
 pub fn kernym(arguments: &[&str]) -> Output {
     let cache = tempfile::tempdir().unwrap();
-    let program = env::var_os("KERNYM").unwrap_or(env!("CARGO_BIN_EXE_kernym").into());
-    Command::new(program).args(arguments).env("KERNYM_CACHE_DIR", cache.path()).output().unwrap()
+    Command::new(program()).args(arguments).env("KERNYM_CACHE_DIR", cache.path()).output().unwrap()
 }

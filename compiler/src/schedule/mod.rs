@@ -22,6 +22,7 @@ pub(crate) mod work;
 use std::collections::HashMap;
 
 use indexmap::IndexSet;
+use kernym_runtime::DType;
 use kernym_runtime::manifest::{Precision, Schedule};
 use petgraph::graph::NodeIndex;
 
@@ -66,6 +67,8 @@ pub(crate) struct Scheduled {
     pub buffers: Vec<Buffer>,
     pub inputs: Vec<BufferId>,
     pub outputs: Vec<BufferId>,
+    /// For each task's result, its buffer, the type that it is stored as, and its strides.
+    pub results: HashMap<ValueId, (BufferId, DType, Vec<usize>)>,
     /// For a buffer whose elements index tables, the length of the shortest.
     pub index_bounds: HashMap<BufferId, usize>,
 }
@@ -96,8 +99,22 @@ pub(crate) fn schedule(tasks: &TaskGraph, options: Options) -> Result<Scheduled>
     let inputs = tasks.graph.inputs.values().map(|&input| scheduler.buffer(input)).collect();
     tasks.tasks.node_indices().try_for_each(|task| task::schedule(&mut scheduler, task))?;
     let outputs = tasks.stored_outputs.iter().map(|&output| scheduler.buffer(output)).collect();
+    let written = tasks.tasks.node_weights().flat_map(|task| task.outputs.iter().flatten());
+    let locate = |&value: &ValueId| {
+        let stored = scheduler.stored(value);
+        (value, (scheduler.buffers.id(&stored), stored.dtype, stored.strides))
+    };
+    let results = written.map(locate).collect();
     let Scheduler { kernels, bodies, buffers, index_bounds, .. } = scheduler;
-    Ok(Scheduled { kernels, bodies, buffers: buffers.into_list(), inputs, outputs, index_bounds })
+    Ok(Scheduled {
+        kernels,
+        bodies,
+        buffers: buffers.into_list(),
+        inputs,
+        outputs,
+        results,
+        index_bounds,
+    })
 }
 
 impl Scheduler<'_> {

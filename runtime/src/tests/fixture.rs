@@ -138,6 +138,7 @@ pub fn empty_manifest(machine: Machine) -> Manifest {
         buffers: vec![],
         kernels: vec![],
         removed: vec![],
+        digests: Default::default(),
     }
 }
 

@@ -1,0 +1,160 @@
+//! Compares what kernels really wrote with the reference interpreter.
+//!
+//! Each task is interpreted on the values that its kernel really read, so an error is laid at the
+//! kernel that made it and not at those that passed it on.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use indexmap::IndexMap;
+use kernym_naming::Symbol;
+use kernym_runtime::manifest::{Port, Precision};
+use kernym_runtime::{DType, Tensor};
+
+use crate::driver::Plan;
+use crate::dsl::{Index, Scalar, TaskBuilder, TensorType};
+use crate::error::{Error, Result, refuse};
+use crate::fuse::FusedTask;
+use crate::graph::ValueId;
+use crate::model::in_order;
+
+const F32_TOLERANCE: f64 = 1e-4;
+/// A float on the edge between two integers, or two floats that nearly tie, may fall either way.
+const TIES_TOLERANCE: f64 = 1e-3;
+
+/// How far a result is from the reference.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The kernel that wrote it; none for an output of the model, against the model as imported.
+    pub symbol: Option<Symbol>,
+    /// For floats, the largest difference as a share of the largest value; else the share that differ.
+    pub error: f64,
+    /// The error that rounding explains.
+    pub tolerance: f64,
+}
+
+type Tensors = IndexMap<String, Tensor>;
+
+impl Plan<'_> {
+    /// Writes an artifact that has every task's result as a further output, for [`Self::compare`].
+    #[doc(hidden)]
+    pub fn write_exposed(&self, folder: &Path) -> Result<()> {
+        let values = self.tasks.tasks.node_weights().flat_map(|task| task.outputs.iter().flatten());
+        let expose = |value: &ValueId| {
+            let (buffer, dtype, _) = self.scheduled.results[value];
+            let shape = vec![self.tasks.graph[*value].ty.elements()];
+            Port { name: exposed_name(*value), dtype, shape, buffer: buffer.0, index_bound: None }
+        };
+        self.write_with(values.map(expose).collect(), folder)
+    }
+
+    /// Checks each task in launch order, then the model's outputs. Stops at the first departure.
+    #[doc(hidden)]
+    pub fn compare(&self, inputs: &Tensors, outputs: &Tensors) -> Result<Vec<Comparison>> {
+        let graph = &self.tasks.graph;
+        let mut values: HashMap<_, _> =
+            graph.inputs.values().copied().zip(in_order(graph, inputs)?).collect();
+        let mut comparisons = Vec::new();
+        for index in self.tasks.tasks.node_indices() {
+            let fused = &self.tasks.tasks[index];
+            let read = |value: &ValueId| {
+                graph.constant(*value).map_or_else(|| Ok(values[value].clone()), |c| c.tensor())
+            };
+            let expected =
+                fused.task.evaluate(&fused.inputs.iter().map(read).collect::<Result<Vec<_>>>()?)?;
+            for (kernel, info) in
+                self.scheduled.kernels.iter().zip(self.kernels()).filter(|(k, _)| k.task == index)
+            {
+                let position = fused.task.outputs.iter().position(|&node| node == kernel.node);
+                let Some((position, value)) = position.and_then(|n| Some((n, fused.outputs[n]?)))
+                else {
+                    continue;
+                };
+                let got = self.as_declared(value, outputs)?;
+                let (error, tolerance) =
+                    (distance(&got, &expected[position]), self.tolerance(fused, got.dtype()));
+                comparisons.push(Comparison {
+                    symbol: Some(info.symbol.clone()),
+                    error,
+                    tolerance,
+                });
+                if error > tolerance {
+                    return Ok(comparisons);
+                }
+                values.insert(value, got);
+            }
+        }
+        // Coarser rounding adds up over a model, so only then is there one bound for all models.
+        if comparisons.iter().all(|comparison| [0.0, F32_TOLERANCE].contains(&comparison.tolerance))
+        {
+            let expected = self.model.evaluate(inputs)?;
+            let error = expected
+                .iter()
+                .map(|(name, tensor)| distance(&outputs[name], tensor))
+                .fold(0.0, f64::max);
+            comparisons.push(Comparison { symbol: None, error, tolerance: F32_TOLERANCE });
+        }
+        Ok(comparisons)
+    }
+
+    /// A stored value, in the layout and type that the model gives it.
+    fn as_declared(&self, value: ValueId, outputs: &Tensors) -> Result<Tensor> {
+        let (TensorType { dtype, shape }, (_, _, strides)) =
+            (&self.tasks.graph[value].ty, &self.scheduled.results[&value]);
+        let Some(stored) = outputs.get(&exposed_name(value)) else {
+            refuse!("the outputs are not those of this plan's exposed artifact");
+        };
+        let mut task = TaskBuilder::new("unpack");
+        let flat = task.input("stored", stored.dtype(), stored.shape());
+        let out =
+            task.map("declared", shape, |i| flat.at([Index::strided(i, strides)]).cast(*dtype));
+        let out = task.stored_as(out, *dtype);
+        let unpacked = task.finish_builtin(&[&out])?.evaluate(std::slice::from_ref(stored));
+        Ok(unpacked.map_err(|error| Error::bug("verify", error))?.swap_remove(0))
+    }
+
+    fn tolerance(&self, fused: &FusedTask, result: DType) -> f64 {
+        let uses = |dtype| fused.task.tensors.iter().any(|tensor| tensor.ty.dtype == dtype);
+        let computes_floats = fused.task.tensors.iter().any(|tensor| tensor.ty.dtype.is_float());
+        // Four roundings: two operands, what lies between, and the result.
+        match self.options.precision {
+            _ if !result.is_float() => {
+                if computes_floats {
+                    TIES_TOLERANCE
+                } else {
+                    0.0
+                }
+            }
+            precision if precision == Some(Precision::Bf16) || uses(DType::Bf16) => {
+                4.0 * 0.5f64.powi(8)
+            }
+            Some(Precision::F16 | Precision::Tf32) => 4.0 * 0.5f64.powi(11),
+            _ if uses(DType::F16) => 4.0 * 0.5f64.powi(11),
+            _ => F32_TOLERANCE,
+        }
+    }
+}
+
+/// No name in a model file holds a NUL.
+fn exposed_name(value: ValueId) -> String {
+    format!("\0{}", value.0)
+}
+
+fn distance(got: &Tensor, expected: &Tensor) -> f64 {
+    let (dtype, count) = (expected.dtype(), expected.shape().iter().product::<usize>());
+    let pairs =
+        (0..count).map(|n| [got, expected].map(|tensor| Scalar::read(tensor.bytes(), n, dtype)));
+    if !dtype.is_float() {
+        return pairs.filter(|[a, b]| a != b).count() as f64 / count.max(1) as f64;
+    }
+    let (mut difference, mut largest) = (0f64, f64::MIN_POSITIVE);
+    for [a, b] in pairs.map(|pair| pair.map(Scalar::float)) {
+        if a.is_finite() && b.is_finite() {
+            (difference, largest) = (difference.max((a - b).abs()), largest.max(b.abs()));
+        } else if a != b && !(a.is_nan() && b.is_nan()) {
+            return f64::INFINITY;
+        }
+    }
+    difference / largest
+}
