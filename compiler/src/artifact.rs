@@ -125,6 +125,11 @@ fn describe(plan: &Plan, lowered: &[Lowered], buffers: Vec<manifest::Buffer>) ->
         shape: graph[value].ty.shape.clone(),
         buffer: buffer.0,
         index_bound: scheduled.index_bounds.get(buffer).copied(),
+        fixed_bytes: None,
+    };
+    let input = |port: Port| Port {
+        fixed_bytes: plan.model.bound_inputs.get(&port.name).map(|fixed| fixed.bytes().to_vec()),
+        ..port
     };
     let kernels = plan.kernels().iter().zip(&scheduled.kernels).map(|(name, kernel)| {
         let (function, faults) = &lowered[kernel.body];
@@ -147,7 +152,7 @@ fn describe(plan: &Plan, lowered: &[Lowered], buffers: Vec<manifest::Buffer>) ->
         precision: plan.options.precision,
         schedule: plan.options.schedule,
         dims: plan.model.dims.clone(),
-        inputs: graph.inputs.iter().zip(&scheduled.inputs).map(port).collect(),
+        inputs: graph.inputs.iter().zip(&scheduled.inputs).map(port).map(input).collect(),
         outputs: graph.outputs.iter().zip(&scheduled.outputs).map(port).collect(),
         buffers,
         kernels: kernels.collect(),

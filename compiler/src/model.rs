@@ -76,7 +76,7 @@ impl Model {
 
     /// Computes the outputs with the reference interpreter: no rewrite, fusion or schedule.
     pub fn evaluate(&self, inputs: &IndexMap<String, Tensor>) -> Result<IndexMap<String, Tensor>> {
-        let outputs = self.graph.evaluate(&in_order(&self.graph, inputs)?)?;
+        let outputs = self.graph.evaluate(&in_order(self, inputs)?)?;
         Ok(self.graph.outputs.keys().cloned().zip(outputs).collect())
     }
 
@@ -118,17 +118,23 @@ impl Model {
     }
 }
 
-/// The graph's inputs from among `given`, each checked.
-pub(crate) fn in_order(graph: &Graph, given: &IndexMap<String, Tensor>) -> Result<Vec<Tensor>> {
+/// The model's inputs from among `given` and those that were compiled in, each checked.
+pub(crate) fn in_order(model: &Model, given: &IndexMap<String, Tensor>) -> Result<Vec<Tensor>> {
     let mut inputs = Vec::new();
-    for (name, &value) in &graph.inputs {
-        let expected = &graph[value].ty;
+    for (name, &value) in &model.graph.inputs {
+        let (expected, bound) = (&model.graph[value].ty, model.bound_inputs.get(name));
         match given
             .get(name)
+            .or(bound)
             .map(|tensor| (tensor, TensorType::new(tensor.dtype(), tensor.shape())))
         {
-            Some((tensor, ty)) if ty == *expected => inputs.push(tensor.clone()),
-            Some((_, ty)) => refuse!("input `{name}` must be {expected}, not {ty}"),
+            Some((_, ty)) if ty != *expected => {
+                refuse!("input `{name}` must be {expected}, not {ty}")
+            }
+            Some((tensor, _)) if bound.is_some_and(|bound| bound != tensor) => {
+                refuse!("input `{name}` differs from the values that were compiled in")
+            }
+            Some((tensor, _)) => inputs.push(tensor.clone()),
             None => refuse!("input `{name}`, of {expected}, is missing"),
         }
     }

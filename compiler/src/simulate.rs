@@ -22,7 +22,7 @@ impl Plan<'_> {
                 None => vec![0xff; buffer.bytes],
             });
         }
-        for (buffer, tensor) in scheduled.inputs.iter().zip(in_order(graph, inputs)?) {
+        for (buffer, tensor) in scheduled.inputs.iter().zip(in_order(self.model, inputs)?) {
             memory[buffer.0] = tensor.bytes().to_vec();
         }
         for (kernel, name) in scheduled.kernels.iter().zip(self.kernels()) {

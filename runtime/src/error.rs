@@ -50,6 +50,9 @@ pub enum Error {
     #[error("input {name:?} has type {found}, but the model takes {expected}")]
     InputType { name: String, expected: DType, found: DType },
 
+    #[error("input {name:?} differs from the values that were compiled in; compile it with these")]
+    InputValue { name: String },
+
     #[error("there are no outputs to read: no run has succeeded since the inputs were set")]
     NoOutputs,
 

@@ -29,7 +29,8 @@ impl fmt::Display for Conversion {
 impl Port {
     /// Checks that `tensor` suits this input, and gives it in the input's own type.
     ///
-    /// `i32` is converted to `i64` and `f64` to `f32`, since NumPy makes those unasked.
+    /// `i32` is converted to `i64` and `f64` to `f32`, since NumPy makes those unasked. An input
+    /// whose values were compiled in accepts only those.
     pub fn accept(&self, tensor: &Tensor) -> Result<(Tensor, Option<Conversion>)> {
         let (from, to) = (tensor.dtype(), self.dtype);
         if tensor.shape() != self.shape {
@@ -37,7 +38,7 @@ impl Port {
             return Err(Error::InputShape { name: self.name.clone(), expected, found });
         }
         let converted = match (from, to) {
-            _ if from == to => return Ok((tensor.clone(), None)),
+            _ if from == to => tensor.clone(),
             (DType::I32, DType::I64) => tensor.map(|value: i32| i64::from(value)),
             (DType::F64, DType::F32) => tensor.map(|value: f64| value as f32),
             _ => {
@@ -48,14 +49,26 @@ impl Port {
                 });
             }
         };
-        Ok((converted, Some(Conversion { input: self.name.clone(), from, to })))
+        if self.fixed_bytes.as_ref().is_some_and(|fixed| fixed != converted.bytes()) {
+            return Err(Error::InputValue { name: self.name.clone() });
+        }
+        Ok((converted, (from != to).then(|| Conversion { input: self.name.clone(), from, to })))
+    }
+
+    /// The values that were compiled in for this input.
+    pub(crate) fn fixed(&self) -> Option<Tensor> {
+        Tensor::from_bytes(self.dtype, &self.shape, self.fixed_bytes.clone()?).ok()
     }
 
     /// A value for this input that depends only on `seed` and the port, on any machine.
     ///
     /// Floats are uniform between -1 and 1. Integers that index a table are uniform within it.
-    /// Other integers and booleans are 1, so that a mask hides nothing.
+    /// Other integers and booleans are 1, so that a mask hides nothing. An input whose values were
+    /// compiled in has those.
     pub fn seeded(&self, seed: u64) -> Tensor {
+        if let Some(fixed) = self.fixed() {
+            return fixed;
+        }
         let mut random = Random::new(seed, &self.name);
         match self.dtype {
             DType::Bool => self.fill(|| true),

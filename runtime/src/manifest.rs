@@ -120,6 +120,9 @@ pub struct Port {
     /// For an input that indexes tables, the length of the shortest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub index_bound: Option<usize>,
+    /// For an input whose values were compiled in, their little-endian bytes. It takes no others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fixed_bytes: Option<Vec<u8>>,
 }
 
 /// A block of memory. One that is neither a weight nor a port's is written whole by one kernel,

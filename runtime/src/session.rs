@@ -13,7 +13,8 @@ use crate::{Artifact, Conversion, Error, LoadedModel, Result, SessionOptions, Te
 
 /// A model that is ready to run: all the memory that it needs is allocated.
 ///
-/// Inputs keep their values from one run to the next.
+/// Inputs keep their values from one run to the next. One whose values were compiled in starts
+/// with them.
 pub struct Session {
     /// Comes before `backend`, so that tools hear of the end of the arena before it is freed.
     _arena: Option<Allocation>,
@@ -41,7 +42,9 @@ impl Session {
         let _arena = model.0.hooks.as_ref().and_then(|hooks| {
             hooks.allocated(c"kernym::arena", backend.address(Place::Arena(0)), plan.arena_bytes)
         });
-        Ok(Self {
+        let fixed = |port: &Port| Some((port.name.clone(), port.fixed()?));
+        let fixed: Vec<_> = manifest.inputs.iter().filter_map(fixed).collect();
+        let mut session = Self {
             given: vec![false; manifest.inputs.len()],
             faults: vec![0; manifest.kernels.len() * FAULT_BYTES],
             can_fault: manifest.kernels.iter().any(|kernel| !kernel.faults.is_empty()),
@@ -50,7 +53,11 @@ impl Session {
             _arena,
             backend,
             model,
-        })
+        };
+        for (name, tensor) in &fixed {
+            session.set_input(name, tensor)?;
+        }
+        Ok(session)
     }
 
     /// The manifest of the artifact that was loaded.

@@ -74,6 +74,8 @@ fn check_port<'m>(manifest: &'m Manifest, port: &Port) -> Verdict<&'m Buffer> {
     let buffer = buffer(manifest, port.buffer)?;
     let fits = port.dtype.bytes_for(&port.shape).is_some_and(|bytes| bytes as u64 <= buffer.bytes);
     ensure!(fits, "{} {:?} does not fit in {} bytes", port.dtype, port.shape, buffer.bytes);
+    let fills = |bytes: &Vec<u8>| port.dtype.bytes_for(&port.shape) == Some(bytes.len());
+    ensure!(port.fixed_bytes.as_ref().is_none_or(fills), "its fixed values do not fill it");
     Ok(buffer)
 }
 

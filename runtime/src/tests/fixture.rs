@@ -147,7 +147,14 @@ pub fn buffer(bytes: usize) -> Buffer {
 }
 
 pub fn port(name: &str, dtype: DType, shape: &[usize], buffer: usize) -> Port {
-    Port { name: name.into(), dtype, shape: shape.into(), buffer, index_bound: None }
+    Port {
+        name: name.into(),
+        dtype,
+        shape: shape.into(),
+        buffer,
+        index_bound: None,
+        fixed_bytes: None,
+    }
 }
 
 pub fn kernel(symbol: &str, reads: &[usize], writes: &[usize], launch: Launch) -> Kernel {
