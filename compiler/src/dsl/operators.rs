@@ -99,7 +99,13 @@ impl Expr {
     pub fn cast(&self, dtype: DType) -> Self {
         match self.kind() {
             Kind::Const(value) | Kind::Literal(value) => {
-                Self::scalar(value.cast(self.dtype(), dtype), dtype)
+                let constant = Self::scalar(value.cast(self.dtype(), dtype), dtype);
+                // A constant has only its compute type, so the cast stays to give a node its type.
+                if constant.dtype() == dtype {
+                    constant
+                } else {
+                    Self::new(Kind::Cast(dtype, constant), DType::F32)
+                }
             }
             _ if self.dtype() == dtype => self.clone(),
             _ => Self::new(Kind::Cast(dtype, self.clone()), compute_type(dtype)),

@@ -1,10 +1,12 @@
-//! Running sums and products.
+//! Running totals.
 
-use crate::dsl::{Expr, Index, Order, Reduction, TaskBuilder, TensorRef};
+use crate::dsl::{Expr, Index, Order, TaskBuilder, TensorRef};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cumulative {
-    pub op: Reduction,
+    pub combine: fn(Expr, Expr) -> Expr,
+    /// The total of no elements.
+    pub identity: f64,
     pub axis: usize,
     /// Whether an element is left out of its own total.
     pub exclusive: bool,
@@ -13,7 +15,7 @@ pub(crate) struct Cumulative {
 
 impl Cumulative {
     pub fn build(self, task: &mut TaskBuilder, x: &TensorRef) -> TensorRef {
-        let identity = Expr::scalar(self.op.identity(x.dtype()), x.dtype());
+        let identity = Expr::constant(self.identity, x.dtype());
         let lag = i64::from(self.exclusive) * if self.order == Order::Ascending { 1 } else { -1 };
         let initial = |_: &[Index]| identity.clone();
         let totals =
@@ -21,7 +23,7 @@ impl Cumulative {
                 task.map("next", total.shape(), |i| {
                     let mut index = i.to_vec();
                     index.insert(self.axis, t - lag);
-                    total.at(i).binary(self.op.combiner(), x.at_or(index, &identity))
+                    (self.combine)(total.at(i), x.at_or(index, &identity))
                 })
             });
         task.stored_as(totals, x.dtype())

@@ -28,6 +28,20 @@ pub(crate) fn log1p(x: Expr) -> Expr {
     exact.select(&x, sum.log() * (&x / (sum - 1.0)))
 }
 
+/// `log(exp(a) + exp(b))`, in a form that cannot overflow.
+pub(crate) fn log_add_exp(a: Expr, b: Expr) -> Expr {
+    let max = a.max(&b);
+    max.abs().equals(f64::INFINITY).select(&max, &max + log1p((-(a - b).abs()).exp()))
+}
+
+/// The integer `base` to a real power, truncated.
+pub(crate) fn truncated_pow(base: Expr, exponent: Expr) -> Expr {
+    let power = base.cast(DType::F64).pow(exponent.cast(DType::F64));
+    // A kernel's power may fall a few units in the last place short of a whole result.
+    let is_whole = (&power - power.round()).abs().at_most(power.abs() * (64.0 * f64::EPSILON));
+    is_whole.select(power.round(), &power).cast(base.dtype())
+}
+
 pub(crate) fn expm1(x: Expr) -> Expr {
     x.abs().less_than(1.0).select((&x * 0.5).tanh() * (x.exp() + 1.0), x.exp() - 1.0)
 }

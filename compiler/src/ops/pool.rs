@@ -46,6 +46,19 @@ pub(crate) fn positions(
     })
 }
 
+/// `length` zeros, with each element of `x` at its entry of `positions`.
+pub(crate) fn unpool(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    positions: &TensorRef,
+    length: usize,
+) -> TensorRef {
+    let zeros = task.map_as("zeros", x.dtype(), &[length], |_| Expr::constant(0.0, x.dtype()));
+    task.scatter("max_unpool", &zeros, None, x.shape(), |i| {
+        (vec![positions.at(i).as_index(length, "MaxUnpool's index")], x.at(i))
+    })
+}
+
 /// Divides by the number of taps within `x` and the `counted` padding before and after each axis.
 pub(crate) fn average(
     task: &mut TaskBuilder,

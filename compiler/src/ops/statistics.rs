@@ -3,6 +3,7 @@
 use kernym_runtime::DType;
 
 use super::Reduced;
+use super::math::log1p;
 use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
 use crate::error::{Result, refuse};
 
@@ -110,8 +111,14 @@ pub(crate) fn log_softmax(
     let row = Reduced::new(x.shape(), axes)?;
     let max = row.node(task, "max_value", Reduction::Max, |i| x.at(i));
     let shifted = |i: &[Index]| x.at(i) - max.at(row.kept(i));
-    let sum = row.node(task, "sum_value", Reduction::Sum, |i| shifted(i).exp());
-    Ok(task.map_as("log_softmax", x.dtype(), x.shape(), |i| shifted(i) - sum.at(row.kept(i)).log()))
+    // The maximum's own term is 1. Summed with the rest, it would round a confident loss to zero.
+    let is_max = |i: &[Index]| shifted(i).equals(0);
+    let rest =
+        row.node(task, "sum_value", Reduction::Sum, |i| is_max(i).select(0, shifted(i).exp()));
+    let maxima = row.node(task, "maxima", Reduction::Sum, |i| is_max(i).cast(rest.dtype()));
+    Ok(task.map_as("log_softmax", x.dtype(), x.shape(), |i| {
+        shifted(i) - log1p(rest.at(row.kept(i)) + (maxima.at(row.kept(i)) - 1))
+    }))
 }
 
 /// One at the first maximum along `axis`, and zero elsewhere.

@@ -120,7 +120,7 @@ impl TaskScheduler<'_, '_> {
             self.shared.options.target,
             &mut self.tensors,
         )?;
-        self.launch(node, template, &[formula.value.clone()], 0);
+        self.launch(node, template, std::slice::from_ref(&formula.value), 0);
         Ok(())
     }
 

@@ -51,12 +51,11 @@ pub(super) fn fold(node: &mut Node, op: BinaryOp) -> Result<ValueId> {
 pub(super) fn pow(node: &mut Node) -> Result<ValueId> {
     let (base, exponent) = (node.input(0)?, node.input(1)?);
     let dtype = node.dtype(base);
-    // An integer base must not truncate a fractional exponent.
-    let fractional = !dtype.is_float() && node.dtype(exponent).is_float();
-    let common = if fractional { DType::F64 } else { dtype };
-    let (base, exponent) = (node.cast(base, common)?, node.cast(exponent, common)?);
-    let power = node.binary(BinaryOp::Pow, base, exponent)?;
-    node.cast(power, dtype)
+    if !dtype.is_float() && node.dtype(exponent).is_float() {
+        return node.map("pow", [base, exponent], |[x, y]| math::truncated_pow(x, y));
+    }
+    let exponent = node.cast(exponent, dtype)?;
+    node.binary(BinaryOp::Pow, base, exponent)
 }
 
 pub(super) fn mean(node: &mut Node) -> Result<ValueId> {

@@ -1,9 +1,10 @@
 //! Pools.
 
 use super::window::{Geometry, spatial};
-use crate::error::Result;
+use crate::dsl::TensorType;
+use crate::error::{Result, refuse};
 use crate::graph::ValueId;
-use crate::import::node::{Node, size};
+use crate::import::node::{Node, size, sizes};
 use crate::ops::{Class, Op, Reduce, ReduceKind, Window, WindowAxis, pool};
 
 /// The window over the first input, and the padding before and after each axis.
@@ -27,6 +28,29 @@ pub(super) fn max(node: &mut Node) -> Result<Vec<ValueId>> {
         Ok(pool::positions(task, &x[0], &x[1], &window, column_major))
     })?;
     Ok(vec![max, positions])
+}
+
+/// Puts each element back at the position in the whole result that a max pool gave for it.
+pub(super) fn unpool(node: &mut Node) -> Result<ValueId> {
+    let operands = [node.input(0)?, node.input(1)?];
+    let mut shape = node.shape(operands[0]);
+    if shape != node.shape(operands[1]) {
+        refuse!("the indices {:?} do not suit {shape:?}", node.shape(operands[1]));
+    }
+    let geometry = Geometry::read(&node.attributes, spatial(&shape)?.len(), None)?;
+    for (axis, length) in shape.iter_mut().skip(2).enumerate() {
+        let reach = length.saturating_sub(1) * geometry.strides[axis] + geometry.span(axis);
+        *length = reach.saturating_sub(geometry.pads[axis].iter().sum());
+    }
+    if let Some(given) = node.list("output_shape", 2)? {
+        shape = sizes(&given, 0, "each of `output_shape`")?;
+    }
+    let ty = TensorType::new(node.dtype(operands[0]), &shape);
+    ty.check()?;
+    let flat = node.define("max_unpool", Class::Ordered, &operands, |task, x| {
+        Ok(pool::unpool(task, &x[0], &x[1], ty.elements()))
+    })?;
+    node.reshape(flat, &shape)
 }
 
 pub(super) fn average(node: &mut Node) -> Result<ValueId> {

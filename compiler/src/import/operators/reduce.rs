@@ -1,13 +1,13 @@
 //! Reductions over whole axes, and running totals and rankings along one.
 
-use crate::dsl::{Order, Reduction};
+use crate::dsl::{Expr, Order, Reduction};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::attributes::required;
 use crate::import::node::{Node, axes, axis};
 use crate::ops::cumulative::Cumulative;
 use crate::ops::statistics::Summary;
-use crate::ops::{Class, Op, Reduce, ReduceKind, SliceAxis, gather};
+use crate::ops::{Class, Op, Reduce, ReduceKind, SliceAxis, gather, math};
 
 /// The reduction of the first input that the node's attributes and inputs describe.
 fn read(node: &mut Node, kind: ReduceKind) -> Result<Reduce> {
@@ -48,15 +48,33 @@ fn summarise(node: &mut Node, summary: Summary, axes: &[usize], keep: bool) -> R
     })
 }
 
-pub(super) fn cumulative(node: &mut Node, word: &str, op: Reduction) -> Result<ValueId> {
+pub(super) fn cumulative(
+    node: &mut Node,
+    word: &str,
+    combine: fn(Expr, Expr) -> Expr,
+    identity: f64,
+) -> Result<ValueId> {
     let x = node.input(0)?;
     let running = Cumulative {
-        op,
+        combine,
+        identity,
         axis: axis(required(node.known_scalar(1)?, "axis")?.int(), node.rank(x))?,
         exclusive: node.attributes.flag("exclusive", false)?,
         order: descending_if(node.attributes.flag("reverse", false)?),
     };
     node.define(word, Class::Ordered, &[x], |task, x| Ok(running.build(task, &x[0])))
+}
+
+pub(super) fn log_cumulative_sum_exp(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    let running = Cumulative {
+        combine: math::log_add_exp,
+        identity: f64::NEG_INFINITY,
+        axis: node.axis_of(x, 0)?,
+        exclusive: false,
+        order: Order::Ascending,
+    };
+    node.define("log_cumsum_exp", Class::Ordered, &[x], |task, x| Ok(running.build(task, &x[0])))
 }
 
 pub(super) fn top_k(node: &mut Node) -> Result<Vec<ValueId>> {

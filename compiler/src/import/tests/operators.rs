@@ -82,7 +82,7 @@ fn a_transposed_convolution_overlaps_its_windows() {
 }
 
 #[test]
-fn running_sums_cross_their_blocks() {
+fn running_sums_start_from_either_end() {
     let model = |sum| single(sum, "5").integers("axis", &[], &[0]);
     let sum = node("CumSum", "x axis", "y");
     assert_eq!(run(model(sum.clone()), &FIVE).1, [1.0, 3.0, 6.0, 10.0, 15.0]);
