@@ -3,6 +3,7 @@
 mod attention;
 mod builder;
 mod command_line;
+mod conformance;
 mod elementwise;
 mod explain;
 mod inputs;

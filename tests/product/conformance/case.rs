@@ -1,0 +1,137 @@
+//! Runs one node test on each target.
+
+use std::path::Path;
+
+use kernym::{
+    Artifact, DType, Dimensions, Isa, Model, Plan, Session, SessionOptions, Target, Tensor,
+};
+use kernym_compiler::Error;
+use kernym_runtime::numpy::read_npz;
+use serde::Deserialize;
+
+use crate::support::*;
+
+type Verdict<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// Cases whose expected outputs we hold to be wrong. They are compared with the reference
+/// interpreter here, and the same attributes with ONNX Runtime in `tests/python`.
+const DISPUTED: [(&str, &str); 1] = [(
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "does not count what `ceil_mode` adds as padding, and nor does ONNX Runtime",
+)];
+
+#[derive(Deserialize)]
+pub struct Case {
+    pub operator: String,
+    rtol: f64,
+    atol: f64,
+}
+
+pub enum Outcome {
+    /// With the node part of each kernel's symbol.
+    Passed(Vec<String>),
+    /// It is not counted as passed, for this reason.
+    Differs(&'static str),
+    Refused(String),
+}
+
+impl Case {
+    pub fn run(&self, folder: &Path) -> Verdict<Outcome> {
+        let mut inputs = read_npz(folder.join("inputs.npz"))?;
+        let dimensions = Dimensions { inputs: inputs.clone(), ..Dimensions::default() };
+        let model = match Model::from_onnx(folder.join("model.onnx"), &dimensions) {
+            Err(Error::Invalid(reason)) => return Ok(Outcome::Refused(reason)),
+            imported => imported?,
+        };
+        // One instruction set, so that a case at the edge of its tolerance ends the same anywhere.
+        let cpu = model.plan(&tuned(Target::Cpu(Isa::host().min(Isa::Avx2))))?;
+        let cuda = model.plan(&tuned(CUDA))?;
+        let results = [natively(&cpu, &mut inputs)?, cuda.interpret(&inputs)?];
+        let on_gpu = has_gpu().then(|| natively(&cuda, &mut inputs)).transpose()?;
+
+        let dispute = DISPUTED.iter().find(|(name, _)| folder.ends_with(name));
+        let expected = match dispute {
+            Some(_) => model.evaluate(&inputs)?,
+            None => read_npz(folder.join("expected.npz"))?,
+        };
+        let targets = ["the CPU", "the CUDA interpreter", "the GPU"];
+        for (target, outputs) in targets.into_iter().zip(results.iter().chain(&on_gpu)) {
+            let allowed =
+                |dtype, value, largest| self.tolerance(dtype, value).max(accuracy(dtype) * largest);
+            compare(outputs, &expected, allowed).map_err(|why| format!("on {target}, {why}"))?;
+        }
+        let allowed = |dtype, value, _| self.tolerance(dtype, value);
+        Ok(if let Some((_, why)) = dispute {
+            Outcome::Differs(why)
+        } else if results.iter().any(|outputs| compare(outputs, &expected, allowed).is_err()) {
+            Outcome::Differs("rounds differently")
+        } else {
+            Outcome::Passed(cpu.kernels().iter().map(|name| name.symbol.node().into()).collect())
+        })
+    }
+
+    /// What ONNX's own runner allows around `value`.
+    fn tolerance(&self, dtype: DType, value: f64) -> f64 {
+        let rtol = if dtype == DType::Bf16 { self.rtol.max(accuracy(dtype)) } else { self.rtol };
+        self.atol + rtol * value.abs()
+    }
+}
+
+/// The share of the largest output past which an error is a wrong answer. For halves it is two
+/// units in the last place, since the expected values were themselves rounded at every step.
+fn accuracy(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => 2.0 / 1024.0,
+        DType::Bf16 => 2.0 / 128.0,
+        DType::F64 => 1e-12,
+        _ => F32_TOLERANCE,
+    }
+}
+
+/// `allowed` gives the error that a float may have, from its type, itself and the largest one.
+fn compare(
+    outputs: &Tensors,
+    expected: &Tensors,
+    allowed: impl Fn(DType, f64, f64) -> f64,
+) -> Verdict {
+    for (name, got) in outputs {
+        let (dtype, expected) = (got.dtype(), as_stored(&expected[name], got.dtype()));
+        if (dtype, got.shape()) != (expected.dtype(), expected.shape()) {
+            return Err(format!("`{name}` is {dtype} {:?}", got.shape()).into());
+        }
+        if !dtype.is_float() && *got != expected {
+            return Err(format!("`{name}` is {:?}", numbers(got)).into());
+        }
+        let expected = numbers(&expected);
+        let largest =
+            expected.iter().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+        for (position, (a, &b)) in numbers(got).into_iter().zip(&expected).enumerate() {
+            let close = b.is_finite() && (a - b).abs() <= allowed(dtype, b, largest);
+            if !(close || a == b || (a.is_nan() && b.is_nan())) {
+                return Err(format!("`{name}`[{position}] is {a}, not {b}").into());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Also gives each of `inputs` the type that the model takes.
+fn natively(plan: &Plan, inputs: &mut Tensors) -> Verdict<Tensors> {
+    let folder = tempfile::tempdir()?;
+    plan.write(folder.path())?;
+    let mut options = SessionOptions::default();
+    options.threads = 1.try_into().ok();
+    let mut session = Session::new(&Artifact::open(folder.path())?, &options)?;
+    for port in session.manifest().inputs.clone() {
+        let input = &mut inputs[&port.name];
+        *input = as_stored(input, port.dtype);
+        session.set_input(&port.name, input)?;
+    }
+    session.run()?;
+    Ok(session.outputs()?)
+}
+
+/// A NumPy file holds `bf16` as `f32`.
+fn as_stored(tensor: &Tensor, dtype: DType) -> Tensor {
+    if dtype == DType::Bf16 { convert(tensor, dtype) } else { tensor.clone() }
+}

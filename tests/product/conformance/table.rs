@@ -1,0 +1,90 @@
+//! Writes `docs/operators.md` from the outcomes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::case::Outcome;
+
+/// An operator with more words than this is not simply stated.
+const MAX_WORDS: usize = 3;
+
+#[derive(Default)]
+struct Row {
+    passed: usize,
+    total: usize,
+    /// For each case of the operator alone, its kernels' words.
+    words: BTreeSet<String>,
+    /// How many cases did not pass, by reason.
+    misses: BTreeMap<String, usize>,
+}
+
+/// Each outcome comes with its case's name and operator.
+pub fn page(onnx: &str, outcomes: &[(&str, &str, Outcome)]) -> String {
+    let mut rows: BTreeMap<&str, Row> = BTreeMap::new();
+    for (name, operator, outcome) in outcomes {
+        let row = rows.entry(operator).or_default();
+        row.total += 1;
+        match outcome {
+            Outcome::Passed(words) => {
+                row.passed += 1;
+                if !name.contains("_expanded") {
+                    row.words.extend(words.iter().map(|word| format!("`{word}`")));
+                }
+            }
+            Outcome::Differs(why) => *row.misses.entry(why.to_string()).or_default() += 1,
+            Outcome::Refused(why) => *row.misses.entry(cause(why, operator)).or_default() += 1,
+        }
+    }
+    let (passed, total) = (rows.values().map(|row| row.passed).sum::<usize>(), outcomes.len());
+    let is_refused = |case: &&(_, _, Outcome)| matches!(case.2, Outcome::Refused(_));
+    let refused = outcomes.iter().filter(is_refused).count();
+    let differing = total - passed - refused;
+    let table: String = rows.iter().map(|(operator, row)| line(operator, row)).collect();
+    format!(
+        "# ONNX operators
+
+kernym passes {passed} of the {total} backend node tests of `onnx` {onnx}. It refuses {refused} by name,
+and {differing} run but differ from the expected outputs.
+
+A case passes when the generated CPU kernels (AVX2), and the CUDA kernels in the kernel interpreter,
+are both within the case's own tolerance. An input that decides a shape or an axis is compiled in.
+A case that \"rounds differently\" misses that tolerance, but stays within 1e-4 of the largest output
+(two units in its last place for halves). Where there is a GPU, every case must meet that bound there.
+
+The words are what follows `_compute_` in the symbols of the operator's cases; they are left out
+where there are more than {MAX_WORDS}. In a model, the words of fused operators are joined. An operator's
+cases include those that spell it out with other operators.
+
+This page is generated, and `scripts/test` checks it. To write it again:
+
+```sh
+python tools/node_tests.py target/node-tests
+KERNYM_TEST_NODES=$PWD/target/node-tests INSTA_UPDATE=always cargo test --test product conformance
+```
+
+| Operator | Words in symbols | Passed | The others, and why |
+|---|---|--:|---|
+{table}"
+    )
+}
+
+fn line(operator: &str, row: &Row) -> String {
+    let words: Vec<_> =
+        row.words.iter().filter(|_| row.words.len() <= MAX_WORDS).cloned().collect();
+    let misses: Vec<_> = row.misses.iter().map(|(why, n)| format!("{n}: {why}")).collect();
+    let (words, misses) = (words.join(", "), misses.join("; "));
+    format!("| {operator} | {words} | {} of {} | {misses} |\n", row.passed, row.total)
+}
+
+/// A refusal without the file, node or input where it was met.
+fn cause(refusal: &str, operator: &str) -> String {
+    let last = refusal.rsplit(": ").next().unwrap_or(refusal);
+    if !refusal.contains("unsupported operators: ") {
+        return last.split("; ").next().unwrap_or(last).into();
+    }
+    let names: Vec<_> = last.split(", ").filter_map(|entry| entry.split(' ').next()).collect();
+    if names.contains(&operator) {
+        "not supported".into()
+    } else {
+        format!("needs {}", names.join(", "))
+    }
+}
