@@ -44,7 +44,14 @@ impl Plan<'_> {
         let expose = |value: &ValueId| {
             let (buffer, dtype, _) = self.scheduled.results[value];
             let shape = vec![self.tasks.graph[*value].ty.elements()];
-            Port { name: exposed_name(*value), dtype, shape, buffer: buffer.0, index_bound: None }
+            Port {
+                name: exposed_name(*value),
+                dtype,
+                shape,
+                buffer: buffer.0,
+                index_bound: None,
+                fixed_bytes: None,
+            }
         };
         self.write_with(values.map(expose).collect(), folder)
     }
@@ -54,7 +61,7 @@ impl Plan<'_> {
     pub fn compare(&self, inputs: &Tensors, outputs: &Tensors) -> Result<Vec<Comparison>> {
         let graph = &self.tasks.graph;
         let mut values: HashMap<_, _> =
-            graph.inputs.values().copied().zip(in_order(graph, inputs)?).collect();
+            graph.inputs.values().copied().zip(in_order(self.model, inputs)?).collect();
         let mut comparisons = Vec::new();
         for index in self.tasks.tasks.node_indices() {
             let fused = &self.tasks.tasks[index];
