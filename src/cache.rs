@@ -34,11 +34,9 @@ impl Cache {
 
     /// Gives the artifact of `model`, and compiles it if it is missing or damaged.
     pub fn compile(&self, model: &Model, options: &Options) -> Result<Artifact, Error> {
-        let mut key = blake3::Hasher::new();
-        key.update(format!("{options:?}").as_bytes());
-        model.write_identity(&mut key)?;
+        let key = blake3::hash(format!("{options:?}{}", model.identity()?).as_bytes());
         let entries = self.folder.join("artifacts");
-        let entry = entries.join(&key.finalize().to_hex()[..32]);
+        let entry = entries.join(&key.to_hex()[..32]);
         if let Ok(artifact) = Artifact::open(&entry) {
             // The time only orders evictions, so a cache that is read-only still serves.
             let _ = File::open(&entry).and_then(|folder| folder.set_modified(SystemTime::now()));

@@ -1,14 +1,12 @@
 //! A model or program with all its shapes fixed: what the compiler starts from.
 
-use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use kernym_naming::Source;
-use kernym_runtime::Tensor;
+use kernym_runtime::{Tensor, manifest};
 
 use crate::dsl::{Task, TensorType};
 use crate::error::{Error, Result, refuse};
@@ -80,10 +78,10 @@ impl Model {
         Ok(self.graph.outputs.keys().cloned().zip(outputs).collect())
     }
 
-    /// Writes bytes that differ between any two models, or builds of the compiler, that could
+    /// Text that differs between any two models, or builds of the compiler, that could
     /// give different artifacts.
     #[doc(hidden)]
-    pub fn write_identity(&self, to: &mut dyn Write) -> Result<()> {
+    pub fn identity(&self) -> Result<String> {
         let mut text = format!("{} {:?}\n{}", env!("COMPILER_SOURCE_HASH"), self.dims, self.graph);
         text += &format!("{:?}", self.renames.rules());
         for value in self.graph.values() {
@@ -95,15 +93,10 @@ impl Model {
         text.extend(
             self.bound_inputs.iter().map(|(name, value)| format!("{name:?} {:?}", value.bytes())),
         );
-        to.write_all(text.as_bytes()).map_err(|error| Error::bug("cache", error))?;
         for path in &self.files {
-            let copy = |file: File| {
-                writeln!(to, "{}", file.metadata()?.len())?;
-                io::copy(&mut io::BufReader::with_capacity(1 << 18, file), to)
-            };
-            File::open(path).and_then(copy).map_err(Error::io(path))?;
+            text += &manifest::digest(path).map_err(Error::io(path))?;
         }
-        Ok(())
+        Ok(text)
     }
 
     pub(crate) fn from_graph(graph: Graph) -> Self {

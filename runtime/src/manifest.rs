@@ -3,7 +3,6 @@
 //! An artifact is a folder of [`MANIFEST_FILE`], [`WEIGHTS_FILE`] and code: [`CPU_LIBRARY_FILE`]
 //! for the CPU, or one [`ptx_file`] per body for CUDA.
 
-use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -35,7 +34,7 @@ pub fn ptx_file(body: usize) -> String {
 
 /// The BLAKE3 hash of a file, in hexadecimal.
 pub fn digest(file: &Path) -> io::Result<String> {
-    Ok(blake3::Hasher::new().update_reader(File::open(file)?)?.finalize().to_string())
+    Ok(blake3::Hasher::new().update_mmap_rayon(file)?.finalize().to_string())
 }
 
 /// A compiled model.
