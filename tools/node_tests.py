@@ -10,6 +10,7 @@ import warnings
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -49,7 +50,7 @@ def main() -> None:
     out = parser.parse_args().out
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Cases overflow and divide by zero on purpose.
-        cases = {case.name: case for case in collect_testcases(None)}
+        cases: dict[str, Any] = {case.name: case for case in collect_testcases(None)}
 
     index = {}
     for name, case in sorted(cases.items()):

@@ -2,12 +2,12 @@
 
 use kernym_runtime::DType;
 
-use crate::dsl::{Reduction, Scalar, TensorType};
-use crate::error::Result;
+use crate::dsl::{Reduction, Scalar, TensorType, compute_type};
+use crate::error::{Result, refuse};
 use crate::graph::{Constant, ValueId};
 use crate::import::node::Node;
-use crate::ops::Class;
 use crate::ops::scatter::{self, Addressing};
+use crate::ops::{Class, Op};
 
 pub(super) fn nd(node: &mut Node) -> Result<ValueId> {
     apply(node, Addressing::Coordinates)
@@ -25,17 +25,57 @@ fn apply(node: &mut Node, addressing: Addressing) -> Result<ValueId> {
         ("max", Some(Reduction::Max)),
         ("min", Some(Reduction::Min)),
     ];
-    let combine = node.attributes.choice("reduction", &reductions)?;
     let operands = [node.input(0)?, node.input(1)?, node.input(2)?];
     let [shape, indices, updates] = operands.map(|operand| node.shape(operand));
     let depth = addressing.depth(&shape, &indices, &updates)?;
+    if node.attributes.text("reduction")? == Some("mean") {
+        return mean(node, addressing, operands);
+    }
+    let combine = node.attributes.choice("reduction", &reductions)?;
     if let (None, Some(known)) = (combine, node.builder.graph.constant(operands[1])) {
         let table = addressing.invert(&shape[..depth], &indices, &known.scalars()?)?;
         return look_up(node, &table, depth);
     }
-    node.define("scatter", Class::Ordered, &operands, |task, x| {
+    in_order(node, "scatter", addressing, operands, combine)
+}
+
+fn in_order(
+    node: &mut Node,
+    word: &str,
+    addressing: Addressing,
+    operands: [ValueId; 3],
+    combine: Option<Reduction>,
+) -> Result<ValueId> {
+    node.define(word, Class::Ordered, &operands, |task, x| {
         Ok(addressing.scatter(task, [&x[0], &x[1], &x[2]], combine))
     })
+}
+
+/// The mean of each element and its updates. Integers round down.
+fn mean(
+    node: &mut Node,
+    addressing: Addressing,
+    [x, indices, updates]: [ValueId; 3],
+) -> Result<ValueId> {
+    let dtype = node.dtype(x);
+    let wide = match dtype {
+        DType::Bool => refuse!("there is no mean of {dtype}"),
+        _ if dtype.is_float() => compute_type(dtype),
+        _ if dtype.is_signed() => DType::I64,
+        _ => DType::U64,
+    };
+    let terms = [node.cast(x, wide)?, indices, node.cast(updates, wide)?];
+    let one = node.scalar(1.0, DType::I32);
+    let mut ones = |like| node.add(Op::Expand(node.shape(like)), &[one]);
+    let ones = [ones(x)?, indices, ones(updates)?];
+    let sums = in_order(node, "scatter", addressing, terms, Some(Reduction::Sum))?;
+    let counts = in_order(node, "scatter_count", addressing, ones, Some(Reduction::Sum))?;
+    let mean = node.map("div", [sums, counts], |[sum, count]| {
+        let count = count.cast(wide);
+        let quotient = &sum / &count;
+        if wide == DType::I64 { quotient - (sum % count).less_than(0).cast(wide) } else { quotient }
+    })?;
+    node.cast(mean, dtype)
 }
 
 /// Exporters write `x[a:b] = y` as a scatter at constant indices. As a look-up, it fuses and has
