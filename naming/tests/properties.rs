@@ -42,7 +42,10 @@ impl Random {
 
     fn site(&mut self) -> Site {
         let helpers = (0..self.below(3)).map(|_| self.text()).collect();
-        Site { layer: self.text(), call: 1 + self.below(2) as u32, node: self.text(), helpers }
+        let layer = self.text();
+        // Like any rule on paths, this gives one layer one alias, and many layers the same.
+        let alias = layer.len().is_multiple_of(5).then(|| layer.chars().take(2).collect());
+        Site { layer, alias, call: 1 + self.below(2) as u32, node: self.text(), helpers }
     }
 }
 

@@ -61,7 +61,7 @@ enum TargetName {
 /// What the model argument turned out to be.
 pub enum Opened {
     Source(Box<Model>, Options),
-    Compiled(Artifact),
+    Compiled(Box<Artifact>),
 }
 
 /// How much a command needs the GPU, if its target is CUDA.
@@ -81,7 +81,7 @@ impl ModelArgs {
             let names =
                 || artifact.manifest().inputs.iter().map(|port| port.name.clone()).collect();
             let inputs = inputs::read(&self.inputs, names)?;
-            return Ok((Opened::Compiled(artifact), inputs));
+            return Ok((Opened::Compiled(Box::new(artifact)), inputs));
         }
         let mut dimensions = Dimensions::default();
         dimensions.named = unique("--dim", &self.dim)?;
@@ -189,7 +189,7 @@ impl Opened {
     pub fn into_artifact(self, cache: &Cache) -> Outcome<Artifact> {
         match self {
             Self::Source(model, options) => Ok(cache.compile(&model, &options)?),
-            Self::Compiled(artifact) => Ok(artifact),
+            Self::Compiled(artifact) => Ok(*artifact),
         }
     }
 }

@@ -23,7 +23,7 @@ pub const CUDA: Target = Target::Cuda(Arch::OLDEST);
 /// Says so even when the test's output is captured.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_string();
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {test}: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn has_gpu() -> bool {

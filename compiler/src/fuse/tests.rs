@@ -159,3 +159,20 @@ fn random_graphs_agree_with_the_reference() {
         s.check(&[values[values.len() - 1], other]);
     }
 }
+
+#[test]
+fn a_depthwise_convolution_follows_a_product_in_channels_last() {
+    let mut s = Sketch::new(0);
+    let window = |size| {
+        Window(vec![WindowAxis { size, stride: 1, dilation: 1, padding: size / 2, outputs: 7 }])
+    };
+    let (x, pointwise, depthwise) =
+        (s.input(&[2, 3, 7]), s.weight(&[20, 3, 1]), s.weight(&[20, 1, 3]));
+    let wide = s.op(Op::Conv { window: window(1), groups: 1 }, &[x, pointwise]);
+    let filtered = s.op(Op::Conv { window: window(3), groups: 20 }, &[wide, depthwise]);
+    let out = s.op(Op::Softmax(vec![1]), &[filtered]);
+    assert_eq!(
+        s.check(&[out]),
+        ["layer_compute_conv", "layer_compute_conv_2", "layer_compute_softmax"]
+    );
+}

@@ -2,6 +2,7 @@
 //!
 //! With one lane it is the generic schedule.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use kernym_runtime::manifest::Launch;
@@ -10,9 +11,11 @@ use super::emit::Emitter;
 use super::inline::Formula;
 use super::space::{Assignment, COLUMN, ROW, Strip, flatten, in_memory_order};
 use super::structure::split_axes;
+use super::task::Tensors;
 use super::template::{Emit, tensors_of};
 use super::{cpu, cuda};
-use crate::dsl::{TensorId, Var};
+use crate::dsl::{Atom, Expr, Index, TensorId, TensorType, Var};
+use crate::error::Result;
 use crate::kir::{Dialect, Val};
 use crate::target::Target;
 
@@ -34,22 +37,32 @@ impl Map {
         Self::over(whole, &[], &formula.axes, 1, Vec::new())
     }
 
-    pub fn new(formula: &Formula, whole: &Assignment, target: Target) -> Self {
+    pub fn new(
+        formula: &Formula,
+        whole: &Assignment,
+        target: Target,
+        tensors: &mut Tensors,
+    ) -> Result<Self> {
         let (parallel, serial) = split_axes(formula);
         let axes = in_memory_order(&parallel, Some(whole.offset()));
         let elements: usize = axes.iter().map(|axis| axis.extent).product();
         let last = axes.len().saturating_sub(1);
         let inner = axes.get(last).map_or(1, |axis| axis.extent);
+        let value = match axes.last() {
+            Some(&axis) => with_weights_along(&whole.value, axis, tensors)?,
+            None => whole.value.clone(),
+        };
+        let whole = &Assignment { place: whole.place.clone(), value };
         let lanes = match target {
             Target::Cpu(isa) => isa.lanes().min(elements.next_power_of_two()),
-            Target::Cuda(_) if elements >= GPU_VECTOR_ELEMENTS && inner % 4 == 0 => 4,
+            Target::Cuda(_) if elements >= GPU_VECTOR_ELEMENTS && inner.is_multiple_of(4) => 4,
             Target::Cuda(_) => 1,
         };
         // One long axis wastes no lanes; but if that scatters its accesses, the last axis serves.
         let (flat, bindings) = flatten(&axes, COLUMN);
         let streams = Strip::new(flat, lanes).streams(&whole.value.substitute(&bindings));
         let split = if streams || inner < lanes / 2 { 0 } else { last };
-        Self::over(whole, &axes[..split], &axes[split..], lanes, serial)
+        Ok(Self::over(whole, &axes[..split], &axes[split..], lanes, serial))
     }
 
     fn over(
@@ -73,6 +86,43 @@ impl Map {
         scope.hoist(&self.assignment.value, &self.serial);
         scope.for_each(&self.serial, 0, &mut |mut scope| scope.assign(&self.assignment));
     }
+}
+
+/// Lays out again each weight that `axis` strides through, such as a depthwise convolution's, so
+/// that the axis is innermost.
+fn with_weights_along(value: &Expr, axis: Var, tensors: &mut Tensors) -> Result<Expr> {
+    let mut replacements = HashMap::new();
+    for part in value.parts() {
+        let Some(load) =
+            part.as_load().filter(|load| load.guards.is_empty() && tensors.is_constant(part))
+        else {
+            continue;
+        };
+        let plain =
+            |(atom, _): &(Atom, i64)| if let Atom::Var(var) = atom { Some(*var) } else { None };
+        let Some(mut vars) = load.index[0].terms().iter().map(plain).collect::<Option<Vec<_>>>()
+        else {
+            continue;
+        };
+        vars.sort_by_key(|var| *var == axis);
+        let stored = tensors.get(load.tensor);
+        let ty =
+            TensorType::new(stored.dtype, &vars.iter().map(|var| var.extent).collect::<Vec<_>>());
+        if matches!(load.index[0].stride(axis.id), Some(0 | 1))
+            || ty.check().is_err()
+            || ty.elements() > stored.elements
+        {
+            continue;
+        }
+        let offset =
+            Index::flatten(&vars.iter().map(|&var| var.into()).collect::<Vec<_>>(), &ty.shape);
+        let weight = tensors.add_weight(ty, |i| {
+            part.substitute(&vars.iter().copied().zip(i.to_vec()).collect::<Vec<_>>())
+        })?;
+        replacements
+            .insert(part.clone(), Expr::load(weight, part.dtype(), vec![offset], Vec::new()));
+    }
+    Ok(if replacements.is_empty() { value.clone() } else { value.replace(&mut replacements) })
 }
 
 impl Emit for Map {

@@ -75,7 +75,8 @@ impl Rows {
     }
 
     fn strip(&self, axis: Var) -> Strip {
-        let fills = |lanes: &usize| axis.extent % lanes == 0 && axis.extent >= lanes * self.team;
+        let fills =
+            |lanes: &usize| axis.extent.is_multiple_of(*lanes) && axis.extent >= lanes * self.team;
         let narrowest = (self.lanes / 4).min(axis.extent.next_power_of_two());
         Strip::new(axis, [self.lanes, self.lanes / 2].into_iter().find(fills).unwrap_or(narrowest))
     }

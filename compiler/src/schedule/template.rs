@@ -61,7 +61,7 @@ impl Template {
             (None, _) => Self::Map(Map::generic(formula, &whole)),
             (Some(Structure::Rows), _) => match Rows::new(formula, &whole, target) {
                 Some(rows) => Self::Rows(rows),
-                None => Self::Map(Map::new(formula, &whole, target)),
+                None => Self::Map(Map::new(formula, &whole, target, tensors)?),
             },
             (Some(Structure::Product(p)), Target::Cpu(isa)) => {
                 Self::CpuProduct(cpu::Product::new(result(&p.axes, &p.epilogue), p, isa, tensors)?)

@@ -69,7 +69,7 @@ enum Right {
 }
 
 fn largest_divisor(number: usize, at_most: usize) -> usize {
-    (1..=at_most.clamp(1, number)).rfind(|divisor| number % divisor == 0).unwrap_or(1)
+    (1..=at_most.clamp(1, number)).rfind(|divisor| number.is_multiple_of(*divisor)).unwrap_or(1)
 }
 
 impl Product {

@@ -35,7 +35,8 @@ pub(super) fn for_each_team<'b>(
     let (thread, teams) = (builder.builtin(Builtin::Thread), threads / size);
     let item = builder.builtin(Builtin::Block) * teams + thread / size;
     if items > 0 {
-        let exists = if items % teams == 0 { builder.boolean(true) } else { item.lt(items) };
+        let exists =
+            if items.is_multiple_of(teams) { builder.boolean(true) } else { item.lt(items) };
         builder.when(exists, || body(item, thread % size));
     }
     launch(items.div_ceil(teams), threads, 0)

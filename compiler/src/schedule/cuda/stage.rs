@@ -33,7 +33,7 @@ impl TileShape {
 
     /// Rows are an odd number of chunks apart, so eight in a row lie in different banks.
     pub fn pitch(self) -> usize {
-        (self.width / self.chunk() | 1) * self.chunk()
+        ((self.width / self.chunk()) | 1) * self.chunk()
     }
 
     pub fn bytes(self) -> usize {
@@ -72,7 +72,7 @@ impl Source {
             if copied.is_some() { usize::MAX } else { 2 },
             |round| {
                 let number = round * threads + thread;
-                let (row, chunk) = if threads % per_row == 0 {
+                let (row, chunk) = if threads.is_multiple_of(per_row) {
                     (round * (threads / per_row) + thread / per_row, thread % per_row)
                 } else {
                     (number / per_row, number % per_row)
@@ -108,7 +108,7 @@ impl Source {
 }
 
 fn is_whole_chunk(load: &Load, strip: Strip) -> bool {
-    strip.axis.extent % strip.lanes == 0
+    strip.axis.extent.is_multiple_of(strip.lanes)
         && load.index[0].stride(LANE) == Some(1)
         && load.index[0].without(LANE).is_multiple_of(strip.lanes as i64)
         && !load.guards.iter().any(|guard| guard.index.free().has(LANE))
