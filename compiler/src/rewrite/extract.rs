@@ -26,7 +26,7 @@ impl CostFunction<Term> for CriticalPath<'_> {
         let own = match record.op.class() {
             Class::Given | Class::View => 10,
             // It must win over the last of the products that it replaces.
-            Class::Product if matches!(record.op, Op::Attention(_)) => 900,
+            Class::Product if record.op.word() == "attention" => 900,
             Class::Product => 1000,
             _ => 100,
         };

@@ -1,11 +1,11 @@
 //! Each rule fires where it should and nowhere else, and keeps the numbers.
 
-use kernym_runtime::Tensor;
+use kernym_runtime::{DType, Tensor};
 
 use crate::dsl::BinaryOp::{Add, Div, Mul, Pow, Sub};
 use crate::dsl::{Scalar, UnaryOp};
 use crate::graph::{Removal, ValueId};
-use crate::ops::{Function, Op, Reduce, ReduceKind, Window, WindowAxis};
+use crate::ops::{Function, Op, Reduce, ReduceKind, SliceAxis, Window, WindowAxis};
 use crate::testing::Sketch;
 
 /// An input whose first rows each hold something that a careless rule would get wrong.
@@ -110,6 +110,98 @@ fn attention_is_recognised_unless_its_weights_are_an_output() {
             expected.iter().map(|node| format!("layer_compute_{node}")).collect::<Vec<_>>()
         );
     }
+}
+
+fn attend(s: &mut Sketch, scores: ValueId) -> ValueId {
+    let weights = s.op(Op::Softmax(vec![2]), &[scores]);
+    let values = s.input(&[2, 9, 5]);
+    s.op(Op::MatMul, &[weights, values])
+}
+
+#[test]
+fn attention_takes_a_soft_cap_and_a_mask_that_selects() {
+    for fill in [f64::NEG_INFINITY, f32::MIN.into()] {
+        let mut s = Sketch::new(0);
+        let (q, k) = (awkward(&mut s, &[2, 7, 8]), s.input(&[2, 8, 9]));
+        // Some rows keep no key at all.
+        let (rows, keys, fill) = (s.weight(&[7, 1]), s.weight(&[9]), s.number(fill));
+        let kept = s.apply(Function::Greater, &[rows, keys]);
+        let product = s.op(Op::MatMul, &[q, k]);
+        let scaled = s.with_number(Div, product, 3.0);
+        let capped = s.unary(UnaryOp::Tanh, scaled);
+        let scores = s.apply(Function::Where, &[kept, capped, fill]);
+        let out = attend(&mut s, scores);
+        assert_eq!(s.check(&[out]), ["layer_compute_attention"]);
+    }
+}
+
+#[test]
+fn attention_takes_a_scale_from_before_the_heads_were_split() {
+    let mut s = Sketch::new(0);
+    let (q, k) = (awkward(&mut s, &[7, 16]), s.input(&[2, 8, 9]));
+    let scaled = s.with_number(Mul, q, 0.3);
+    let split = s.op(Op::Reshape(vec![7, 2, 8]), &[scaled]);
+    let heads = s.op(Op::Transpose(vec![1, 0, 2]), &[split]);
+    let scores = s.op(Op::MatMul, &[heads, k]);
+    let out = attend(&mut s, scores);
+    assert_eq!(s.check(&[out]), ["layer_compute_attention"]);
+}
+
+/// The operators that are left of the graph of `output`, but for its inputs and weights.
+/// Each result may move by a share of `rounding`.
+fn rewritten_words(mut s: Sketch, output: ValueId, rounding: f32) -> Vec<String> {
+    s.graph.outputs.insert("y".into(), output);
+    let rewritten = super::rewrite(&s.graph).unwrap();
+    let inputs: Vec<_> = s.inputs.into_values().collect();
+    let [got, expected] = [&rewritten, &s.graph]
+        .map(|graph| graph.evaluate(&inputs).unwrap()[0].to_vec::<f32>().unwrap());
+    for (a, b) in got.into_iter().zip(expected) {
+        let is_near = (a - b).abs() <= rounding * b.abs() && b.is_finite() && b != 0.0;
+        assert!(is_near || a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan()), "{a}, {b}");
+    }
+    let computed = rewritten.values().filter(|&value| !rewritten[value].inputs.is_empty());
+    computed.map(|value| rewritten[value].op.word()).collect()
+}
+
+#[test]
+fn only_casts_to_f32_and_back_are_dropped_around_a_softmax_or_a_norm() {
+    const F16_EPSILON: f32 = 1.0 / 1024.0;
+    let (axes, epsilon) = (vec![1], Scalar::Float(1e-5));
+    let norm = Op::RmsNorm { axes: axes.clone(), epsilon };
+    for op in [Op::Softmax(axes.clone()), norm, Op::LayerNorm { axes, epsilon }] {
+        for (back, casts) in [(DType::F16, 2), (DType::Bf16, 4)] {
+            let mut s = Sketch::new(0);
+            let x = awkward(&mut s, &[6, 9]);
+            let cast = |s: &mut Sketch, x, dtype| s.apply(Function::Cast(dtype), &[x]);
+            let wide = [DType::F16, DType::F32].into_iter().fold(x, |x, to| cast(&mut s, x, to));
+            let result = s.op(op.clone(), &[wide]);
+            let out = [back, DType::F32].into_iter().fold(result, |x, to| cast(&mut s, x, to));
+            assert_eq!(rewritten_words(s, out, F16_EPSILON).len(), 1 + casts, "{op}");
+        }
+    }
+}
+
+#[test]
+fn reshapes_join_and_a_transpose_that_moves_nothing_goes() {
+    let mut s = Sketch::new(0);
+    let x = awkward(&mut s, &[6, 4]);
+    let same = s.op(Op::Transpose(vec![0, 1]), &[x]);
+    let flat = s.op(Op::Reshape(vec![24]), &[same]);
+    let out = s.op(Op::Reshape(vec![3, 8]), &[flat]);
+    assert_eq!(rewritten_words(s, out, 0.0), ["reshape"]);
+}
+
+#[test]
+fn a_rotary_embedding_is_recognised() {
+    let mut s = Sketch::new(0);
+    let (x, cos, sin) = (awkward(&mut s, &[2, 5, 6]), s.weight(&[5, 6]), s.weight(&[5, 6]));
+    let [lower, upper] =
+        [0, 3].map(|start| s.op(Op::Slice(SliceAxis::along(&[2, 5, 6], 2, start, 3)), &[x]));
+    let negated = s.unary(UnaryOp::Neg, upper);
+    let turned = s.op(Op::Concat(2), &[negated, lower]);
+    let terms = [s.binary(Mul, turned, sin), s.binary(Mul, cos, x)];
+    let out = s.binary(Add, terms[0], terms[1]);
+    assert_eq!(s.check(&[out]), ["layer_compute_rotary"]);
 }
 
 #[test]

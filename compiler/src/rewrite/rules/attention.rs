@@ -4,8 +4,13 @@ use egg::Id;
 
 use super::{Match, New, Rule, binary};
 use crate::dsl::{BinaryOp, Scalar};
-use crate::ops::{Attention, Op};
+use crate::ops::{Attention, Class, Op};
 use crate::rewrite::term::{Record, Terms};
+
+/// Enough for a soft cap, a bias and two masks. It bounds the search.
+const MAX_ADJUSTMENTS: usize = 6;
+/// How far before the product a scale is looked for, in views and factors.
+const MAX_SCALE_DISTANCE: usize = 6;
 
 pub(super) fn rules() -> Vec<Rule> {
     let weights = "(softmax ?axes ?scores)";
@@ -15,44 +20,150 @@ pub(super) fn rules() -> Vec<Rule> {
         .into()
 }
 
-/// `value * scale`, and the operators that did the scaling.
+/// `views(value) * scale`, and the operators that did the scaling.
 struct Scaled<'a> {
     value: Id,
+    /// Outermost first.
+    views: Vec<&'a Record>,
     scale: f64,
     records: Vec<&'a Record>,
 }
 
-/// Peels off up to two multiplications and divisions by a number.
-fn unscale(terms: &Terms, value: Id) -> Scaled<'_> {
-    let mut scaled = Scaled { value, scale: 1.0, records: Vec::new() };
-    for _ in 0..2 {
-        let step = terms.forms(scaled.value).find_map(|(record, operands)| {
-            let &[inner, number] = operands else { return None };
-            let number = terms.number(number).filter(|number| number.is_normal())?;
-            match &record.op {
-                op if *op == binary(BinaryOp::Mul) => Some((record, inner, number)),
-                op if *op == binary(BinaryOp::Div) => Some((record, inner, number.recip())),
-                _ => None,
+impl<'a> Scaled<'a> {
+    /// Peels off multiplications and divisions by a number, even from before the heads are split.
+    fn peel(terms: &'a Terms, value: Id) -> Self {
+        let mut scaled = Self { value, views: Vec::new(), scale: 1.0, records: Vec::new() };
+        let (mut reached, mut passed) = (value, Vec::new());
+        for _ in 0..MAX_SCALE_DISTANCE {
+            if let Some((record, inner, factor)) = scaling(terms, reached) {
+                (reached, scaled.value, scaled.scale) = (inner, inner, scaled.scale * factor);
+                scaled.views.append(&mut passed);
+                scaled.records.push(record);
+                continue;
             }
-        });
-        let Some((record, inner, factor)) = step else { break };
-        (scaled.value, scaled.scale) = (inner, scaled.scale * factor);
-        scaled.records.push(record);
+            let view = terms.forms(reached).find(|(record, _)| record.op.class() == Class::View);
+            let Some((view, &[inner])) = view else { break };
+            passed.push(view);
+            reached = inner;
+        }
+        scaled
     }
-    scaled
+
+    fn unscaled(&self) -> New {
+        self.views.iter().rfold(New::Class(self.value), |inner, view| {
+            New::apply(view.op.clone(), [inner], view.origins.clone())
+        })
+    }
 }
 
-/// Finds `query · keys × scale`, wherever the factors are. Gives the keys beside the rest.
-fn scaled_product(terms: &Terms, scores: Id) -> Option<(Scaled<'_>, Id)> {
-    let outer = unscale(terms, scores);
-    let (product, operands) =
-        terms.forms(outer.value).find(|(record, _)| record.op == Op::MatMul)?;
-    let (query, keys) = (unscale(terms, operands[0]), unscale(terms, operands[1]));
-    let scale = outer.scale * query.scale * keys.scale;
-    let records = [query.records, keys.records, vec![product], outer.records].concat();
-    // A product with weights is a layer of its own, such as a router, whatever follows it.
-    let is_layer = terms.is_constant(keys.value) || !terms.is_private(product.class);
-    (!is_layer).then_some((Scaled { value: query.value, scale, records }, keys.value))
+/// If `value` is a multiple of another value, the operator, that value and the factor.
+fn scaling(terms: &Terms, value: Id) -> Option<(&Record, Id, f64)> {
+    terms.forms(value).find_map(|(record, operands)| {
+        let &[inner, number] = operands else { return None };
+        let number = terms.number(number).filter(|number| number.is_normal())?;
+        let factor = match &record.op {
+            op if *op == binary(BinaryOp::Mul) => number,
+            op if *op == binary(BinaryOp::Div) => number.recip(),
+            _ => return None,
+        };
+        (terms.ty(inner) == &record.ty).then_some((record, inner, factor))
+    })
+}
+
+/// Elementwise work on the scores, such as a mask, a bias or a soft cap.
+struct Adjustment<'a> {
+    record: &'a Record,
+    /// Its operands but for the scores, which go in at `position`.
+    others: Vec<Id>,
+    position: usize,
+}
+
+/// `adjustments(query · keys × scale)`.
+struct Scores<'a> {
+    factors: [New; 2],
+    /// The classes of the product's operands, which have the types of `factors`.
+    classes: [Id; 2],
+    scale: f64,
+    adjustments: Vec<Adjustment<'a>>,
+    records: Vec<&'a Record>,
+}
+
+impl<'a> Scores<'a> {
+    /// Finds the product behind `scores`, past at most `budget` adjustments.
+    fn find(terms: &'a Terms, scores: Id, budget: usize) -> Option<Self> {
+        if let Some(plain) = Self::scaled_product(terms, scores) {
+            return Some(plain);
+        }
+        let budget = budget.checked_sub(1)?;
+        let (record, operands) =
+            terms.forms(scores).find(|(record, _)| record.op.class() == Class::Elementwise)?;
+        operands.iter().enumerate().find_map(|(position, &operand)| {
+            let may_hold_scores = terms.is_private(operand) && terms.ty(operand).dtype.is_float();
+            let mut found = may_hold_scores.then(|| Self::find(terms, operand, budget))??;
+            let mut others = operands.to_vec();
+            others.remove(position);
+            found.adjustments.push(Adjustment { record, others, position });
+            found.records.push(record);
+            Some(found)
+        })
+    }
+
+    /// Finds `query · keys × scale`, wherever the factors of the scale are.
+    fn scaled_product(terms: &'a Terms, scores: Id) -> Option<Self> {
+        let outer = Scaled::peel(terms, scores);
+        let (product, &[query, keys]) =
+            terms.forms(outer.value).find(|(record, _)| record.op == Op::MatMul)?
+        else {
+            return None;
+        };
+        // A product with weights is a layer of its own, such as a router, whatever follows it.
+        if terms.is_constant(keys) || !terms.is_private(product.class) || !outer.views.is_empty() {
+            return None;
+        }
+        let classes = [query, keys];
+        let [query, keys] = classes.map(|class| Scaled::peel(terms, class));
+        Some(Self {
+            factors: [query.unscaled(), keys.unscaled()],
+            classes,
+            scale: outer.scale * query.scale * keys.scale,
+            adjustments: Vec::new(),
+            records: [query.records, keys.records, vec![product], outer.records].concat(),
+        })
+    }
+
+    fn others(&self) -> impl Iterator<Item = Id> {
+        self.adjustments.iter().flat_map(|adjustment| adjustment.others.iter().copied())
+    }
+
+    /// The operator that takes the query, the keys, `values` and the adjustments' own operands.
+    fn attention(&self, terms: &Terms, values: Id, zero_masked_rows: bool) -> Option<Op> {
+        let is_sum = |adjustment: &Adjustment| adjustment.record.op == binary(BinaryOp::Add);
+        if self.adjustments.len() <= 1 && self.adjustments.iter().all(is_sum) {
+            let scale = Scalar::Float(self.scale);
+            return Some(Op::Attention(Attention { scale, zero_masked_rows }));
+        }
+        let classes = self.classes.into_iter().chain([values]).chain(self.others());
+        let types: Vec<_> = classes.map(|class| terms.ty(class)).collect();
+        let defined = Op::defined("attention", Class::Product, &types, |task, x| {
+            let product = Op::MatMul.build(task, &x[..2])?;
+            let mut scores = task
+                .map_as("scores", product.dtype(), product.shape(), |i| product.at(i) * self.scale);
+            let mut given = x[3..].iter().cloned();
+            for Adjustment { record, others, position } in &self.adjustments {
+                let mut operands: Vec<_> = given.by_ref().take(others.len()).collect();
+                operands.insert(*position, scores);
+                scores = record.op.build(task, &operands)?;
+            }
+            let mut weights = Op::Softmax(vec![scores.ty.rank() - 1]).build(task, &[scores])?;
+            if zero_masked_rows {
+                weights = task.map_as("weights", weights.dtype(), weights.shape(), |i| {
+                    weights.at(i).is_nan().select(0.0, weights.at(i))
+                });
+            }
+            Op::MatMul.build(task, &[weights, x[2].clone()])
+        });
+        defined.ok()
+    }
 }
 
 fn fuse(m: &mut Match) -> Option<New> {
@@ -64,27 +175,18 @@ fn fuse(m: &mut Match) -> Option<New> {
     if !over_keys || shared || terms.is_output(softmax.class) {
         return None;
     }
-    let masked = || {
-        let mut sums = terms.forms(scores).filter(|(record, _)| record.op == binary(BinaryOp::Add));
-        sums.find_map(|(add, operands)| {
-            let (mut product, keys) = scaled_product(terms, operands[0])?;
-            product.records.push(add);
-            Some((product, keys, Some(operands[1])))
-        })
-    };
-    let plain = scaled_product(terms, scores).map(|(product, keys)| (product, keys, None));
-    let (product, keys, mask) = plain.or_else(masked)?;
-    let operands = [product.value, keys, values];
-    if operands.iter().any(|&operand| terms.ty(operand).rank() < 2) {
+    let scores = Scores::find(terms, scores, MAX_ADJUSTMENTS)?;
+    if scores.classes.iter().chain([&values]).any(|&operand| terms.ty(operand).rank() < 2) {
         return None;
     }
     // The products say where attention is; a scale or a softmax may have a module of its own.
     let helpers = std::mem::take(&mut m.records);
     let (products, others): (Vec<_>, Vec<_>) =
-        product.records.into_iter().chain(helpers).partition(|record| record.op == Op::MatMul);
+        scores.records.iter().copied().chain(helpers).partition(|record| record.op == Op::MatMul);
     m.records = products;
     let mut origins = m.origins();
     others.iter().for_each(|record| origins.absorb(&record.origins));
-    let op = Op::Attention(Attention { scale: Scalar::Float(product.scale), zero_masked_rows });
-    Some(New::apply(op, operands.into_iter().chain(mask).map(New::Class), origins))
+    let rest = [values].into_iter().chain(scores.others()).map(New::Class);
+    let operands = scores.factors.iter().cloned().chain(rest);
+    Some(New::apply(scores.attention(terms, values, zero_masked_rows)?, operands, origins))
 }

@@ -3,9 +3,11 @@
 mod activation;
 mod attention;
 mod batch_norm;
+mod casts;
 mod layout;
 mod merge_products;
 mod norm;
+mod rotary;
 
 use std::sync::LazyLock;
 
@@ -15,10 +17,19 @@ use crate::dsl::BinaryOp;
 use crate::ops::{Function, Op};
 
 static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
-    [spellings, layout::rules, batch_norm::rules, norm::rules, activation::rules, attention::rules]
-        .iter()
-        .flat_map(|rules| rules())
-        .collect()
+    [
+        spellings,
+        layout::rules,
+        batch_norm::rules,
+        norm::rules,
+        casts::rules,
+        activation::rules,
+        rotary::rules,
+        attention::rules,
+    ]
+    .iter()
+    .flat_map(|rules| rules())
+    .collect()
 });
 
 /// What every rule would add to the e-graph as it stands.
