@@ -7,7 +7,7 @@ use super::groups::{Cut, Group};
 use crate::dsl::{Expr, TaskBuilder, TensorRef};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layer, Origins, ValueId};
-use crate::ops::Op;
+use crate::ops::{Class, Op};
 
 pub(super) fn compose(graph: &Graph, cut: &Cut, group: &Group) -> Result<FusedTask> {
     let result = &graph[group.result];
@@ -42,7 +42,9 @@ pub(super) fn compose(graph: &Graph, cut: &Cut, group: &Group) -> Result<FusedTa
 /// The nodes that a symbol speaks of.
 fn spoken(graph: &Graph, group: &Group) -> Vec<ValueId> {
     let nodes = group.nodes.iter().copied();
-    let spoken: Vec<_> = nodes.filter(|&node| !graph[node].op.is_silent()).collect();
+    let mut spoken: Vec<_> = nodes.filter(|&node| !graph[node].op.is_silent()).collect();
+    // All else in a product's task is its epilogue, wherever the model lists it.
+    spoken.sort_by_key(|&node| graph[node].op.class() != Class::Product);
     if spoken.is_empty() { vec![group.result] } else { spoken }
 }
 

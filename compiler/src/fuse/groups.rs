@@ -7,8 +7,9 @@ use std::collections::{BTreeSet, HashSet};
 
 use petgraph::graph::{DiGraph, NodeIndex};
 
+use crate::dsl::BinaryOp;
 use crate::graph::{Graph, ValueId};
-use crate::ops::{Class, Op};
+use crate::ops::{Class, Function, Op};
 
 /// Bounds the size of a kernel, and the recursion that builds it.
 const MAX_GROUP_NODES: usize = 32;
@@ -40,6 +41,8 @@ struct Cutter<'a> {
     /// An edge leads from a value to each node that reads it.
     flow: DiGraph<(), ()>,
     owners: Vec<Option<usize>>,
+    /// Whether each value comes from reductions and constants alone.
+    summaries: Vec<bool>,
     cut: Cut,
 }
 
@@ -60,12 +63,25 @@ pub(super) fn cut(graph: &Graph, outputs: &[ValueId]) -> Cut {
         }
     }
     let owners = vec![None; graph.values().len()];
-    let mut cutter = Cutter { graph, flow, owners, cut: Cut { groups: Vec::new(), stored } };
+    let cut = Cut { groups: Vec::new(), stored };
+    let mut cutter = Cutter { graph, flow, owners, summaries: summaries(graph), cut };
     // The earlier of two anchors takes the work that joins them, so a residual goes with `conv2`.
     graph.values().for_each(|value| cutter.anchor(value));
     graph.values().rev().filter(|value| needed[value.0]).for_each(|value| cutter.place(value));
     cutter.cut.groups.sort_by_key(|group| group.result);
     cutter.cut
+}
+
+fn summaries(graph: &Graph) -> Vec<bool> {
+    let mut summaries: Vec<bool> = Vec::new();
+    for value in graph.values() {
+        summaries.push(match graph[value].op {
+            Op::Input(_) => false,
+            Op::Reduce(_) => true,
+            _ => graph[value].inputs.iter().all(|input| summaries[input.0]),
+        });
+    }
+    summaries
 }
 
 impl Cutter<'_> {
@@ -104,12 +120,16 @@ impl Cutter<'_> {
         let (mut nodes, mut kept) = (vec![anchor], 1);
         let mut waiting = BTreeSet::new();
         let mut last = anchor;
+        // A gate that was computed from a pooled image is far smaller than the image that it
+        // scales, and its product has too few results to share that work out.
+        let is_gate = self.graph[anchor].op.class() == Class::Product && self.summaries[anchor.0];
         while !self.cut.stored.contains(&last) && nodes.len() < MAX_GROUP_NODES {
             waiting.extend(self.readers(last));
             let Some(next) = waiting.pop_first() else { break };
             let op = &self.graph[next].op;
             let renumbers = matches!(op, Op::Reshape(_) | Op::Transpose(_));
-            if self.owners[next.0].is_some() || !(renumbers || op.class() == Class::Elementwise) {
+            let follows = renumbers || op.class() == Class::Elementwise;
+            if self.owners[next.0].is_some() || !follows || (is_gate && !self.summaries[next.0]) {
                 break;
             }
             nodes.push(next);
@@ -141,6 +161,8 @@ impl Cutter<'_> {
 
     /// The group that holds every reader of `value`, if it would not compute it many times over.
     fn only_reading_group(&self, value: ValueId) -> Option<usize> {
+        let is_scale = self.graph[value].op == Op::Elementwise(Function::Binary(BinaryOp::Mul))
+            && self.summaries[value.0];
         let (mut group, mut stack) = (None, vec![value]);
         while let Some(read) = stack.pop().filter(|read| !self.cut.stored.contains(read)) {
             for reader in self.readers(read) {
@@ -149,11 +171,14 @@ impl Cutter<'_> {
                     continue;
                 }
                 let owner = self.owners[reader.0]?;
-                let anchor =
-                    self.cut.groups[owner].anchor.map(|anchor| self.graph[anchor].op.class());
-                if *group.get_or_insert(owner) != owner
-                    || !matches!(anchor, None | Some(Class::Reduction | Class::Ordered))
-                {
+                let anchor = self.cut.groups[owner].anchor;
+                let takes_it = match anchor.map(|anchor| self.graph[anchor].op.class()) {
+                    None | Some(Class::Reduction | Class::Ordered) => true,
+                    // Such as the joint scale of two quantised factors, which an epilogue applies.
+                    Some(Class::Product) => is_scale && anchor != Some(reader),
+                    Some(_) => false,
+                };
+                if *group.get_or_insert(owner) != owner || !takes_it {
                     return None;
                 }
             }

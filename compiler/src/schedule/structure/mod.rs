@@ -81,13 +81,20 @@ impl Structure {
         let inner = match self {
             Self::Attention(attention) => &attention.memory_order,
             Self::Product(product) => &product.column_axes,
-            Self::Rows => {
-                &in_memory_order(&formula.axes, main_offset(&formula.value, &formula.axes))
-            }
+            Self::Rows => &like_its_input(formula),
         };
         let outer = formula.axes.iter().filter(|axis| !inner.contains(axis));
         outer.chain(inner).map(|axis| usize::from(axis.id)).collect()
     }
+}
+
+/// The formula's axes as its main input has them. A resize or a gather reads some of them with no
+/// fixed stride, and then the one that is contiguous still comes last.
+fn like_its_input(formula: &Formula) -> Vec<Var> {
+    let offset = main_offset(&formula.value, &formula.axes);
+    let mut axes = in_memory_order(&formula.axes, offset);
+    axes.sort_by_key(|axis| offset.is_some_and(|offset| offset.stride(axis.id) == Some(1)));
+    axes
 }
 
 /// Stands for what a template computes, inside the expression that is spliced after it.
