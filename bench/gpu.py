@@ -7,9 +7,10 @@ from pathlib import Path
 import models
 import side_by_side
 import torch
+from zoo import Arrays
 
 
-def graphed(model: Path, inputs: models.Arrays) -> Callable[[], object]:
+def graphed(model: Path, inputs: Arrays) -> Callable[[], object]:
     """One replay and a wait. The peer is spared the mask, and gets images channels-last."""
     module = models.load(model).cuda().half()
     x = torch.from_numpy(next(iter(inputs.values()))).cuda()

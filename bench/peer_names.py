@@ -11,6 +11,7 @@ import command
 import models
 import onnxruntime
 import torch
+from zoo import Arrays
 
 
 def cuda_kernels(run: Callable[[], object]) -> list[str]:
@@ -23,7 +24,7 @@ def cuda_kernels(run: Callable[[], object]) -> list[str]:
     return [e.name for e in events if e.device_type.name == "CUDA" and "Mem" not in e.name]
 
 
-def onnx_runtime_nodes(model: Path, inputs: models.Arrays) -> list[str]:
+def onnx_runtime_nodes(model: Path, inputs: Arrays) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         settings = onnxruntime.SessionOptions()
         settings.enable_profiling, settings.profile_file_prefix = True, f"{folder}/profile"

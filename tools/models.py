@@ -1,112 +1,105 @@
 """Export or download the reference models.
 
 A bare name uses torch.onnx's default exporter, NAME-legacy uses the TorchScript exporter, and
-NAME-hub is the publisher's own ONNX file. An export also saves its PyTorch module as NAME.pt.
+NAME-hub is the publisher's own ONNX file. NAME-short is the first two layers of a large model.
 """
 
 import argparse
+import json
+import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
+from zoo import RECIPES, Arrays, open_axes
 
-Arrays = dict[str, NDArray[Any]]
-
-MINILM_SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-TEXT_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", MINILM_SIZES),
-    "bert-base": ("google-bert/bert-base-uncased", {}),
+DOWNLOADS = {
+    "minilm-hub": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-quantized-hub": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
 }
-IMAGE_MODELS = ["resnet18", "resnet50"]
-DOWNLOADS = {"minilm-hub": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
-EXPORTS = [*TEXT_MODELS, *IMAGE_MODELS]
-NAMES = [*EXPORTS, *(f"{name}-legacy" for name in EXPORTS), *DOWNLOADS]
+NAMES = [*RECIPES, *(f"{name}-legacy" for name in RECIPES), *DOWNLOADS]
 
 
-class TextModel(nn.Module):
-    """Gives a transformers model a signature of plain tensors."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-    ) -> Tensor:
-        return self.model(input_ids, attention_mask, token_type_ids)[0]
+def family(name: str) -> str:
+    return re.sub("(-quantized)?-(hub|legacy)$", "", name)
 
 
 def inputs(name: str, batch: int = 1, tokens: int = 128) -> Arrays:
-    """Seeded inputs. Each text after the first has more padding than the one before."""
+    """Seeded inputs. A model of images or sound has no use for `tokens`."""
     random = np.random.default_rng(0)
-    if name.startswith("resnet"):
-        return {"x": random.standard_normal((batch, 3, 224, 224), np.float32)}
-    lengths = tokens - np.arange(batch)[:, None] * tokens // (batch + 1)
-    arrays = {
-        "input_ids": random.integers(1000, 2000, (batch, tokens)),
-        "attention_mask": (np.arange(tokens) < lengths).astype(np.int64),
-    }
+    arrays = RECIPES[family(name)].inputs(random, batch, tokens)
     if name in DOWNLOADS:
         arrays["token_type_ids"] = random.integers(0, 2, (batch, tokens))
     return arrays
 
 
 def build(name: str, pretrained: bool) -> nn.Module:
-    import timm
-    from transformers import BertConfig, BertModel
-
+    """Gives the same weights every time, so no copy of the module needs to be kept."""
     torch.manual_seed(0)
-    module: nn.Module
-    if name in IMAGE_MODELS:
-        module = timm.create_model(f"{name}.a1_in1k", pretrained=pretrained)
-    elif pretrained:
-        module = TextModel(BertModel.from_pretrained(TEXT_MODELS[name][0], dtype=torch.float32))
-    else:
-        module = TextModel(BertModel(BertConfig(**TEXT_MODELS[name][1])))
-    if not pretrained:
+    module = RECIPES[family(name)].build(pretrained)
+    for vector in (parameter for parameter in module.parameters() if parameter.dim() == 1):
         # Fresh biases are zero, as is a residual branch's last scale, and would hide mistakes.
-        for vector in (parameter for parameter in module.parameters() if parameter.dim() == 1):
+        if vector.min() == vector.max():
             vector.data += torch.randn_like(vector) / 10
     return module.eval()
 
 
 def load(path: Path) -> nn.Module:
     """The PyTorch module that has the weights of the model at `path`."""
-    if path.stem not in DOWNLOADS:
-        module: nn.Module = torch.load(path.with_suffix(".pt"), weights_only=False)
-        return module
+    pretrained = json.loads(path.with_suffix(".json").read_text())["pretrained"]
+    if not (pretrained and path.stem in DOWNLOADS):
+        return build(path.stem, pretrained)
     graph = onnx.load(path).graph
     stored = {t.name: torch.tensor(onnx.numpy_helper.to_array(t)) for t in graph.initializer}
     for node in graph.node:
         if node.op_type == "MatMul" and node.input[1] in stored:
             layer = node.name.removesuffix("/MatMul").strip("/").replace("/", ".")
             stored[f"{layer}.weight"] = stored[node.input[1]].T
-    module = build(path.stem.removesuffix("-hub"), pretrained=False)
+    module = build(path.stem, pretrained=False)
     module.load_state_dict({f"model.{name}": value for name, value in stored.items()}, strict=False)
     return module
 
 
 def export(name: str, path: Path, pretrained: bool) -> None:
-    module = build(name.removesuffix("-legacy"), pretrained)
-    example = {key: torch.from_numpy(value) for key, value in inputs(name, 2, 16).items()}
-    axes = {key: {0: "batch"} if key == "x" else {0: "batch", 1: "seq"} for key in example}
-    options: dict[str, Any] = {"dynamic_shapes": tuple(axes.values()), "verbose": False}
-    if name.endswith("-legacy"):
-        options = {"dynamo": False, "dynamic_axes": axes}
-    output = "logits" if "x" in example else "last_hidden_state"
-    torch.save(module, path.with_suffix(".pt"))
-    arguments = tuple(example.values())
+    example = inputs(name, 2, 16)
+    axes = {key: open_axes(key, example) for key in example}
+    options: dict[str, Any] = {"dynamo": False, "dynamic_axes": axes}
+    if name in RECIPES:
+        options = {"dynamic_shapes": tuple(axes.values()), "verbose": False}
     torch.onnx.export(
-        module, arguments, path, input_names=list(example), output_names=[output], **options
+        build(name, pretrained),
+        tuple(map(torch.from_numpy, example.values())),
+        path,
+        input_names=list(example),
+        output_names=list(RECIPES[family(name)].outputs),
+        **options,
     )
+
+
+def export_quantized(name: str, path: Path) -> None:
+    """Does to random weights what the publisher did to the trained ones."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        whole = Path(folder, "whole.onnx")
+        export(name, whole, pretrained=False)
+        quantize_dynamic(whole, path, per_channel=True, reduce_range=True)
+
+
+def make(name: str, path: Path, pretrained: bool) -> None:
+    if pretrained and name in DOWNLOADS:
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download(*DOWNLOADS[name]), path)
+    elif "quantized" in name:
+        export_quantized(name, path)
+    else:
+        export(name, path, pretrained)
 
 
 def main() -> None:
@@ -116,22 +109,14 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
+    pretrained = not arguments.random_weights
     for name in arguments.names:
-        path = arguments.out / f"{name}.onnx"
-        if path.exists():
-            continue
-        if name not in DOWNLOADS:
-            export(name, path, pretrained=not arguments.random_weights)
-        elif arguments.random_weights:
-            print(f"SKIPPED {name}: it can only be downloaded")
-        else:
-            from huggingface_hub import hf_hub_download
-
-            shutil.copyfile(hf_hub_download(*DOWNLOADS[name]), path)
+        # Written last, so an export that was cut short is made again.
+        record = arguments.out / f"{name}.json"
+        if not record.exists():
+            make(name, record.with_suffix(".onnx"), pretrained)
+            record.write_text(json.dumps({"pretrained": pretrained}))
 
 
 if __name__ == "__main__":
-    # Under its own name, so that the saved modules can be loaded by other programs.
-    import models
-
-    models.main()
+    main()

@@ -6,7 +6,11 @@ use kernym::{Dimensions, Isa, Model, Precision, Schedule, Target};
 
 use crate::support::*;
 
-const MODELS: [&str; 5] = ["minilm-hub", "minilm", "resnet18", "resnet18-legacy", "resnet50"];
+/// The models of `tests/zoo` that `scripts/test` has made.
+fn zoo() -> impl Iterator<Item = &'static str> {
+    let full = std::env::var_os("KERNYM_TEST_FULL").map_or("", |_| include_str!("../zoo/full.txt"));
+    include_str!("../zoo/quick.txt").lines().chain(full.lines())
+}
 
 /// With every open dimension of `sizes` that the model has.
 fn open(name: &str, sizes: &[(&str, usize)]) -> Option<Model> {
@@ -21,7 +25,7 @@ fn open(name: &str, sizes: &[(&str, usize)]) -> Option<Model> {
 
 #[test]
 fn symbols_are_the_same_for_every_target_size_and_precision() {
-    for name in MODELS {
+    for name in zoo() {
         let Some(model) = open(name, &[]) else { return };
         let expected = symbols(&model, &tuned(Target::Cpu(Isa::Avx512)));
         snapshot(&format!("symbols_{name}"), &expected.join("\n"));
@@ -79,8 +83,24 @@ fn a_bert_layer_is_at_most_eight_kernels() {
 }
 
 #[test]
+fn every_transformer_has_its_attention_and_its_norms_whole() {
+    for name in zoo() {
+        let Some(model) = open(name, &[]) else { return };
+        let plan = model.plan(&tuned(CUDA)).unwrap();
+        for kernel in plan.kernels() {
+            let symbol = kernel.symbol.to_string();
+            let has_source = |op| kernel.sources.iter().any(|source| source.op == op);
+            if has_source("Softmax") && !name.starts_with("detector") {
+                assert!(kernel.schedule.starts_with("attention"), "{name}: {symbol}");
+            }
+            assert!(!symbol.contains("sqrt"), "{name}: {symbol}");
+        }
+    }
+}
+
+#[test]
 fn every_ptx_assembles() {
-    for name in MODELS {
+    for name in zoo() {
         let Some(model) = open(name, &[]) else { return };
         for precision in [Precision::F32, Precision::F16] {
             let folder = tempfile::tempdir().unwrap();

@@ -1,7 +1,9 @@
 """Real exports agree with ONNX Runtime, and their launched names with the plan."""
 
+import functools
 import os
 import subprocess
+from pathlib import Path
 
 import command
 import models
@@ -10,38 +12,74 @@ import onnxruntime
 import pytest
 import torch
 
-NAMES = ["minilm-hub", "minilm", "resnet18", "resnet18-legacy", "resnet50"]
+LISTS = ["quick", "full"] if os.environ.get("KERNYM_TEST_FULL") else ["quick"]
+NAMES = [
+    name for part in LISTS for name in (command.ROOT / f"tests/zoo/{part}.txt").read_text().split()
+]
+INT8 = "minilm-quantized-hub"
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SIZES = [(1, 128), (3, 37)]
 
-every_model = pytest.mark.parametrize("model", NAMES, indirect=True)
+
+def each_of(*names):
+    return pytest.mark.parametrize("model", names, indirect=True)
+
+
+every_model = each_of(*NAMES)
+every_float_model = each_of(*(name for name in NAMES if name != INT8))
+
+
+@functools.lru_cache(maxsize=2)
+def session(model: Path):
+    options = onnxruntime.SessionOptions()
+    # Its fusions approximate GELU and masks, and take longer than the one run that they speed up.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options)
 
 
 def reference(model, inputs):
-    return onnxruntime.InferenceSession(model).run(None, inputs)[0]
+    names = [output.name for output in session(model).get_outputs()]
+    return dict(zip(names, session(model).run(names, inputs), strict=True))
 
 
-def only_output(model, inputs, *options):
-    (output,) = command.run(model, inputs, *options).values()
-    return output
+def relative_error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
 def assert_f32_accuracy(model, inputs, *options):
-    got, expected = only_output(model, inputs, *options), reference(model, inputs)
-    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    error = np.abs(got - expected).max() / np.abs(expected).max()
-    print(f"{model.stem} {got.shape} {options}: error {error:.1e} of the largest output")
-    assert error <= 1e-4
+    outputs, references = command.run(model, inputs, *options), reference(model, inputs)
+    assert outputs.keys() == references.keys()
+    for name, expected in references.items():
+        got = outputs[name]
+        assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+        error = np.abs(got - expected).max() / np.abs(expected).max()
+        print(f"{model.stem} {name} {got.shape} {options}: error {error:.1e} of the largest")
+        assert error <= 1e-4
 
 
-@every_model
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("size", SIZES, ids=str)
+@every_float_model
 def test_f32(model, target, size):
     assert_f32_accuracy(model, models.inputs(model.stem, *size), "--target", target)
 
 
-@pytest.mark.parametrize("model", ["minilm", "resnet18"], indirect=True)
+@each_of(INT8)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("size", SIZES, ids=str)
+def test_int8(model, target, size):
+    inputs = models.inputs(model.stem, *size)
+    (expected,) = reference(model.with_stem("minilm-hub"), inputs).values()
+    (ours,) = command.run(model, inputs, "--target", target).values()
+    (theirs,) = reference(model, inputs).values()
+    ours, theirs = relative_error(ours, expected), relative_error(theirs, expected)
+    print(f"{model.stem} {expected.shape}: error {ours:.1e}, ONNX Runtime's {theirs:.1e}")
+    # Against a model with other weights, any error would pass.
+    assert theirs < 0.5
+    assert ours <= 1.5 * theirs
+
+
+@each_of("minilm", "resnet18")
 @pytest.mark.parametrize(
     "options",
     [
@@ -55,7 +93,7 @@ def test_other_schedules(model, options):
     assert_f32_accuracy(model, models.inputs(model.stem, 1, 37), *options.split())
 
 
-@pytest.mark.parametrize("model", ["minilm-hub", "minilm"], indirect=True)
+@each_of("minilm-hub", "minilm", "smollm2-short", "decoder-step")
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_text_that_is_all_padding(model, target):
     inputs = models.inputs(model.stem, 2, 9)
@@ -68,26 +106,33 @@ def assert_half_accuracy(model, inputs, target, precision):
     tensors = [torch.from_numpy(array).to(target) for array in inputs.values()]
     tensors = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
     with torch.no_grad():
-        theirs = models.load(model).to(target, dtype)(*tensors).float().cpu().numpy()
-    ours = only_output(model, inputs, "--target", target, "--precision", precision)
-    expected = reference(model, inputs)
-    ours, theirs = (np.linalg.norm(x - expected) / np.linalg.norm(expected) for x in (ours, theirs))
-    print(f"{model.stem} {expected.shape} {precision}: error {ours:.1e}, PyTorch's {theirs:.1e}")
-    # A peer with other weights would make any error pass.
-    assert theirs < 20 * torch.finfo(dtype).eps
-    assert ours <= 3 * theirs
+        results = models.load(model).to(target, dtype)(*tensors)
+    results = results if isinstance(results, tuple) else [results]
+    outputs = command.run(model, inputs, "--target", target, "--precision", precision)
+    for (name, expected), result in zip(reference(model, inputs).items(), results, strict=True):
+        ours = relative_error(outputs[name], expected)
+        theirs = relative_error(result.float().cpu().numpy(), expected)
+        print(f"{model.stem} {name} {precision}: error {ours:.1e}, PyTorch's {theirs:.1e}")
+        # A peer with other weights would make any error pass.
+        assert theirs < 20 * torch.finfo(dtype).eps
+        assert ours <= 3 * theirs
 
 
 @pytest.mark.gpu
-@every_model
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
 @pytest.mark.parametrize("size", SIZES, ids=str)
+@every_float_model
 def test_half_precision_on_the_gpu(model, precision, size):
     assert_half_accuracy(model, models.inputs(model.stem, *size), "cuda", precision)
 
 
-@pytest.mark.parametrize("model", ["minilm-hub", "resnet18"], indirect=True)
+# PyTorch's own half precision is slow on a CPU, so only a full run tries every model.
 @pytest.mark.parametrize("precision", ["f16", "bf16"])
+@(
+    every_float_model
+    if "full" in LISTS
+    else each_of("minilm-hub", "resnet18", "smollm2-short", "decoder-step", "detector")
+)
 def test_half_precision_on_the_cpu(model, precision):
     assert_half_accuracy(model, models.inputs(model.stem, 1, 37), "cpu", precision)
 

@@ -9,10 +9,14 @@ import models
 import pytest
 import timm
 import torch
+from architectures import TextModel
 from torch import nn
 from transformers import BertConfig, BertModel
 
-both_families = pytest.mark.parametrize("family", ["resnet", "bert"])
+# The reference model whose inputs each family takes.
+FAMILIES = {"resnet": "resnet18", "bert": "bert-base"}
+
+both_families = pytest.mark.parametrize("family", FAMILIES)
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "legacy"])
 
 
@@ -33,7 +37,7 @@ def bert(edit):
     if edit == "insert":
         model.front = nn.Linear(32, 32)
         model.embeddings.register_forward_hook(lambda *call: model.front(call[-1]))
-    return models.TextModel(model)
+    return TextModel(model)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +49,7 @@ def export(tmp_path_factory):
         module = {"resnet": resnet, "bert": bert}[family](edit).eval()
         for parameter in module.parameters():
             parameter.data += torch.randn_like(parameter) / 10
-        inputs = tuple(map(torch.from_numpy, models.inputs(family, batch, 9).values()))
+        inputs = tuple(map(torch.from_numpy, models.inputs(FAMILIES[family], batch, 9).values()))
         path = tmp_path_factory.mktemp(family) / "model.onnx"
         torch.onnx.export(module, inputs, path, dynamo=dynamo, verbose=False)
         return path
