@@ -50,6 +50,38 @@ fn a_size_can_add_a_helper_but_renames_nothing() {
     assert_eq!(symbols(3), ["dense_compute_matmul_add_product", "dense_compute_matmul_add"]);
 }
 
+fn pooled(s: &mut Sketch, x: ValueId) -> ValueId {
+    s.layer = "pool";
+    s.op(Op::Reduce(Reduce { kind: ReduceKind::Mean, axes: vec![1], keep_axes: true }), &[x])
+}
+
+#[test]
+fn a_gate_leaves_the_scaling_of_what_it_pooled_to_another_kernel() {
+    for batch in [1, 3] {
+        let mut s = Sketch::new(0);
+        let x = s.input(&[batch, 37, 8]);
+        let mean = pooled(&mut s, x);
+        let product = linear(&mut s, "gate", mean, 8);
+        let gate = s.apply(Function::Sigmoid, &[product]);
+        let out = s.binary(Mul, x, gate);
+        assert_eq!(
+            s.check(&[out]),
+            ["pool_compute_reduce_mean", "gate_compute_matmul_sigmoid", "gate_compute_mul"]
+        );
+    }
+}
+
+#[test]
+fn an_epilogue_computes_a_joint_scale_itself() {
+    let mut s = Sketch::new(0);
+    let (x, per_column) = (s.input(&[5, 6]), s.weight(&[8]));
+    let per_row = pooled(&mut s, x);
+    let scale = s.binary(Mul, per_row, per_column);
+    let product = linear(&mut s, "dense", x, 8);
+    let out = s.binary(Mul, product, scale);
+    assert_eq!(s.check(&[out, per_row])[1..], ["dense_compute_matmul_mul_mul"]);
+}
+
 #[test]
 fn long_chains_of_views_and_of_shifted_reads_stay_bounded() {
     let mut s = Sketch::new(0);

@@ -24,6 +24,8 @@ const MIN_LENGTH: usize = 8;
 const LONG_ROW: usize = 2048;
 const BLOCK_TEAM: usize = 256;
 const GPU_THREADS: usize = 128;
+/// With a thread each, fewer rows than this leave most of a GPU idle.
+const GPU_FEW_ROWS: usize = 1 << 12;
 /// Passes this short are written out, so that they share their loads.
 const GPU_UNROLL: usize = 8;
 
@@ -45,20 +47,28 @@ fn terms(reduce: &Reduce) -> (Var, Expr) {
     (depth, reduce.body.substitute(&bindings))
 }
 
+/// Whether `term` reads along `depth`. Both factors of a product must.
+fn is_contiguous(term: &Expr, depth: Var) -> bool {
+    let factors = term.as_binary(BinaryOp::Mul).map_or([term; 2], |(a, b)| [a, b]);
+    let strides = factors.map(|factor| main_offset(factor, &[depth]).map(|at| at.stride(DEPTH)));
+    strides.contains(&Some(Some(1))) && strides.iter().flatten().all(|s| matches!(s, Some(0 | 1)))
+}
+
 impl Rows {
     pub fn new(formula: &Formula, whole: &Assignment, target: Target) -> Option<Self> {
         let (rows, columns) = split_axes(formula);
         let passes: Vec<_> =
             formula.value.reductions().into_iter().filter_map(Expr::as_reduce).map(terms).collect();
         let (depth, longest) = passes.iter().max_by_key(|(depth, _)| depth.extent)?;
-        let offset = main_offset(longest, &[*depth]);
-        let contiguous =
-            rows.is_empty() || offset.is_some_and(|offset| offset.stride(DEPTH) == Some(1));
-        if depth.extent < MIN_LENGTH || !contiguous || repeated_reductions(formula).next().is_some()
-        {
+        let (row, by_row) = flatten(&rows, ROW);
+        // Neighbouring rows read neighbouring elements instead, which suits the map template; but
+        // that gives a GPU only a thread for each row.
+        let starves =
+            matches!(target, Target::Cuda(_)) && row.extent < GPU_FEW_ROWS && depth.extent >= WARP;
+        let suits = rows.is_empty() || starves || is_contiguous(longest, *depth);
+        if depth.extent < MIN_LENGTH || !suits || repeated_reductions(formula).next().is_some() {
             return None;
         }
-        let (row, by_row) = flatten(&rows, ROW);
         let (column, by_column) = flatten(&in_memory_order(&columns, Some(whole.offset())), COLUMN);
         let (team, lanes) = match target {
             // Four registers at a time hide the latency of the additions.
