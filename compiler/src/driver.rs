@@ -33,6 +33,8 @@ pub(crate) type Lowered = (Function, Vec<String>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stage {
+    /// A `.kn` program in the standard layout, without its comments. It parses back.
+    Program,
     /// The graph as it was imported.
     Graph,
     /// The graph after its rewrites.
@@ -95,6 +97,10 @@ impl Plan<'_> {
     pub fn text(&self, stage: Stage) -> Result<String> {
         let target = self.options.target;
         match stage {
+            Stage::Program => match &self.model.listing {
+                Some(listing) => Ok(listing.printed.clone()),
+                None => refuse!("only a .kn file has a program's text"),
+            },
             Stage::Graph => Ok(self.model.graph.to_string()),
             Stage::Rewrite => Ok(self.tasks.graph.to_string()),
             Stage::Tasks => Ok(self.tasks.to_string()),
@@ -150,6 +156,7 @@ impl FromStr for Stage {
 
     fn from_str(text: &str) -> Result<Self> {
         Ok(match text {
+            "program" => Self::Program,
             "graph" => Self::Graph,
             "rewrite" => Self::Rewrite,
             "tasks" => Self::Tasks,
@@ -158,7 +165,7 @@ impl FromStr for Stage {
             "llvm" => Self::Llvm,
             "ptx" => Self::Ptx,
             _ => refuse!(
-                "`{text}` is not a stage; choose graph, rewrite, tasks, schedule, kernel, llvm or ptx"
+                "`{text}` is not a stage; choose program, graph, rewrite, tasks, schedule, kernel, llvm or ptx"
             ),
         })
     }

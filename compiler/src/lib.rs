@@ -16,6 +16,7 @@ mod llvm;
 mod model;
 mod name;
 mod ops;
+mod parse;
 mod rename;
 mod rewrite;
 mod schedule;

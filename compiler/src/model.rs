@@ -13,6 +13,7 @@ use crate::error::{Error, Result, refuse};
 use crate::graph::{Graph, Layer, Origins};
 use crate::import::{Dimensions, Imported, import_onnx};
 use crate::ops::Op;
+use crate::parse::{SourceFile, import_program};
 use crate::rename::Renames;
 
 /// A model or program whose shapes are fixed.
@@ -24,14 +25,58 @@ pub struct Model {
     pub(crate) renames: Renames,
     notes: Vec<String>,
     files: Vec<PathBuf>,
+    pub(crate) listing: Option<Box<Listing>>,
+}
+
+/// The text that a program was read from.
+#[derive(Debug)]
+pub(crate) struct Listing {
+    /// Absolute, so that a profiler finds the file from any folder.
+    pub path: PathBuf,
+    file: SourceFile,
+    /// In the standard layout.
+    pub printed: String,
 }
 
 impl Model {
+    /// Reads a `.kn` program, or else an ONNX model.
+    pub fn open(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
+        let path = path.as_ref();
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("kn")) {
+            Self::from_program(SourceFile::read(path)?, dimensions)
+        } else {
+            Self::from_onnx(path, dimensions)
+        }
+    }
+
+    /// Reads `text` as if it were the `.kn` file at `path`, which messages and line tables name.
+    ///
+    /// ```
+    /// use kernym_compiler::{Dimensions, Model, Options};
+    ///
+    /// let text = "task dot(a: f32[n], b: f32[n]) -> out { out = sum[i](a[i] * b[i]) }";
+    /// let model = Model::from_text("dot.kn", text, &Dimensions::default())?;
+    /// assert_eq!(model.plan(&Options::default())?.kernels()[0].symbol.as_str(), "dot_compute_out");
+    /// # Ok::<(), kernym_compiler::Error>(())
+    /// ```
+    pub fn from_text(path: impl AsRef<Path>, text: &str, dimensions: &Dimensions) -> Result<Self> {
+        Self::from_program(SourceFile::new(path.as_ref(), text)?, dimensions)
+    }
+
+    fn from_program(file: SourceFile, dimensions: &Dimensions) -> Result<Self> {
+        let (imported, printed) = import_program(&file, dimensions)?;
+        let path = std::path::absolute(&file.path).map_err(Error::io(&file.path))?;
+        Ok(Self::from_imported(imported, Some(Box::new(Listing { path, file, printed }))))
+    }
+
+    fn from_imported(imported: Imported, listing: Option<Box<Listing>>) -> Self {
+        let Imported { graph, dims, notes, files, bound_inputs } = imported;
+        Self { dims, bound_inputs, notes, files, listing, ..Self::from_graph(graph) }
+    }
+
     /// Reads an ONNX file. Its weights stay on disk until they are compiled.
     pub fn from_onnx(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
-        let Imported { graph, dims, notes, files, bound_inputs } =
-            import_onnx(path.as_ref(), dimensions)?;
-        Ok(Self { dims, bound_inputs, notes, files, ..Self::from_graph(graph) })
+        Ok(Self::from_imported(import_onnx(path.as_ref(), dimensions)?, None))
     }
 
     /// A program of one task, whose inputs and outputs keep their names.
@@ -93,6 +138,10 @@ impl Model {
         text.extend(
             self.bound_inputs.iter().map(|(name, value)| format!("{name:?} {:?}", value.bytes())),
         );
+        // Origins and faults hold the path as it was given, and line tables the absolute one.
+        if let Some(Listing { path, file, .. }) = self.listing.as_deref() {
+            text += &format!("{path:?} {:?} {:?}", file.path, file.text);
+        }
         for path in &self.files {
             text += &manifest::digest(path).map_err(Error::io(path))?;
         }
@@ -107,6 +156,7 @@ impl Model {
             renames: Renames::default(),
             notes: Vec::new(),
             files: Vec::new(),
+            listing: None,
         }
     }
 }

@@ -16,7 +16,7 @@ use super::{Failure, Outcome, say};
 
 #[derive(Args)]
 pub struct ModelArgs {
-    /// An .onnx file, or the folder of an artifact
+    /// An .onnx model, a .kn program, or the folder of an artifact
     #[arg(value_name = "MODEL")]
     path: PathBuf,
     /// Where the kernels run [default: cpu]
@@ -87,11 +87,11 @@ impl ModelArgs {
         dimensions.named = unique("--dim", &self.dim)?;
         dimensions.shapes = unique("--shape", &self.shape)?;
         let names = || {
-            let model = Model::from_onnx(&self.path, &dimensions);
+            let model = Model::open(&self.path, &dimensions);
             model.map_or(Vec::new(), |model| model.inputs().map(String::from).collect())
         };
         dimensions.inputs = inputs::read(&self.inputs, names)?;
-        let mut model = Model::from_onnx(&self.path, &dimensions)?;
+        let mut model = Model::open(&self.path, &dimensions)?;
         self.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;
         let mut options = Options::default();
         options.target = self.target(gpu)?;

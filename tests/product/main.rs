@@ -7,6 +7,7 @@ mod conformance;
 mod elementwise;
 mod explain;
 mod inputs;
+mod language;
 mod models;
 mod ordered;
 mod products;

@@ -14,7 +14,10 @@ use super::{Atom, BinaryOp, Index, Ordered, Reduction, Scalar, TensorId, UnaryOp
 /// A mistake, such as adding a float to an integer, does not panic: it is carried along and
 /// reported by [`TaskBuilder::finish`](super::TaskBuilder::finish).
 #[derive(Clone, Debug)]
-pub struct Expr(Arc<Node>);
+pub struct Expr(Arc<Node>, Option<Line>);
+
+/// A line of a `.kn` program, counted from 1. It plays no part in an expression's equality.
+pub(crate) type Line = u32;
 
 #[derive(Debug)]
 struct Node {
@@ -22,6 +25,9 @@ struct Node {
     dtype: DType,
     free: VarSet,
     hash: u64,
+    height: u32,
+    /// How many parts it has if a shared one is counted at each use.
+    size: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -138,9 +144,26 @@ impl Expr {
         if let Kind::Reduce(reduce) = &kind {
             free = free.without(VarSet::of(&reduce.vars));
         }
+        let height = 1 + operands.iter().map(|operand| operand.0.height).max().unwrap_or(0);
+        let size = operands.iter().fold(1, |size, operand| operand.0.size.saturating_add(size));
         let mut hasher = DefaultHasher::new();
         (&kind, dtype).hash(&mut hasher);
-        Self(Arc::new(Node { kind, dtype, free, hash: hasher.finish() }))
+        Self(Arc::new(Node { kind, dtype, free, hash: hasher.finish(), height, size }), None)
+    }
+
+    /// The line that it was written on. A part with none is on the line of what holds it.
+    pub(crate) fn line(&self) -> Option<Line> {
+        self.1
+    }
+
+    /// Puts it on `line`, unless it is on one already.
+    pub(crate) fn or_line(self, line: Option<Line>) -> Self {
+        Self(self.0, self.1.or(line))
+    }
+
+    /// Whether it is deeper than `height`, or has more than `size` parts when written out.
+    pub(crate) fn exceeds(&self, height: u32, size: u32) -> bool {
+        self.0.height > height || self.0.size > size
     }
 
     pub(crate) fn kind(&self) -> &Kind {
@@ -247,7 +270,7 @@ impl Expr {
         let mut guards = |guards: &[Guard]| {
             guards.iter().map(|guard| Guard { index: index(&guard.index), ..*guard }).collect()
         };
-        match self.kind() {
+        let rebuilt = match self.kind() {
             Kind::Const(_) | Kind::Literal(_) | Kind::Hole(_) | Kind::Mistake(_) => self.clone(),
             Kind::Index(value) => index(value).into(),
             Kind::Load(load) => {
@@ -269,7 +292,8 @@ impl Expr {
                 Self::reduce(*op, vars.clone(), operand(body))
             }
             Kind::Ordered(ordered) => ordered.map(operand).into(),
-        }
+        };
+        rebuilt.or_line(self.line())
     }
 
     /// Replaces free variables. No reduction inside may bind a variable of the replacements.
@@ -285,7 +309,7 @@ impl Expr {
                 let bound = VarSet::of(vars);
                 let outer: Vec<_> =
                     bindings.iter().filter(|b| !bound.has(b.0.id)).cloned().collect();
-                Expr::reduce(*op, vars.clone(), body.substitute(&outer))
+                Expr::reduce(*op, vars.clone(), body.substitute(&outer)).or_line(expr.line())
             } else {
                 let lookup = |var: Var| {
                     let binding = bindings.iter().find(|binding| binding.0.id == var.id);
@@ -316,7 +340,7 @@ impl Expr {
             if let (Some(old), Some(new)) = (part.as_load(), renamed.as_load().cloned()) {
                 renamed = Self::load(rename(old.tensor), part.dtype(), new.index, new.guards);
             }
-            done.insert(part, renamed);
+            done.insert(part, renamed.or_line(part.line()));
         }
         done[self].clone()
     }

@@ -18,7 +18,7 @@ mod text;
 
 pub use builder::{TaskBuilder, TensorRef};
 pub use expr::Expr;
-pub(crate) use expr::{Guard, Kind, Load, Reduce};
+pub(crate) use expr::{Guard, Kind, Line, Load, Reduce};
 pub use index::Index;
 pub(crate) use index::{Atom, Var, VarSet};
 pub use ordered::Order;

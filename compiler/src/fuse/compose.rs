@@ -84,7 +84,10 @@ impl Composer<'_> {
         let is_member = self.group.nodes.contains(&value) && !matches!(node.op, Op::Call(_));
         let tensor = if is_member || self.cut.is_free_view(self.graph, value) {
             let operands = self.operands(value)?;
-            node.op.build(&mut self.task, &operands)?
+            let tensor = node.op.build(&mut self.task, &operands)?;
+            let line = node.origins.sources.first().and_then(|s| self.graph.lines.get(s));
+            self.task.locate(line.copied());
+            tensor
         } else if let Some(number) = constant.and_then(|constant| constant.scalar()) {
             let element = |_: &[_]| Expr::scalar(number, node.ty.dtype);
             self.task.map_as("number", node.ty.dtype, &node.ty.shape, element)

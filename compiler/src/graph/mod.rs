@@ -14,7 +14,7 @@ use kernym_runtime::Tensor;
 pub(crate) use constant::Constant;
 pub(crate) use origin::{Layer, Origins, Removal, SourceId};
 
-use crate::dsl::TensorType;
+use crate::dsl::{Line, TensorType};
 use crate::error::{Error, Result, refuse};
 use crate::ops::Op;
 
@@ -39,6 +39,8 @@ pub(crate) struct Graph {
     pub sources: Vec<Source>,
     /// Why a source node may need no kernel. One that is also among a kernel's sources does.
     pub removals: BTreeMap<SourceId, Removal>,
+    /// The line of each source, if the graph is a `.kn` program's.
+    pub lines: BTreeMap<SourceId, Line>,
 }
 
 impl Graph {
@@ -119,6 +121,7 @@ impl Graph {
         let mut graph = Self {
             sources: self.sources.clone(),
             removals: self.removals.clone(),
+            lines: self.lines.clone(),
             ..Self::default()
         };
         for (name, &input) in &self.inputs {

@@ -24,29 +24,35 @@ pub struct Dimensions {
 }
 
 #[derive(Default)]
-pub(super) struct Resolved {
+pub(crate) struct Resolved {
     pub types: IndexMap<String, TensorType>,
     pub dims: IndexMap<String, usize>,
     pub notes: Vec<String>,
 }
 
-struct Declared<'a> {
-    name: &'a str,
-    dtype: DType,
+/// An input as a model or a program declares it.
+pub(crate) struct Declared<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
     /// `None` if not even the rank is declared.
-    sizes: Option<Vec<Size<'a>>>,
+    pub sizes: Option<Vec<Size<'a>>>,
 }
 
 #[derive(Clone, Copy)]
-enum Size<'a> {
+pub(crate) enum Size<'a> {
     Fixed(usize),
+    /// A name, or a sum of products of names and numbers.
     Named(&'a str),
     Unnamed,
 }
 
 pub(super) fn resolve(inputs: &[&ValueInfoProto], options: &Dimensions) -> Result<Resolved> {
     let inputs = inputs.iter().map(|input| Declared::new(input)).collect::<Result<Vec<_>>>()?;
-    refuse_unknown_names(&inputs, options)?;
+    resolve_declared(&inputs, options)
+}
+
+pub(crate) fn resolve_declared(inputs: &[Declared], options: &Dimensions) -> Result<Resolved> {
+    refuse_unknown_names(inputs, options)?;
     let mut resolved = Resolved { dims: options.named.clone(), ..Resolved::default() };
     let given = inputs.iter().map(|input| resolved.bind_given_shape(input, options));
     let given = given.collect::<Result<Vec<_>>>()?;

@@ -23,6 +23,7 @@ use indexmap::IndexMap;
 use kernym_runtime::Tensor;
 
 pub use dimensions::Dimensions;
+pub(crate) use dimensions::{Declared, Size, resolve_declared};
 
 use crate::error::{Error, Result};
 use crate::graph::Graph;

@@ -13,6 +13,8 @@ use crate::dsl::{Expr, Guard, Index, Kind, Reduce, STEP, Task, TensorId, Var};
 /// Past these, the node at hand is stored instead: they bound recursion and the size of a kernel.
 const MAX_DEPTH: usize = 96;
 const MAX_SITES: usize = 4096;
+const MAX_HEIGHT: u32 = 384;
+const MAX_SIZE: u32 = 1 << 18;
 
 pub(super) struct Formula {
     pub axes: Vec<Var>,
@@ -109,6 +111,11 @@ impl<'a> Inliner<'a> {
             None => self.body(body, &lookup, guards),
         };
         self.depth -= 1;
+        if self.depth > 0 && value.exceeds(MAX_HEIGHT, MAX_SIZE) {
+            self.too_much.get_or_insert(*id);
+            return Expr::constant(0.0, body.dtype());
+        }
+        let value = value.or_line(body.line());
         self.nodes.entry(value.clone()).or_insert(*id);
         self.sites.insert(site, value.clone());
         value

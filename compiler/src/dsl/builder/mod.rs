@@ -9,7 +9,7 @@ use kernym_runtime::DType;
 
 use super::task::TaskTensor;
 use super::{Atom, compute_type};
-use super::{Expr, Guard, Index, Kind, MAX_RANK, Reduction, Task, TensorId, TensorType, Var};
+use super::{Expr, Guard, Index, Kind, Line, MAX_RANK, Reduction, Task, TensorId, TensorType, Var};
 use crate::error::{Result, refuse};
 
 /// Builds a [`Task`], node by node.
@@ -188,6 +188,13 @@ impl TaskBuilder {
             self.task.tensors[node.id.0].ty.dtype = dtype;
         }
         node
+    }
+
+    /// Puts the nodes that are on no line of the program on `line`.
+    pub(crate) fn locate(&mut self, line: Option<Line>) {
+        for tensor in &mut self.task.tensors {
+            tensor.body = tensor.body.take().map(|body| body.or_line(line));
+        }
     }
 
     /// Adds the nodes of `callee`, applied to `arguments` of its inputs' types; gives its outputs.

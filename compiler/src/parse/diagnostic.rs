@@ -1,0 +1,80 @@
+//! A mistake in a program: where it is, and how to mend it.
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+use super::source::{SourceFile, Span};
+
+/// With more choices than this, a list of them is no help.
+const MAX_LISTED: usize = 12;
+
+#[derive(Debug)]
+pub(super) struct Mistake {
+    span: Span,
+    message: String,
+    help: Option<String>,
+    /// Other places that explain it, such as the call that gave a task its sizes.
+    context: Vec<(Span, String)>,
+}
+
+pub(super) type Checked<T> = Result<T, Mistake>;
+
+impl Span {
+    pub fn mistake(self, message: impl ToString) -> Mistake {
+        Mistake { span: self, message: message.to_string(), help: None, context: Vec::new() }
+    }
+}
+
+impl Mistake {
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
+    pub fn see(mut self, span: Span, label: impl Into<String>) -> Self {
+        self.context.push((span, label.into()));
+        self
+    }
+
+    /// Suggests the one of `choices` that `written` is a slip for, or else lists a few.
+    pub fn suggest<S: AsRef<str>>(
+        self,
+        written: &str,
+        choices: impl IntoIterator<Item = S>,
+    ) -> Self {
+        let choices: Vec<S> = choices.into_iter().collect();
+        let choices: Vec<&str> = choices.iter().map(S::as_ref).collect();
+        match nearest(written, &choices) {
+            Some(nearest) => self.help(format!("did you mean `{nearest}`?")),
+            None if (1..=MAX_LISTED).contains(&choices.len()) => {
+                self.help(format!("choose from `{}`", choices.join("`, `")))
+            }
+            None => self,
+        }
+    }
+
+    pub fn render(&self, file: &SourceFile) -> String {
+        let path = file.path.to_string_lossy();
+        let context = (self.context.iter())
+            .map(|(span, label)| AnnotationKind::Context.span(span.start..span.end).label(label));
+        let snippet = Snippet::source(&file.text)
+            .path(path.as_ref())
+            .annotation(AnnotationKind::Primary.span(self.span.start..self.span.end))
+            .annotations(context);
+        let report = (Level::ERROR.no_name().primary_title(&self.message).element(snippet))
+            .elements(self.help.iter().map(|help| Level::HELP.message(help)));
+        Renderer::plain().render(&[report])
+    }
+}
+
+fn nearest<'a>(written: &str, choices: &[&'a str]) -> Option<&'a str> {
+    let length = written.chars().count();
+    let slips = length.div_ceil(3).min(length - 1);
+    let distance =
+        |choice: &str| strsim::osa_distance(&written.to_lowercase(), &choice.to_lowercase());
+    let distances = choices.iter().map(|&choice| (distance(choice), choice));
+    distances.filter(|near| near.0 <= slips).min_by_key(|near| near.0).map(|near| near.1)
+}
+
+/// `1 axis`, `2 axes`.
+pub(super) fn counted(count: usize, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}

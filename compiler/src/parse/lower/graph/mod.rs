@@ -1,0 +1,208 @@
+//! Builds the graph. Each call and each operator is a source node, in the layer that holds it.
+
+mod builtin;
+mod options;
+mod tensor;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use kernym_naming::Source;
+
+use super::scope::{Meaning, Scope};
+use super::signature::{self, Entry};
+use super::{Globals, TaskDefinition, task};
+use crate::dsl::{Task, TensorType};
+use crate::graph::{Graph, Layer, Origins, ValueId};
+use crate::import::{Dimensions, Imported};
+use crate::ops::Op;
+use crate::parse::diagnostic::{Checked, counted};
+use crate::parse::source::Span;
+use crate::parse::syntax::{Definition, GraphStatement, Name, Term};
+
+pub(super) struct GraphLowerer<'g, 's> {
+    globals: &'g Globals<'s>,
+    entry: Entry,
+    graph: Graph,
+    scope: Scope<'s, ValueId>,
+    /// The program's own name, which is the layer of the operators that are in no other.
+    name: &'s str,
+    layer: Option<Layer>,
+    /// How often each layer has been entered.
+    calls: HashMap<String, u32>,
+    /// The name that the statement at hand assigns.
+    assigned: &'s str,
+    /// Each task as it was built for each list of types.
+    instances: HashMap<(&'s str, Vec<TensorType>), Arc<Task>>,
+}
+
+impl<'g, 's> GraphLowerer<'g, 's> {
+    /// Starts a graph with the inputs of `definition`.
+    pub fn new<S>(
+        globals: &'g Globals<'s>,
+        definition: &Definition<'s, S>,
+        dimensions: &Dimensions,
+    ) -> Checked<Self> {
+        let entry = signature::entry(definition, &globals.constants, dimensions)?;
+        let (mut graph, mut scope) = (Graph::default(), globals.constants.numbers());
+        signature::bind(&mut scope, &definition.inputs, &entry.types)?;
+        for (input, ty) in definition.inputs.iter().zip(&entry.types) {
+            let value = graph.add_input(input.name.text, ty.clone());
+            let value = value.map_err(|error| input.name.span.mistake(error))?;
+            scope.declare(input.name, Meaning::Item(value))?;
+        }
+        let (name, calls, instances) = (definition.name.text, HashMap::new(), HashMap::new());
+        Ok(Self {
+            globals,
+            entry,
+            graph,
+            scope,
+            name,
+            layer: None,
+            calls,
+            assigned: name,
+            instances,
+        })
+    }
+
+    /// The program of a file with one task and no graph.
+    pub fn lone_task(mut self, task: &'s TaskDefinition<'s>) -> Checked<Imported> {
+        let inputs: Vec<_> = self.graph.inputs.values().copied().collect();
+        let built = Arc::new(task::lower(self.globals, task, &self.entry.types)?);
+        let outputs = self.add_call(built, task.name, &inputs)?;
+        self.graph.outputs =
+            task.outputs.iter().map(|name| name.text.into()).zip(outputs).collect();
+        Ok(self.finish())
+    }
+
+    pub fn graph(mut self, definition: &Definition<'s, GraphStatement<'s>>) -> Checked<Imported> {
+        self.block(&definition.body)?;
+        for &name in &definition.outputs {
+            let value = match self.scope.get(name)? {
+                Meaning::Item(value) if !self.graph.inputs.contains_key(name.text) => *value,
+                _ => {
+                    let mistake = name.span.mistake(format!("the output `{name}` is not computed"));
+                    return Err(mistake.help(format!("give it a name of its own: `out = {name}`")));
+                }
+            };
+            if self.graph.outputs.insert(name.text.into(), value).is_some() {
+                return Err(name.span.mistake(format!("`{name}` is listed twice")));
+            }
+        }
+        for (&name, task) in &self.globals.tasks {
+            if !self.instances.keys().any(|called| called.0 == name) {
+                let place = self.globals.file.location(task.name.span);
+                self.entry
+                    .notes
+                    .push(format!("{place}: `{name}` is never called, so it is not checked"));
+            }
+        }
+        Ok(self.finish())
+    }
+
+    fn finish(self) -> Imported {
+        let (graph, Entry { dims, notes, .. }) = (self.graph, self.entry);
+        Imported { graph, dims, notes, files: Vec::new(), bound_inputs: IndexMap::new() }
+    }
+
+    fn block(&mut self, block: &[GraphStatement<'s>]) -> Checked<()> {
+        block.iter().try_for_each(|statement| match statement {
+            GraphStatement::Let(constant) => self.scope.define(constant),
+            GraphStatement::Assign(names, value) => self.assign(names, value),
+            GraphStatement::Layer(path, body) => {
+                let outer = self.layer.take();
+                let path = outer.as_ref().map_or(path.clone(), |o| format!("{}.{path}", o.path));
+                self.layer = Some(self.enter(path));
+                self.block(body)?;
+                self.layer = outer;
+                Ok(())
+            }
+        })
+    }
+
+    /// The next call of the layer at `path`.
+    fn enter(&mut self, path: String) -> Layer {
+        let calls = self.calls.entry(path.clone()).or_default();
+        *calls += 1;
+        Layer { path, call: *calls }
+    }
+
+    fn assign(&mut self, names: &[Name<'s>], value: &Term<'s>) -> Checked<()> {
+        self.assigned = names[0].text;
+        let values = self.tensors(value)?;
+        if values.len() != names.len() {
+            let gives = counted(values.len(), "tensor", "tensors");
+            let mistake = value.span.mistake(format!("this gives {gives}, not {}", names.len()));
+            return Err(mistake.help("put one name for each on the left, with commas between"));
+        }
+        let declare = |(&name, value)| self.scope.declare(name, Meaning::Item(value));
+        names.iter().zip(values).try_for_each(declare)
+    }
+
+    /// Calls a task of the program's, and gives all its outputs.
+    fn call_task(
+        &mut self,
+        definition: &'s TaskDefinition<'s>,
+        call: Name<'s>,
+        operands: &[Term<'s>],
+    ) -> Checked<Vec<ValueId>> {
+        if operands.len() != definition.inputs.len() {
+            let takes = counted(definition.inputs.len(), "input", "inputs");
+            let mistake =
+                call.span.mistake(format!("`{call}` takes {takes}, not {}", operands.len()));
+            return Err(mistake.see(definition.name.span, "defined here"));
+        }
+        let inputs = operands.iter().zip(&definition.inputs);
+        let inputs = inputs.map(|(operand, input)| self.tensor_beside(operand, input.dtype));
+        let inputs = inputs.collect::<Checked<Vec<_>>>()?;
+        let key = (call.text, inputs.iter().map(|&input| self.graph[input].ty.clone()).collect());
+        if !self.instances.contains_key(&key) {
+            let task = task::lower(self.globals, definition, &key.1);
+            let task = task.map_err(|mistake| mistake.see(call.span, "in this call"))?;
+            self.instances.insert(key.clone(), Arc::new(task));
+        }
+        self.add_call(self.instances[&key].clone(), call, &inputs)
+    }
+
+    fn add_call(
+        &mut self,
+        task: Arc<Task>,
+        call: Name,
+        inputs: &[ValueId],
+    ) -> Checked<Vec<ValueId>> {
+        let layer = self.layer.clone().unwrap_or_else(|| self.enter(call.text.into()));
+        let (origins, count) = (self.source_in(layer, call), task.outputs.len());
+        let first = self.add(Op::Call(task), inputs, &origins, call.span)?;
+        let others = (1..count).map(|n| self.add(Op::Result(n), &[first], &origins, call.span));
+        [Ok(first)].into_iter().chain(others).collect()
+    }
+
+    /// Records a source node for the operator that is spelled `op`.
+    fn source(&mut self, op: Name) -> Origins {
+        self.source_in(self.layer.clone().unwrap_or_else(|| Layer::new(self.name)), op)
+    }
+
+    fn source_in(&mut self, layer: Layer, op: Name) -> Origins {
+        let file = self.globals.file;
+        let source = self.graph.add_source(Source {
+            index: self.graph.sources.len(),
+            name: self.assigned.into(),
+            op: op.text.into(),
+            layer: layer.path.clone(),
+            location: Some(file.location(op.span)),
+        });
+        self.graph.lines.insert(source, file.line(op.span));
+        Origins::new(layer, source)
+    }
+
+    fn add(
+        &mut self,
+        op: Op,
+        inputs: &[ValueId],
+        origins: &Origins,
+        span: Span,
+    ) -> Checked<ValueId> {
+        self.graph.add(op, inputs, origins.clone()).map_err(|error| span.mistake(error))
+    }
+}

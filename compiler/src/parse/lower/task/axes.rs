@@ -1,0 +1,91 @@
+//! Finds an axis's length from the tensors that it indexes.
+
+use kernym_runtime::DType;
+
+use super::TaskLowerer;
+use crate::dsl::TensorType;
+use crate::parse::diagnostic::Checked;
+use crate::parse::syntax::{Axis, Form, Name, Term};
+
+/// Of a node and the reductions nested in it, together. Each needs a variable's id.
+const MAX_AXES_IN_SIGHT: usize = 32;
+
+/// Each tensor that `term` reads, with the indices.
+pub(super) fn reads<'t, 's>(
+    term: &'t Term<'s>,
+) -> impl Iterator<Item = (Name<'s>, &'t [Term<'s>])> {
+    term.walk().into_iter().filter_map(|part| match &*part.form {
+        Form::Element { tensor, indices, .. } => Some((*tensor, &indices[..])),
+        _ => None,
+    })
+}
+
+pub(super) fn check_count(in_sight: usize, axis: &Axis) -> Checked<()> {
+    if in_sight <= MAX_AXES_IN_SIGHT {
+        return Ok(());
+    }
+    let message = format!("this is past the limit of {MAX_AXES_IN_SIGHT} axes at once");
+    Err(axis.name.span.mistake(message).help("make an inner reduction a node of its own"))
+}
+
+/// Refuses a shape that is past the limits of a tensor.
+pub(super) fn check_shape(shape: &[usize], place: Name) -> Checked<()> {
+    TensorType::new(DType::F32, shape).check().map_err(|error| place.span.mistake(error))
+}
+
+impl<'s> TaskLowerer<'_, 's> {
+    /// The lengths of `axes`, from their use in `terms`. The `pending` tensors have no shape yet.
+    pub(super) fn axis_lengths(
+        &self,
+        axes: &[Axis<'s>],
+        terms: &[&Term<'s>],
+        pending: &[&str],
+    ) -> Checked<Vec<usize>> {
+        let reads = terms.iter().flat_map(|term| reads(term));
+        let reads: Vec<_> = reads.filter(|(tensor, _)| !pending.contains(&tensor.text)).collect();
+        self.lengths_from(axes, &reads)
+    }
+
+    pub(super) fn lengths_from(
+        &self,
+        axes: &[Axis<'s>],
+        reads: &[(Name<'s>, &[Term<'s>])],
+    ) -> Checked<Vec<usize>> {
+        let mut shape = Vec::new();
+        for axis in axes {
+            shape.push(match &axis.length {
+                Some(length) => self.place.scope.size(length, 0)?,
+                None => self.inferred_length(axis.name, reads)?,
+            });
+            check_shape(&shape, axis.name)?;
+        }
+        Ok(shape)
+    }
+
+    /// Every place where the axis is a whole index must agree.
+    fn inferred_length(&self, axis: Name, reads: &[(Name<'s>, &[Term<'s>])]) -> Checked<usize> {
+        let mut uses = Vec::new();
+        for &(tensor, indices) in reads {
+            for (index, &length) in indices.iter().zip(self.shape_of(tensor, indices.len())?) {
+                if index.as_name().is_some_and(|name| name.text == axis.text) {
+                    uses.push((length, index.span));
+                }
+            }
+        }
+        let state_it = format!("state its length, as in `{axis} < n`");
+        let Some(&(length, first)) = uses.first() else {
+            return Err(axis
+                .span
+                .mistake(format!("nothing gives `{axis}` a length"))
+                .help(state_it));
+        };
+        match uses.iter().find(|other| other.0 != length) {
+            None => Ok(length),
+            Some(&(other, second)) => Err((axis.span)
+                .mistake(format!("`{axis}` indexes axes of different lengths"))
+                .see(first, format!("length {length}"))
+                .see(second, format!("length {other}"))
+                .help(format!("check the order of the indices, or {state_it}"))),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Prints a syntax tree in the standard layout, which parses back to the same tree.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::syntax::{
+    Axis, Binding, Constant, Definition, Form, GraphStatement, Input, Name, Node, Operator,
+    Program, Scan, Scatter, TaskStatement, Term, UPDATES,
+};
+use crate::dsl::Scalar;
+
+fn commas<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// `[items]`, or nothing for a scalar.
+fn subscript<T: Display>(items: &[T]) -> String {
+    if items.is_empty() { String::new() } else { format!("[{}]", commas(items)) }
+}
+
+fn block<T: Display>(statements: &[T]) -> String {
+    let text: String = statements.iter().map(|statement| format!("{statement}\n")).collect();
+    format!("{{\n{}}}", text.lines().map(|line| format!("    {line}\n")).collect::<String>())
+}
+
+impl Display for Program<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let constants = self.constants.iter().map(|constant| format!("{constant}\n"));
+        let tasks = self.tasks.iter().map(|task| format!("task {task}\n"));
+        let graph = self.graph.iter().map(|graph| format!("graph {graph}\n"));
+        f.write_str(&constants.chain(tasks).chain(graph).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl Display for Name<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(self.text)
+    }
+}
+
+impl Display for Constant<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "let {} = {}", self.name, self.value)
+    }
+}
+
+impl<S: Display> Display for Definition<'_, S> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { name, inputs, outputs, body } = self;
+        write!(f, "{name}({}) -> {} {}", commas(inputs), commas(outputs), block(body))
+    }
+}
+
+impl Display for Input<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}{}", self.name, self.dtype, subscript(&self.sizes))
+    }
+}
+
+impl Display for TaskStatement<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Let(constant) => constant.fmt(f),
+            Self::Node(node) => node.fmt(f),
+            Self::Scan(Scan { state, initial, locals }) => {
+                write!(f, "scan {state} from {initial}")?;
+                if locals.is_empty() { Ok(()) } else { write!(f, " where {}", block(locals)) }
+            }
+            Self::Scatter(Scatter { name, target, combine, update, axes, base }) => {
+                let sign = UPDATES.iter().find(|update| update.1 == *combine).ok_or(fmt::Error)?.0;
+                write!(f, "scatter {name}{} {sign} {update}", subscript(target))?;
+                if !axes.is_empty() {
+                    write!(f, " for {}", commas(axes))?;
+                }
+                write!(f, " from {base}")
+            }
+        }
+    }
+}
+
+impl Display for Node<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{} = {}", self.name, subscript(&self.axes), self.value)
+    }
+}
+
+impl Display for Axis<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match &self.length {
+            Some(length) => write!(f, "{} < {}", self.name, length.bound(Binding::Sum)),
+            None => self.name.fmt(f),
+        }
+    }
+}
+
+impl Display for GraphStatement<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Let(constant) => constant.fmt(f),
+            Self::Assign(names, value) => write!(f, "{} = {value}", commas(names)),
+            Self::Layer(path, body) => write!(f, "layer {path} {}", block(body)),
+        }
+    }
+}
+
+impl Term<'_> {
+    /// Its text, in brackets unless it binds at least as tightly as `needed`.
+    fn bound(&self, needed: Binding) -> String {
+        let binding = match &*self.form {
+            Form::Operation(operator, _) => operator.binding(),
+            Form::Element { fill: Some(_), .. } => Binding::Negation,
+            _ => Binding::Atom,
+        };
+        if binding < needed { format!("({self})") } else { self.to_string() }
+    }
+}
+
+impl Display for Term<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match &*self.form {
+            Form::Number(Scalar::Int(value)) => value.fmt(f),
+            Form::Number(Scalar::Float(value)) => write!(f, "{value:?}"),
+            Form::Truth(value) => value.fmt(f),
+            Form::Name(name) => name.fmt(f),
+            Form::List(items) => write!(f, "[{}]", commas(items)),
+            Form::Element { tensor, indices, fill } => {
+                write!(f, "{tensor}[{}]", commas(indices))?;
+                fill.iter().try_for_each(|fill| write!(f, " ?? {}", fill.bound(Binding::Negation)))
+            }
+            Form::Call { function, operands, options } => {
+                let options = options.iter().map(|(name, value)| format!("{name} = {value}"));
+                let operands = operands.iter().map(Term::to_string);
+                write!(f, "{function}({})", commas(operands.chain(options)))
+            }
+            Form::Over { function, axes, term } => {
+                write!(f, "{function}[{}]({term})", commas(axes))
+            }
+            Form::Operation(operator, operands) => {
+                let (sign, [left, right]) = (operator.sign(), operator.sides());
+                match &operands[..] {
+                    [a] if *operator == Operator::Not => write!(f, "not {}", a.bound(right)),
+                    [a] => write!(f, "{sign}{}", a.bound(right)),
+                    [a, b] => write!(f, "{} {sign} {}", a.bound(left), b.bound(right)),
+                    [condition, a, b] => write!(f, "if {condition} then {a} else {b}"),
+                    _ => unreachable!("an operator has one to three operands"),
+                }
+            }
+        }
+    }
+}
