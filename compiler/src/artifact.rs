@@ -19,7 +19,7 @@ use crate::target::Target;
 pub(crate) fn write(
     plan: &Plan,
     lowered: &[Lowered],
-    code: &[Vec<u8>],
+    code: &[llvm::Code],
     more_outputs: Vec<Port>,
     folder: &Path,
 ) -> Result<()> {
@@ -35,15 +35,14 @@ pub(crate) fn write(
     match plan.options.target {
         Target::Cpu(_) => {
             let kernels = plan.kernels().iter().zip(&plan.scheduled.kernels);
-            let functions: Vec<_> = kernels
-                .map(|(name, kernel)| (name.symbol.as_str(), &code[kernel.body][..]))
-                .collect();
-            add(CPU_LIBRARY_FILE.into(), &llvm::write_library(&functions)?)?;
+            let functions: Vec<_> =
+                kernels.map(|(name, kernel)| (name.symbol.as_str(), &code[kernel.body])).collect();
+            add(CPU_LIBRARY_FILE.into(), &llvm::write_library(&functions, plan.program())?)?;
         }
         Target::Cuda(_) => code
             .iter()
             .enumerate()
-            .try_for_each(|(body, ptx)| add(manifest::ptx_file(body), ptx))?,
+            .try_for_each(|(body, ptx)| add(manifest::ptx_file(body), &ptx.bytes))?,
     }
     let mut manifest = describe(plan, lowered, buffers);
     manifest.outputs.extend(more_outputs);

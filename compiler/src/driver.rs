@@ -71,8 +71,7 @@ impl Plan<'_> {
 
     pub(crate) fn write_with(&self, more_outputs: Vec<Port>, folder: &Path) -> Result<()> {
         let lowered = self.lower()?;
-        let code =
-            lowered.par_iter().map(|(function, _)| llvm::generate(function, self.options.target));
+        let code = lowered.par_iter().map(|(function, _)| self.generate(function));
         artifact::write(self, &lowered, &code.collect::<Result<Vec<_>>>()?, more_outputs, folder)
     }
 
@@ -116,14 +115,25 @@ impl Plan<'_> {
                     .collect())
             }
             Stage::Kernel => self.text_of_bodies("//", |function| Ok(function.to_string())),
-            Stage::Llvm => self.text_of_bodies(";", |function| llvm::text(function, target)),
+            Stage::Llvm => {
+                self.text_of_bodies(";", |function| llvm::text(function, target, self.program()))
+            }
             Stage::Ptx if matches!(target, Target::Cpu(_)) => {
                 refuse!("there is PTX only for the CUDA target")
             }
             Stage::Ptx => self.text_of_bodies("//", |function| {
-                Ok(String::from_utf8_lossy(&llvm::generate(function, target)?).into_owned())
+                Ok(String::from_utf8_lossy(&self.generate(function)?.bytes).into_owned())
             }),
         }
+    }
+
+    /// The file that line tables refer to.
+    pub(crate) fn program(&self) -> Option<&Path> {
+        self.model.listing.as_ref().map(|listing| listing.path.as_path())
+    }
+
+    fn generate(&self, function: &Function) -> Result<llvm::Code> {
+        llvm::generate(function, self.options.target, self.program())
     }
 
     pub(crate) fn lower(&self) -> Result<Vec<Lowered>> {

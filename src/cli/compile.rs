@@ -20,7 +20,7 @@ pub struct Compile {
     /// The artifact's folder: a new one, an empty one, or an artifact to replace
     #[arg(short, long, value_name = "DIR", required_unless_present = "emit")]
     output: Option<PathBuf>,
-    /// Print a stage: graph, rewrite, tasks, schedule, kernel, llvm or ptx
+    /// Print a stage: program, graph, rewrite, tasks, schedule, kernel, llvm or ptx
     #[arg(long, value_name = "STAGE")]
     emit: Option<Stage>,
     /// Print the artifact's folder and symbols as JSON

@@ -3,7 +3,7 @@
 //! A Rust number takes the type of the value that it meets, and a scalar is repeated across the
 //! lanes of a vector that it meets.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops;
 
 use kernym_runtime::DType;
@@ -12,7 +12,7 @@ use kernym_runtime::manifest::Launch;
 use super::{
     Access, Builtin, Element, Function, Local, Op, Space, Statement, Type, Value, ValueInfo,
 };
-use crate::dsl::{BinaryOp, Scalar, UnaryOp};
+use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
 
 /// What the machine has instructions for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,22 @@ pub(crate) struct Builder {
     values: RefCell<Vec<ValueInfo>>,
     locals: RefCell<Vec<Type>>,
     block: RefCell<Vec<Statement>>,
+    /// The line of the program that is being written out, and the last that the block has named.
+    line: Cell<Option<Line>>,
+    named_line: Cell<Option<Line>>,
+}
+
+/// Puts statements on a line for as long as it lives.
+#[must_use]
+pub(crate) struct OnLine<'b> {
+    builder: &'b Builder,
+    outer: Option<Line>,
+}
+
+impl Drop for OnLine<'_> {
+    fn drop(&mut self) {
+        self.builder.line.set(self.outer);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -71,7 +87,14 @@ impl Builder {
             values: RefCell::default(),
             locals: RefCell::default(),
             block: RefCell::default(),
+            line: Cell::default(),
+            named_line: Cell::default(),
         }
+    }
+
+    /// With no `line`, statements stay on the one that they were on.
+    pub fn on_line(&self, line: Option<Line>) -> OnLine<'_> {
+        OnLine { builder: self, outer: self.line.replace(line.or(self.line.get())) }
     }
 
     pub fn finish(&self, arguments: usize, launch: Launch) -> Function {
@@ -163,7 +186,11 @@ impl Builder {
     }
 
     fn push(&self, statement: Statement) {
-        self.block.borrow_mut().push(statement);
+        let (mut block, line) = (self.block.borrow_mut(), self.line.get());
+        if self.named_line.replace(line) != line {
+            block.extend(line.map(Statement::Line));
+        }
+        block.push(statement);
     }
 
     pub(super) fn define(&self, ty: Type, op: Op) -> Val<'_> {
@@ -179,8 +206,9 @@ impl Builder {
     }
 
     fn nested(&self, body: impl FnOnce()) -> Vec<Statement> {
-        let outer = self.block.take();
+        let (outer, named_line) = (self.block.take(), self.named_line.take());
         body();
+        self.named_line.set(named_line);
         self.block.replace(outer)
     }
 }

@@ -17,7 +17,7 @@ use kernym_runtime::manifest::Launch;
 pub(crate) use builder::{Builder, Dialect, Val, Variable};
 pub(crate) use verify::verify;
 
-use crate::dsl::{BinaryOp, Scalar, UnaryOp};
+use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
 
 pub(crate) const WARP: usize = 32;
 /// The size of an asynchronous copy, and of a row of a matrix fragment.
@@ -138,6 +138,8 @@ pub(crate) enum Statement {
     CommitCopies,
     /// Waits until at most this many of the thread's groups are unfinished.
     WaitCopies(usize),
+    /// The statements that follow in its block are for this line of the program.
+    Line(Line),
 }
 
 #[derive(Clone, Debug)]
@@ -213,7 +215,7 @@ impl Statement {
             Self::Store(access, value) => [access.operands(), vec![*value]].concat(),
             Self::For { start, end, .. } => vec![*start, *end],
             Self::CopyAsync { to, from, valid } => vec![*to, *from, *valid],
-            Self::Barrier | Self::CommitCopies | Self::WaitCopies(_) => Vec::new(),
+            Self::Barrier | Self::CommitCopies | Self::WaitCopies(_) | Self::Line(_) => Vec::new(),
         }
     }
 }

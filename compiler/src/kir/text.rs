@@ -81,6 +81,7 @@ impl Function {
                 }
                 Statement::If(..) => format!("if {operands} {{"),
                 Statement::Prefetch(_) => format!("prefetch {operands}"),
+                Statement::Line(line) => format!("line {line}"),
                 Statement::Barrier => "barrier".into(),
                 Statement::CopyAsync { .. } => format!("copy_async {operands}"),
                 Statement::CommitCopies => "commit_copies".into(),

@@ -4,6 +4,7 @@
 //! The library then holds a copy under each symbol: a profiler shows one name for an address.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use object::write::elf::{FileHeader, ProgramHeader, SectionHeader, Sym, Writer};
 use object::{
@@ -11,7 +12,7 @@ use object::{
     elf,
 };
 
-use super::failed;
+use super::{Code, failed, lines};
 use crate::error::Result;
 
 /// No constant needs more, and a loop's place in its cache line is the same in every copy.
@@ -53,12 +54,16 @@ pub(super) fn flatten(object: &[u8]) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A library that exports each of `functions`, a symbol and a flattened body.
-pub(crate) fn write_library(functions: &[(&str, &[u8])]) -> Result<Vec<u8>> {
+/// A library that exports each of `functions`, a symbol and a flattened body. It has line tables
+/// if they come from the file `program`.
+pub(crate) fn write_library(
+    functions: &[(&str, &Code)],
+    program: Option<&Path>,
+) -> Result<Vec<u8>> {
     let (mut text, mut starts) = (Vec::new(), Vec::new());
     for (_, body) in functions {
         starts.push(text.len() as u64);
-        text.extend_from_slice(body);
+        text.extend_from_slice(&body.bytes);
         text.resize(text.len().next_multiple_of(BODY_ALIGNMENT), TRAP);
     }
 
@@ -99,6 +104,14 @@ pub(crate) fn write_library(functions: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     writer.reserve_until(code_end.next_multiple_of(PAGE));
     let dynamic = writer.reserve_dynamic(tags.len());
     let dynamic_size = writer.reserved_len() - dynamic;
+    let placed = functions.iter().zip(&starts).map(|(&(name, body), at)| (name, code + at, body));
+    let debug = program.map(|file| lines::write_sections(file, &placed.collect::<Vec<_>>()));
+    let mut debug_sections = Vec::new();
+    for (name, bytes) in debug.transpose()?.unwrap_or_default() {
+        writer.reserve_section_index();
+        let offset = writer.reserve(bytes.len() as u64, 1);
+        debug_sections.push((writer.add_section_name(name.as_bytes()), offset, bytes));
+    }
     writer.reserve_shstrtab().map_err(failed)?;
     writer.reserve_section_headers();
 
@@ -135,7 +148,7 @@ pub(crate) fn write_library(functions: &[(&str, &[u8])]) -> Result<Vec<u8>> {
             st_name: writer.dynamic_string_offset(Some(name)),
             st_info: elf::SymbolInfo::new(elf::STB_GLOBAL, elf::STT_FUNC),
             st_value: code + start,
-            st_size: body.len() as u64,
+            st_size: body.bytes.len() as u64,
             st_other: Default::default(),
             st_shndx: elf::SHN_UNDEF,
         });
@@ -147,6 +160,7 @@ pub(crate) fn write_library(functions: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     for (tag, value) in tags {
         writer.write_dynamic(tag, value).map_err(failed)?;
     }
+    debug_sections.iter().for_each(|(_, _, bytes)| writer.write(bytes));
     writer.write_shstrtab();
 
     writer.write_null_section_header();
@@ -165,5 +179,15 @@ pub(crate) fn write_library(functions: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     });
     writer.write_dynamic_section_header(dynamic);
     writer.write_shstrtab_section_header();
+    for (name, sh_offset, bytes) in debug_sections {
+        writer.write_section_header(&SectionHeader {
+            sh_name: writer.section_name_offset(Some(name)),
+            sh_type: elf::SHT_PROGBITS,
+            sh_offset,
+            sh_size: bytes.len() as u64,
+            sh_addralign: 1,
+            ..SectionHeader::default()
+        });
+    }
     Ok(library)
 }

@@ -1,5 +1,7 @@
 //! Lowers a kernel's signature, control flow and memory accesses to LLVM IR.
 
+use std::path::Path;
+
 use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::builder::{Builder, BuilderError};
 use inkwell::context::Context;
@@ -11,6 +13,7 @@ use inkwell::{AddressSpace, IntPredicate};
 use kernym_runtime::DType;
 use kernym_runtime::manifest::{Launch, PTX_ENTRY};
 
+use super::lines::Locations;
 use crate::dsl::Scalar;
 use crate::kir::{Access, Builtin, Element, Function, Op, Space, Statement, Type, Value};
 
@@ -26,19 +29,22 @@ pub(super) struct Lowering<'a, 'c> {
     entry: FunctionValue<'c>,
     values: Vec<Option<BasicValueEnum<'c>>>,
     locals: Vec<PointerValue<'c>>,
+    locations: Option<Locations<'c>>,
 }
 
 pub(super) fn lower<'c>(
     context: &'c Context,
     module: &Module<'c>,
     function: &Function,
+    program: Option<&Path>,
 ) -> Lowered<()> {
     let entry = declare(context, module, function);
     let builder = context.create_builder();
     builder.position_at_end(context.append_basic_block(entry, "entry"));
     let values = vec![None; function.values.len()];
+    let (locals, locations) = (Vec::new(), program.map(|file| Locations::new(module, entry, file)));
     let mut lowering =
-        Lowering { context, module, builder, function, entry, values, locals: Vec::new() };
+        Lowering { context, module, builder, function, entry, values, locals, locations };
     for &local in &function.locals {
         lowering.locals.push(lowering.builder.build_alloca(lowering.ty(local), "")?);
     }
@@ -168,7 +174,11 @@ impl<'c> Lowering<'_, 'c> {
     }
 
     fn block(&mut self, block: &[Statement]) -> Lowered<()> {
-        block.iter().try_for_each(|statement| self.statement(statement))
+        let outer = self.builder.get_current_debug_location();
+        block.iter().try_for_each(|statement| self.statement(statement))?;
+        // A loop's step and test belong to the loop, not to its last statement.
+        outer.into_iter().for_each(|outer| self.builder.set_current_debug_location(outer));
+        Ok(())
     }
 
     fn statement(&mut self, statement: &Statement) -> Lowered<()> {
@@ -204,6 +214,11 @@ impl<'c> Lowering<'_, 'c> {
                     &[pointer.get_type()],
                     &[pointer, read, second_level, data],
                 )?;
+            }
+            Statement::Line(line) => {
+                if let Some(locations) = &self.locations {
+                    self.builder.set_current_debug_location(locations.at(self.context, *line));
+                }
             }
             Statement::Barrier => self.instruction("bar.sync 0;", "", &[])?,
             Statement::CopyAsync { to, from, valid } => self.copy_async(*to, *from, *valid)?,

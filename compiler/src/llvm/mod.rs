@@ -5,9 +5,11 @@
 
 mod arithmetic;
 mod elf;
+mod lines;
 mod lower;
 mod ptx;
 
+use std::path::Path;
 use std::sync::Once;
 
 use inkwell::OptimizationLevel;
@@ -27,28 +29,49 @@ use crate::target::Target;
 const PASSES: &str = "function(sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,\
     loop-mssa(loop-rotate,licm),gvn,instcombine<no-verify-fixpoint>,adce,simplifycfg)";
 
-/// Gives the code of one body: position-independent x86-64 that starts at its first byte, or PTX.
-pub(crate) fn generate(function: &Function, target: Target) -> Result<Vec<u8>> {
-    with_module(function, target, |module, machine| {
+/// The code of one body.
+pub(crate) struct Code {
+    /// Position-independent x86-64 that starts at its first byte, or PTX.
+    pub bytes: Vec<u8>,
+    /// The line table of x86-64 code.
+    rows: Vec<lines::Row>,
+}
+
+/// `program` is the file that the function's lines are in, if it has any.
+pub(crate) fn generate(
+    function: &Function,
+    target: Target,
+    program: Option<&Path>,
+) -> Result<Code> {
+    with_module(function, target, program, |module, machine| {
         let emit = |kind| machine.write_to_memory_buffer(module, kind).map_err(failed);
         match target {
-            Target::Cpu(_) => elf::flatten(emit(FileType::Object)?.as_slice()),
+            Target::Cpu(_) => {
+                let object = emit(FileType::Object)?;
+                Ok(Code {
+                    bytes: elf::flatten(object.as_slice())?,
+                    rows: lines::read_rows(object.as_slice())?,
+                })
+            }
             Target::Cuda(_) => {
                 let text = emit(FileType::Assembly)?;
-                Ok(text.as_slice().iter().copied().take_while(|&byte| byte != 0).collect())
+                let text = String::from_utf8_lossy(text.as_slice());
+                let ptx = lines::without_debug_sections(text.trim_end_matches('\0'));
+                Ok(Code { bytes: ptx.into(), rows: Vec::new() })
             }
         }
     })
 }
 
 /// The optimised LLVM IR of one body.
-pub(crate) fn text(function: &Function, target: Target) -> Result<String> {
-    with_module(function, target, |module, _| Ok(module.print_to_string().to_string()))
+pub(crate) fn text(function: &Function, target: Target, program: Option<&Path>) -> Result<String> {
+    with_module(function, target, program, |module, _| Ok(module.print_to_string().to_string()))
 }
 
 fn with_module<T>(
     function: &Function,
     target: Target,
+    program: Option<&Path>,
     finish: impl FnOnce(&Module, &TargetMachine) -> Result<T>,
 ) -> Result<T> {
     let machine = target_machine(target)?;
@@ -56,7 +79,7 @@ fn with_module<T>(
     let module = context.create_module("kernym");
     module.set_triple(&machine.get_triple());
     module.set_data_layout(&machine.get_target_data().get_data_layout());
-    lower::lower(&context, &module, function).map_err(failed)?;
+    lower::lower(&context, &module, function, program).map_err(failed)?;
     module.verify().map_err(failed)?;
     module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(failed)?;
     finish(&module, &machine)

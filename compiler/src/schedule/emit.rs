@@ -162,6 +162,7 @@ impl<'b> Scope<'b> {
         if let Some(&value) = self.known.get(expr) {
             return value;
         }
+        let _line = self.kernel.builder.on_line(expr.line());
         let value = match expr.kind() {
             Kind::Const(value) => self.kernel.builder.constant(*value, Type::data(expr.dtype(), 1)),
             Kind::Index(index) => self.index(index).to(DType::I64),
@@ -322,6 +323,7 @@ impl<'b> Scope<'b> {
     }
 
     pub fn store(&mut self, place: &Expr, value: Val<'b>) {
+        let _line = self.kernel.builder.on_line(place.line());
         let (builder, place) = (self.kernel.builder, place.as_load().expect("a place is a load"));
         let dtype = self.kernel.dtype(place.tensor);
         let value = value.splat(self.lanes).encode(dtype);

@@ -109,6 +109,7 @@ impl Rows {
         let builder = kernel.builder;
         let mut scope = kernel.scope().with(self.row, row);
         for part in self.assignment.value.reductions() {
+            let _line = builder.on_line(part.line());
             let reduce = part.as_reduce().expect("it is a reduction");
             let (depth, term) = terms(reduce);
             let (strip, op) = (self.strip(depth), reduce.op.combiner());

@@ -14,7 +14,7 @@ use super::ordered::{OrderedTemplate, WORKSPACE};
 use super::structure::{self, Structure};
 use super::template::{Body, Operand, Template};
 use super::{Kernel, Scheduler, storage};
-use crate::dsl::{Expr, Index, Kind, Ordered, Task, TaskTensor, TensorId, TensorType};
+use crate::dsl::{Expr, Index, Kind, Line, Ordered, Task, TaskTensor, TensorId, TensorType};
 use crate::error::Result;
 use crate::fuse::FusedTask;
 use crate::graph::Constant;
@@ -61,6 +61,10 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
 impl TaskScheduler<'_, '_> {
     fn is_generic(&self) -> bool {
         self.shared.options.schedule == Schedule::Generic
+    }
+
+    fn line(&self, node: TensorId) -> Option<Line> {
+        self.fused.task.tensor(node).body.as_ref()?.line()
     }
 
     /// The nodes that get a kernel whatever their structure, last first.
@@ -110,7 +114,8 @@ impl TaskScheduler<'_, '_> {
             output.dtype,
             vec![Index::strided(&axes, &output.strides)],
             Vec::new(),
-        );
+        )
+        .or_line(self.line(node));
         self.tensors.stored[node.0] = Some(output);
 
         let template = Template::new(
@@ -151,7 +156,8 @@ impl TaskScheduler<'_, '_> {
             dtype: stored(id).dtype,
             elements: stored(id).elements,
         };
-        let mut body = Body { template, operands: ids.iter().map(operand).collect() };
+        let lines = template.lines(values, self.line(node));
+        let mut body = Body { template, operands: ids.iter().map(operand).collect(), lines };
         let workspace = (workspace_bytes > 0).then(|| {
             let (tensor, dtype, elements) = (WORKSPACE, DType::U8, workspace_bytes);
             body.operands.insert(ids.len() - 1, Operand { tensor, dtype, elements });

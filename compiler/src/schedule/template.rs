@@ -14,7 +14,7 @@ use super::space::Assignment;
 use super::structure::Structure;
 use super::task::Tensors;
 use super::{cpu, cuda};
-use crate::dsl::{Expr, TensorId};
+use crate::dsl::{Expr, Line, TensorId};
 use crate::error::Result;
 use crate::kir::{self, Builder, Function};
 use crate::target::Target;
@@ -42,6 +42,9 @@ pub(crate) struct Body {
     pub(super) template: Template,
     /// The tensor behind each argument; the last is written.
     pub(super) operands: Vec<Operand>,
+    /// The program's line for the template's own loops, then those of its expressions. Expressions
+    /// are equal whatever their lines, so these keep apart the bodies whose line tables differ.
+    pub(super) lines: Vec<Line>,
 }
 
 impl Template {
@@ -78,6 +81,18 @@ impl Template {
         })
     }
 
+    /// The [`Body::lines`] of computing `values` for a node on the line `node`.
+    pub fn lines(&self, values: &[Expr], node: Option<Line>) -> Vec<Line> {
+        let Some(node) = node else { return Vec::new() };
+        // The loops of a product or of attention are those of the sum that it computes.
+        let sum = match self {
+            Self::Map(_) | Self::Rows(_) | Self::Ordered(_) => None,
+            _ => values.iter().flat_map(Expr::outer_reductions).find_map(Expr::line),
+        };
+        let parts = values.iter().flat_map(Expr::parts).filter_map(Expr::line);
+        [sum.unwrap_or(node), node].into_iter().chain(parts).collect()
+    }
+
     pub fn reads(&self) -> Vec<TensorId> {
         self.emitter().reads()
     }
@@ -112,6 +127,7 @@ impl Body {
     /// Gives the kernel IR, and the message of each fault that it can raise.
     pub fn lower(&self, target: Target) -> Result<(Function, Vec<String>)> {
         let builder = Builder::new(target.dialect());
+        let _line = builder.on_line(self.lines.first().copied());
         let kernel = Emitter::new(&builder, &self.operands);
         let launch = self.template.emitter().emit(&kernel);
         let function = builder.finish(self.operands.len() + 1, launch);

@@ -5,12 +5,14 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{CStr, CString, c_void};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
 use std::{fs, ptr, slice, thread};
 
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUjit_option, CUjitInputType};
+use object::{Object, ObjectSection};
 
 use super::cache::CubinCache;
 use super::device::{Device, describe, output};
@@ -23,25 +25,37 @@ const _: () = assert!(PTX_ENTRY.len() >= kernym_naming::MAX_SYMBOL_LEN);
 pub(super) struct Cubin {
     image: Vec<u8>,
     placeholders: Vec<usize>,
+    /// Where a body with line tables keeps its PTX, for a profiler to show.
+    listing: Range<usize>,
 }
 
 impl Cubin {
     fn new(image: Vec<u8>) -> Self {
         let windows = image.windows(PTX_ENTRY.len()).enumerate();
         let placeholders = windows.filter(|(_, text)| *text == PTX_ENTRY.as_bytes());
-        Self { placeholders: placeholders.map(|(at, _)| at).collect(), image }
+        let placeholders = placeholders.map(|(at, _)| at).collect();
+        Self { placeholders, listing: find_listing(&image).unwrap_or_default(), image }
     }
 
     /// A copy whose kernel is called `symbol`. Padding with NULs keeps every offset valid.
     pub(super) fn stamp(&self, symbol: &str) -> Vec<u8> {
         let mut image = self.image.clone();
         for &at in &self.placeholders {
-            let (name, padding) = image[at..][..PTX_ENTRY.len()].split_at_mut(symbol.len());
-            name.copy_from_slice(symbol.as_bytes());
-            padding.fill(0);
+            // In the listing a NUL ends a line, so there the padding is spaces, in front.
+            let spare = PTX_ENTRY.len() - symbol.len();
+            let (padding, start) = if self.listing.contains(&at) { (b' ', spare) } else { (0, 0) };
+            image[at..][..PTX_ENTRY.len()].fill(padding);
+            image[at + start..][..symbol.len()].copy_from_slice(symbol.as_bytes());
         }
         image
     }
+}
+
+fn find_listing(image: &[u8]) -> Option<Range<usize>> {
+    let file = object::File::parse(image).ok()?;
+    let is_listing = |name: &str| name.starts_with(".nv_debug_ptx_txt");
+    let section = file.sections().find(|section| section.name().is_ok_and(is_listing))?;
+    section.file_range().map(|(start, length)| start as usize..(start + length) as usize)
 }
 
 /// Assembles, in parallel, every body that a kernel uses.
@@ -101,10 +115,18 @@ fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result
 
 /// Runs the driver's assembler, which writes any complaints to `log`.
 fn assemble(device: &Device, ptx: &CStr, log: &mut [u8]) -> Result<Vec<u8>, DriverError> {
-    let mut options =
-        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values: [*mut c_void; 2] =
-        [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len())];
+    let has_lines =
+        ptx.to_string_lossy().lines().any(|line| line.trim_start().starts_with(".file"));
+    let mut options = [
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        CUjit_option::CU_JIT_GENERATE_LINE_INFO,
+    ];
+    let mut values: [*mut c_void; 3] = [
+        log.as_mut_ptr().cast(),
+        ptr::without_provenance_mut(log.len()),
+        ptr::without_provenance_mut(has_lines.into()),
+    ];
     let (count, options, values) =
         (options.len() as u32, options.as_mut_ptr(), values.as_mut_ptr());
     let text = ptx.to_bytes_with_nul();
@@ -140,5 +162,13 @@ mod tests {
         let image = |name: &str| format!("\x7fELF.text.{name}\0{name}\0code").into_bytes();
         let padded = format!("{:\0<1$}", "a_compute_b", PTX_ENTRY.len());
         assert_eq!(Cubin::new(image(PTX_ENTRY)).stamp("a_compute_b"), image(&padded));
+    }
+
+    #[test]
+    fn stamping_adds_no_line_to_the_listing() {
+        let image = |name: &str| format!("ld [{name}_param_0]\0ret\0").into_bytes();
+        let cubin = Cubin { listing: 0..usize::MAX, ..Cubin::new(image(PTX_ENTRY)) };
+        let padded = format!("{:>1$}", "a_compute_b", PTX_ENTRY.len());
+        assert_eq!(cubin.stamp("a_compute_b"), image(&padded));
     }
 }

@@ -2,6 +2,7 @@
 
 mod examples;
 mod graphs;
+mod lines;
 mod mistakes;
 mod tasks;
 

@@ -116,7 +116,7 @@ impl Block<'_> {
                     self.execute(body, &active)?;
                 }
             }
-            Statement::Prefetch(_) => {}
+            Statement::Prefetch(_) | Statement::Line(_) => {}
             Statement::Barrier | Statement::CommitCopies | Statement::WaitCopies(_)
                 if active.contains(&false) =>
             {
