@@ -32,7 +32,7 @@ every_float_model = each_of(*(name for name in NAMES if name != INT8))
 @functools.lru_cache(maxsize=2)
 def session(model: Path):
     options = onnxruntime.SessionOptions()
-    # Its fusions approximate GELU and masks, and take longer than the one run that they speed up.
+    # The graph as it is written, with none of its fusions in between.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options)
 
