@@ -1,6 +1,7 @@
 """The reference models that no library provides, and plain signatures for those that one does."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ class DecoderStep(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         from transformers import DynamicCache
 
-        cache = DynamicCache()
+        cache: Any = DynamicCache()
         for layer in range(past_keys.shape[0]):
             cache.update(past_keys[layer], past_values[layer], layer)
         logits = self.model(
