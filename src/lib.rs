@@ -6,7 +6,7 @@
 //! ```
 //! use kernym::{Cache, Dimensions, Model, Options, Session, SessionOptions, Tracer};
 //!
-//! let model = Model::from_onnx("examples/tiny_encoder.onnx", &Dimensions::default())?;
+//! let model = Model::open("examples/tiny_encoder.onnx", &Dimensions::default())?;
 //! # let folder = tempfile::tempdir()?;
 //! let artifact = Cache::at(folder.path()).compile(&model, &Options::default())?;
 //! let mut session = Session::new(&artifact, &SessionOptions::default())?;
@@ -35,7 +35,7 @@ pub use kernym_runtime::{
 ///
 /// This is for snapshot tests: `insta::assert_snapshot!(kernym::symbols("model.onnx")?)`.
 pub fn symbols(path: impl AsRef<std::path::Path>) -> Result<String, Error> {
-    let model = Model::from_onnx(path, &Dimensions::default())?;
+    let model = Model::open(path, &Dimensions::default())?;
     let plan = model.plan(&Options::default())?;
     Ok(plan.kernels().iter().map(|kernel| format!("{}\n", kernel.symbol)).collect())
 }

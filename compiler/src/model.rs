@@ -39,13 +39,13 @@ pub(crate) struct Listing {
 }
 
 impl Model {
-    /// Reads a `.kn` program, or else an ONNX model.
+    /// Reads a `.kn` program, or else an ONNX model, whose weights stay on disk until they are compiled.
     pub fn open(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
         let path = path.as_ref();
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("kn")) {
             Self::from_program(SourceFile::read(path)?, dimensions)
         } else {
-            Self::from_onnx(path, dimensions)
+            Ok(Self::from_imported(import_onnx(path, dimensions)?, None))
         }
     }
 
@@ -72,11 +72,6 @@ impl Model {
     fn from_imported(imported: Imported, listing: Option<Box<Listing>>) -> Self {
         let Imported { graph, dims, notes, files, bound_inputs } = imported;
         Self { dims, bound_inputs, notes, files, listing, ..Self::from_graph(graph) }
-    }
-
-    /// Reads an ONNX file. Its weights stay on disk until they are compiled.
-    pub fn from_onnx(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
-        Ok(Self::from_imported(import_onnx(path.as_ref(), dimensions)?, None))
     }
 
     /// A program of one task, whose inputs and outputs keep their names.

@@ -57,7 +57,7 @@ fn a_mutated_model_is_planned_or_refused() {
         }
         let path = folder.path().join("mutated.onnx");
         fs::write(&path, bytes).unwrap();
-        let plan = Model::from_onnx(&path, &Dimensions::default())
+        let plan = Model::open(&path, &Dimensions::default())
             .and_then(|m| m.plan(&Options::default()).map(drop));
         match plan {
             Ok(()) => planned += 1,

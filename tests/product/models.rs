@@ -16,11 +16,11 @@ fn zoo() -> impl Iterator<Item = &'static str> {
 fn open(name: &str, sizes: &[(&str, usize)]) -> Option<Model> {
     let path = provided("KERNYM_TEST_MODELS")?.join(format!("{name}.onnx"));
     let mut dimensions = Dimensions::default();
-    let notes = Model::from_onnx(&path, &dimensions).unwrap().notes().concat();
+    let notes = Model::open(&path, &dimensions).unwrap().notes().concat();
     let known = sizes.iter().filter(|(dim, _)| notes.contains(&format!("`{dim}`")));
     dimensions.named = known.map(|(dim, size)| (dim.to_string(), *size)).collect();
     assert_eq!(dimensions.named.is_empty(), sizes.is_empty());
-    Some(Model::from_onnx(&path, &dimensions).unwrap())
+    Some(Model::open(&path, &dimensions).unwrap())
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn every_ptx_assembles() {
 fn the_tiny_encoder_is_right_everywhere() {
     let mut dimensions = Dimensions::default();
     dimensions.named = [("batch".into(), 3), ("tokens".into(), 7)].into();
-    let model = Model::from_onnx("examples/tiny_encoder.onnx", &dimensions).unwrap();
+    let model = Model::open("examples/tiny_encoder.onnx", &dimensions).unwrap();
     let ids: Vec<i64> = (0..21).map(|n| n * 5 % 64).collect();
     let mask: Vec<i64> = (0..21).map(|n| (n % 7 < 7 - 3 * (n / 7)).into()).collect();
     let inputs = [("ids", ids), ("mask", mask)].map(|(name, values)| {
@@ -140,7 +140,7 @@ fn awkward_files_give_their_expected_results() {
         let mut dimensions = Dimensions::default();
         dimensions.inputs = kernym::numpy::read_npz(folder.join("inputs.npz")).unwrap();
         let expected = kernym::numpy::read_npz(folder.join("expected.npz")).unwrap();
-        let model = Model::from_onnx(folder.join("model.onnx"), &dimensions).unwrap();
+        let model = Model::open(folder.join("model.onnx"), &dimensions).unwrap();
         for target in [Target::default(), CUDA] {
             let context = format!("{} on {target:?}", folder.display());
             for result in run(&model, &dimensions.inputs, &tuned(target)) {

@@ -21,7 +21,7 @@ fn softmax_at_every_stage() {
 
 #[test]
 fn the_tiny_encoder_at_every_stage_before_code() {
-    let model = Model::from_onnx("examples/tiny_encoder.onnx", &Dimensions::default()).unwrap();
+    let model = Model::open("examples/tiny_encoder.onnx", &Dimensions::default()).unwrap();
     let text = |options, stage| model.plan(&options).unwrap().text(stage).unwrap();
     snapshot("tiny_encoder_graph", &text(tuned(CPU), Stage::Graph));
     snapshot("tiny_encoder_rewrite", &text(tuned(CPU), Stage::Rewrite));

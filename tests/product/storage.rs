@@ -16,7 +16,7 @@ use crate::support::*;
 fn open(path: impl AsRef<Path>, tokens: usize) -> Model {
     let mut dimensions = Dimensions::default();
     dimensions.named.insert("tokens".into(), tokens);
-    Model::from_onnx(path, &dimensions).unwrap()
+    Model::open(path, &dimensions).unwrap()
 }
 
 fn outputs(artifact: &Artifact) -> Tensors {
@@ -133,5 +133,17 @@ fn artifacts_of_format_1_still_run() {
         }
         session.run().unwrap();
         assert_close(&session.outputs().unwrap(), &expected, F32_TOLERANCE, target);
+    }
+}
+
+/// Nor are these: each program must open, and give the symbols that were pinned beside it.
+#[test]
+fn programs_and_name_snapshots_of_the_first_release_still_open() {
+    let files = fs::read_dir("tests/formats/language-1").unwrap().map(|file| file.unwrap().path());
+    let programs: Vec<_> = files.filter(|path| path.extension().unwrap() == "kn").collect();
+    assert_eq!(programs.len(), 7);
+    for program in programs {
+        let names = program.with_extension("names");
+        stdout(kernym(&["names", program.to_str().unwrap(), "--check", names.to_str().unwrap()]));
     }
 }

@@ -9,8 +9,8 @@ use std::{env, fs};
 use indexmap::IndexMap;
 use kernym::dsl::{TaskBuilder, TensorRef};
 use kernym::{
-    Arch, Artifact, DType, Isa, Model, Options, Precision, Schedule, Session, SessionOptions,
-    Stage, Target, Tensor,
+    Arch, Artifact, DType, Dimensions, Isa, Model, Options, Precision, Schedule, Session,
+    SessionOptions, Stage, Target, Tensor,
 };
 use kernym_runtime::Gpu;
 
@@ -51,6 +51,12 @@ pub fn options(target: Target, precision: Option<Precision>, schedule: Schedule)
     let mut options = Options::default();
     (options.target, options.precision, options.schedule) = (target, precision, schedule);
     options
+}
+
+pub fn dimensions_of(inputs: &Tensors) -> Dimensions {
+    let mut dimensions = Dimensions::default();
+    dimensions.inputs = inputs.clone();
+    dimensions
 }
 
 pub fn tuned(target: Target) -> Options {

@@ -13,6 +13,7 @@ const DEFAULT_INNER: usize = 128;
 
 /// What the user says about the sizes that a model leaves open.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Dimensions {
     /// The sizes of named dimensions, from `--dim`.
     pub named: IndexMap<String, usize>,

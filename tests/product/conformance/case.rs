@@ -38,8 +38,8 @@ pub enum Outcome {
 impl Case {
     pub fn run(&self, folder: &Path) -> Verdict<Outcome> {
         let mut inputs = read_npz(folder.join("inputs.npz"))?;
-        let dimensions = Dimensions { inputs: inputs.clone(), ..Dimensions::default() };
-        let model = match Model::from_onnx(folder.join("model.onnx"), &dimensions) {
+        let dimensions = dimensions_of(&inputs);
+        let model = match Model::open(folder.join("model.onnx"), &dimensions) {
             Err(Error::Invalid(reason)) => return Ok(Outcome::Refused(reason)),
             imported => imported?,
         };

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{env, fs, panic};
 
-use kernym::{Dimensions, Model, Target, Tensor};
+use kernym::{Model, Target, Tensor};
 use kernym_runtime::numpy::read_npz;
 use serde::Deserialize;
 
@@ -59,8 +59,8 @@ fn an_input_that_was_compiled_in_may_be_left_out_but_not_changed() {
     let Some(folder) = provided("KERNYM_TEST_NODES") else { return };
     let folder = folder.join("test_cumsum_2d_axis_0");
     let mut inputs = read_npz(folder.join("inputs.npz")).unwrap();
-    let dimensions = Dimensions { inputs: inputs.clone(), ..Dimensions::default() };
-    let model = Model::from_onnx(folder.join("model.onnx"), &dimensions).unwrap();
+    let dimensions = dimensions_of(&inputs);
+    let model = Model::open(folder.join("model.onnx"), &dimensions).unwrap();
     let expected = read_npz(folder.join("expected.npz")).unwrap();
     let results = |inputs: &Tensors| {
         [Target::default(), CUDA].map(|target| run(&model, inputs, &tuned(target))).concat()

@@ -33,7 +33,7 @@ fn printed(model: &Model) -> String {
 }
 
 fn read(text: &str, inputs: &Tensors) -> Result<Model, String> {
-    let dimensions = Dimensions { inputs: inputs.clone(), ..Dimensions::default() };
+    let dimensions = dimensions_of(inputs);
     Model::from_text("test.kn", text, &dimensions).map_err(|error| error.to_string())
 }
 
