@@ -90,7 +90,7 @@ fn order_matters_only_among_equal_sites() {
 fn an_unrelated_site_renames_nothing() {
     for_random_models(|mut sites, names, random| {
         let position = random.below(sites.len());
-        sites.insert(position, Site { layer: "unrelated".into(), ..random.site() });
+        sites.insert(position, Site { layer: "unrelated".into(), alias: None, ..random.site() });
         let mut after = assign(&sites);
         after.remove(position);
         assert_eq!(after, names);

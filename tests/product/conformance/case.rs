@@ -2,9 +2,7 @@
 
 use std::path::Path;
 
-use kernym::{
-    Artifact, DType, Dimensions, Isa, Model, Plan, Session, SessionOptions, Target, Tensor,
-};
+use kernym::{Artifact, DType, Isa, Model, Plan, Session, SessionOptions, Target, Tensor};
 use kernym_compiler::Error;
 use kernym_runtime::numpy::read_npz;
 use serde::Deserialize;

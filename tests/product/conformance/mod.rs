@@ -12,6 +12,7 @@ use std::{env, fs, panic};
 
 use kernym::{Model, Target, Tensor};
 use kernym_runtime::numpy::read_npz;
+use rayon::prelude::*;
 use serde::Deserialize;
 
 use crate::support::*;
@@ -31,8 +32,13 @@ fn onnx_node_tests_pass_or_are_refused() {
     let Listing { onnx, cases } = serde_json::from_slice(&listing).unwrap();
 
     let (mut outcomes, mut passed, mut failures) = (Vec::new(), String::new(), Vec::new());
-    for (name, case) in &cases {
-        match panic::catch_unwind(|| case.run(&folder.join(name))).unwrap_or(Err("panic".into())) {
+    let attempt = |(name, case): (&String, &Case)| {
+        let run = || case.run(&folder.join(name)).map_err(|failure| failure.to_string());
+        panic::catch_unwind(run).unwrap_or(Err("panic".into()))
+    };
+    let results: Vec<_> = cases.par_iter().map(attempt).collect();
+    for ((name, case), result) in cases.iter().zip(results) {
+        match result {
             Ok(outcome) => {
                 if matches!(outcome, Outcome::Passed(_)) {
                     passed += &format!("{name}\n");
