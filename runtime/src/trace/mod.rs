@@ -165,6 +165,9 @@ pub struct Launched {
     pub stream: u32,
     /// CUDA's id for the call that launched it, which a graph's kernels share; 0 on the CPU.
     pub correlation: u32,
+    /// CUDA's id for a kernel's grid, which rises along a graph; 0 for all else.
+    #[cfg_attr(test, serde(default))]
+    pub(crate) grid_id: i64,
     pub(crate) detail: Detail,
 }
 
@@ -176,7 +179,7 @@ impl Launched {
         correlation: u32,
         detail: Detail,
     ) -> Self {
-        Self { name, start, duration: end - start, stream, correlation, detail }
+        Self { name, start, duration: end - start, stream, correlation, grid_id: 0, detail }
     }
 
     /// When it finished.

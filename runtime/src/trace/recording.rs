@@ -69,6 +69,9 @@ impl Recording {
         self.calls.retain(|call| !hidden.contains(&call.correlation));
         self.calls.sort_by_key(|call| call.span.start);
         self.launches.sort_by_key(|launch| launch.start);
+        if !self.is_concurrent {
+            restore_stream_order(&mut self.launches);
+        }
         self.copies.sort_by_key(|copy| copy.start);
 
         let mut threads = IndexSet::new();
@@ -91,5 +94,43 @@ impl Recording {
         let Self { launches, copies, calls, runs, is_concurrent, dropped, .. } = self;
         let (runs, run_spans) = (runs.len(), runs);
         Trace { launches, copies, waits, dropped, runs, run_spans, calls, is_concurrent }
+    }
+}
+
+/// CUPTI now and then sets its GPU clock back by a few microseconds, which would swap short
+/// kernels. A stream runs them in the order of their launches, which their ids keep.
+fn restore_stream_order(launches: &mut [Launched]) {
+    let streams: IndexSet<u32> = launches.iter().map(|launch| launch.stream).collect();
+    for stream in streams {
+        let key = |launch: &Launched| (launch.correlation, launch.grid_id);
+        let own = || launches.iter().filter(|launch| launch.stream == stream);
+        if own().is_sorted_by_key(key) {
+            continue;
+        }
+        let mut ordered: Vec<_> = own().cloned().collect();
+        ordered.sort_by_key(key);
+        let places = launches.iter_mut().filter(|launch| launch.stream == stream);
+        places.zip(ordered).for_each(|(place, launch)| *place = launch);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_that_steps_back_does_not_reorder_a_stream() {
+        // A graph of two kernels and a plain launch, with another stream's kernel among them.
+        let records =
+            [("a", 7, 1, 1, 10), ("b", 7, 1, 2, 6), ("c", 7, 2, 0, 8), ("other", 9, 0, 0, 7)];
+        let launch = |(name, stream, correlation, grid_id, start): (&str, _, _, _, _)| {
+            let span = Duration::from_micros(start)..Duration::from_micros(start + 1);
+            Launched {
+                grid_id,
+                ..Launched::new(name.into(), span, stream, correlation, Detail::Cpu)
+            }
+        };
+        let recording = Recording { launches: records.map(launch).into(), ..Recording::default() };
+        assert!(recording.into_trace().names().eq(["a", "other", "b", "c"]));
     }
 }

@@ -99,7 +99,7 @@ impl Collector {
         };
         let (name, span) = (self.intern(&name), record.span(16)?);
         let launch = Launched::new(name, span, record.field(48), record.field(92), detail);
-        self.recording.launches.push(launch);
+        self.recording.launches.push(Launched { grid_id: record.field(96), ..launch });
         Some(())
     }
 
