@@ -38,8 +38,11 @@ def text(random: np.random.Generator, batch: int, tokens: int) -> Arrays:
     return {**token_ids(random, batch, tokens), "attention_mask": mask}
 
 
-def cached_text(random: np.random.Generator, batch: int, tokens: int) -> Arrays:
-    keys, values = random.standard_normal((2, 2, batch, 2, tokens, 32), np.float32)
+def cached_text(
+    cache: tuple[int, int, int], random: np.random.Generator, batch: int, tokens: int
+) -> Arrays:
+    layers, heads, features = cache
+    keys, values = random.standard_normal((2, layers, batch, heads, tokens, features), np.float32)
     step = {**text(random, batch, tokens), **token_ids(random, batch, 1)}
     return {**step, "past_keys": keys, "past_values": values}
 
@@ -90,6 +93,7 @@ MINILM = Transformer(
 )
 BERT = Transformer(TextModel, "BertModel", "google-bert/bert-base-uncased", {})
 DISTILGPT2 = Transformer(TextModel, "GPT2LMHeadModel", "distilbert/distilgpt2", {"n_layer": 6})
+GPT2 = Transformer(TextModel, "GPT2Model", "openai-community/gpt2", {})
 SMOLLM2 = Transformer(
     TextModel,
     "LlamaForCausalLM",
@@ -115,6 +119,7 @@ DECODER = Transformer(
 
 IMAGE = partial(signal, (3, 224, 224))
 STATES = ("last_hidden_state",)
+STEP = ("logits", "keys", "values")
 LARGE = {
     "bert-base": Recipe(BERT, text, STATES),
     "distilgpt2": Recipe(DISTILGPT2, text),
@@ -134,10 +139,15 @@ RECIPES = {
     "resnet18": Recipe(partial(from_timm, "resnet18.a1_in1k"), IMAGE),
     "resnet50": Recipe(partial(from_timm, "resnet50.a1_in1k"), IMAGE),
     "mobilenetv3": Recipe(lambda _: from_timm("mobilenetv3_small_100", False), IMAGE),
+    "mobilenetv2": Recipe(lambda _: from_timm("mobilenetv2_100", False), IMAGE),
+    "gpt2": Recipe(GPT2, text, STATES),
     "unet": Recipe(lambda _: UNet(), partial(signal, (3, 96, 120))),
     "detector": Recipe(lambda _: Detector(), partial(signal, (3, 160, 208)), ("boxes", "scores")),
     "lstm": Recipe(lambda _: Tagger(), token_ids, ("logits", "hidden", "cell")),
-    "decoder-step": Recipe(DECODER, cached_text, ("logits", "keys", "values")),
+    "decoder-step": Recipe(DECODER, partial(cached_text, (2, 2, 32)), STEP),
+    "smollm2-step": Recipe(
+        replace(SMOLLM2, wrapper=DecoderStep), partial(cached_text, (30, 3, 64)), STEP
+    ),
     **LARGE,
     **{f"{name}-short": shortened(recipe) for name, recipe in LARGE.items()},
 }
