@@ -1,36 +1,85 @@
-"""kernym beside ONNX Runtime, in f32 at batch 1."""
+"""kernym beside ONNX Runtime and OpenVINO, at batch 1."""
 
 import argparse
-import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import models
 import onnxruntime
-import side_by_side
+from side_by_side import ROUNDS, Peer, Table, processor
+from zoo import Arrays
 
 
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    return f"{fields['model name']} (family {fields['cpu family']}), {os.cpu_count()} cores"
+def onnx_runtime(model: Path, inputs: Arrays, threads: int) -> Peer:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    return partial(onnxruntime.InferenceSession(model, settings).run, None, inputs)
+
+
+def open_vino(precision: str, model: Path, inputs: Arrays, threads: int) -> Peer:
+    # Where this package is installed, importing OpenVINO reports to its makers.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+    # Unasked, it picks bf16 wherever the processor has it.
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return partial(request.infer, inputs, share_inputs=True, share_outputs=True)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    models: list[str]
+    peers: dict[str, Callable[[Path, Arrays, int], Peer]]
+    options: tuple[str, ...] = ()
+
+
+PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+DENSE = ["minilm-hub", "bert-base", "distilgpt2", "vit-base", "resnet18", "resnet50"]
+ONNX_RUNTIME = {"ONNX Runtime": onnx_runtime}
+TABLES = {
+    "f32": Comparison(DENSE, {**ONNX_RUNTIME, "OpenVINO": partial(open_vino, "f32")}),
+    "bf16": Comparison(DENSE, {"OpenVINO": partial(open_vino, "bf16")}, ("--precision", "bf16")),
+    "light": Comparison(
+        ["minilm-quantized-hub", "mobilenetv2", "mobilenetv3", "smollm2-step"], {**ONNX_RUNTIME}
+    ),
+    "threads": Comparison(["minilm-hub", "bert-base", "resnet50"], {**ONNX_RUNTIME}),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path, help="files from tools/models.py")
-    parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.epilog = "Any other option, such as --isa avx2, is passed on to kernym."
+    parser.add_argument("table", choices=TABLES)
+    parser.add_argument("--folder", type=Path, default=Path("models"), help="of tools/models.py")
+    parser.add_argument("--models", nargs="+", choices=models.NAMES, metavar="NAME")
+    parser.add_argument("--threads", type=int, nargs="+", default=[2], help="a row for each")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    arguments, passed_on = parser.parse_known_args()
+    comparison, counts = TABLES[arguments.table], arguments.threads
+    paths = [arguments.folder / f"{name}.onnx" for name in arguments.models or comparison.models]
+    if missing := " ".join(path.stem for path in paths if not path.exists()):
+        parser.error(f"first run: python tools/models.py --out {arguments.folder} {missing}")
 
-    print(f"{processor()}, {arguments.threads} threads, ONNX Runtime {onnxruntime.__version__}\n")
-    side_by_side.print_header(["ONNX Runtime"])
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = arguments.threads
-    for model in arguments.models:
-        inputs = models.inputs(model.stem)
-        peer = partial(onnxruntime.InferenceSession(model, settings).run, None, inputs)
-        options = ["--threads", str(arguments.threads)]
-        side_by_side.print_row(model.stem, model, inputs, options, [peer])
+    options = [*comparison.options, *passed_on]
+    versions = [f"{peer} {version(PACKAGES[peer])}" for peer in comparison.peers]
+    facts = [processor(), f"{', '.join(map(str, counts))} threads", *versions, " ".join(options)]
+    table = Table("; ".join(filter(None, facts)), list(comparison.peers), arguments.rounds)
+    for path in paths:
+        inputs = models.inputs(path.stem)
+        for threads in counts:
+            label = f"{path.stem} on {threads}" if len(counts) > 1 else path.stem
+            peers = [load(path, inputs, threads) for load in comparison.peers.values()]
+            table.add(label, path, inputs, ["--threads", str(threads), *options], peers)
+    table.finish(arguments.chart)
 
 
 if __name__ == "__main__":
