@@ -19,7 +19,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// The commands name this crate as any other program would.
+extern crate self as kernym;
+
 mod cache;
+#[doc(hidden)]
+pub mod cli;
 
 pub use cache::Cache;
 pub use kernym_compiler::{

@@ -1,7 +1,5 @@
 //! The `kernym` command.
 
-mod cli;
-
 fn main() -> std::process::ExitCode {
-    cli::main()
+    kernym::cli::main(std::env::args_os()).into()
 }

@@ -1,4 +1,6 @@
 //! The command line. Results go to stdout and all else to stderr.
+//!
+//! It is in the library so that the Python package can hold it too. It is not a stable API.
 
 mod bench;
 mod compile;
@@ -13,8 +15,8 @@ mod trace;
 mod verify;
 mod waits;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -47,8 +49,9 @@ impl<E: std::error::Error> From<E> for Failure {
     }
 }
 
-pub fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+/// Runs the command in `arguments`, of which the first is the program, and gives its exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Command::parse_from(arguments) {
         Command::Trace(command) => command.execute(),
         Command::Names(command) => command.execute(),
         Command::Explain(command) => command.execute(),
@@ -58,12 +61,12 @@ pub fn main() -> ExitCode {
         Command::Bench(command) => command.execute(),
     };
     let (status, message) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
+        Ok(()) => return 0,
         Err(Failure::Check(message)) => (1, message),
         Err(Failure::Refused(message)) => (2, message),
     };
     say(format_args!("error: {message}"));
-    ExitCode::from(status)
+    status
 }
 
 /// Names come from files, so their control characters are shown as text.
