@@ -28,6 +28,36 @@ pub(crate) trait Backend: Send {
     /// Fills `bytes` from the arena or the weights, and waits for that.
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()>;
 
+    /// Starts a copy, after the work that was submitted. Either side may be host memory.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges must be valid until it has finished, and must not overlap.
+    unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
+
+    /// Gives the `step`th kernel other arguments, for the launches that are yet to be submitted.
+    fn point(&mut self, step: usize, addresses: Vec<u64>) -> Result<()>;
+
+    /// Sends all work to the caller's `stream`, if there is one, until [`leave`](Self::leave).
+    /// It follows whatever was submitted before, on any stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive until then.
+    unsafe fn enter(&mut self, _stream: Option<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Follows every `enter`, and stands in for the `wait`.
+    fn leave(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for the work that was left on a caller's stream.
+    fn settle(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts the `step`th kernel. Steps must come in order, and be followed by a `wait`.
     fn submit(&mut self, step: usize) -> Result<()>;
 

@@ -55,6 +55,11 @@ impl Port {
         Ok((converted, (from != to).then(|| Conversion { input: self.name.clone(), from, to })))
     }
 
+    /// The size of its tensor. The port must be one of an [`Artifact`](crate::Artifact).
+    pub(crate) fn bytes(&self) -> usize {
+        self.dtype.bytes_for(&self.shape).expect("ports were validated")
+    }
+
     /// The values that were compiled in for this input.
     pub(crate) fn fixed(&self) -> Option<Tensor> {
         Tensor::from_bytes(self.dtype, &self.shape, self.fixed_bytes.clone()?).ok()

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use crate::backend::Backend;
-use crate::manifest::{Manifest, Port};
+use crate::lend::Home;
+use crate::manifest::{Machine, Manifest, Port};
 use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, Place};
 use crate::tools::{Allocation, Direction};
 use crate::{Artifact, Conversion, Error, LoadedModel, Result, SessionOptions, Tensor};
@@ -24,10 +25,14 @@ pub struct Session {
     given: Vec<bool>,
     /// A copy of the fault words, kept here so that a run allocates nothing.
     faults: Vec<u8>,
-    can_fault: bool,
+    pub(crate) can_fault: bool,
     /// Whether a fault word may be set by a launch that is over.
-    stale_faults: bool,
+    pub(crate) stale_faults: bool,
     has_outputs: bool,
+    /// For each buffer that is a port's.
+    pub(crate) port_homes: IndexMap<usize, Home>,
+    /// Whether kernels may still point at a caller's memory.
+    pub(crate) is_lending: bool,
 }
 
 impl Session {
@@ -44,7 +49,16 @@ impl Session {
         });
         let fixed = |port: &Port| Some((port.name.clone(), port.fixed()?));
         let fixed: Vec<_> = manifest.inputs.iter().filter_map(fixed).collect();
+        let home = |&Port { buffer, .. }: &Port| {
+            let steps = manifest.kernels.iter().enumerate();
+            let users =
+                steps.filter(|(_, k)| k.reads.contains(&buffer) || k.writes.contains(&buffer));
+            let address = Some(backend.address(plan.places[buffer]));
+            (buffer, Home { address, users: users.map(|(step, _)| step).collect() })
+        };
         let mut session = Self {
+            port_homes: manifest.inputs.iter().chain(&manifest.outputs).map(home).collect(),
+            is_lending: false,
             given: vec![false; manifest.inputs.len()],
             faults: vec![0; manifest.kernels.len() * FAULT_BYTES],
             can_fault: manifest.kernels.iter().any(|kernel| !kernel.faults.is_empty()),
@@ -67,6 +81,7 @@ impl Session {
 
     /// Copies `tensor` to the input called `name`, and says whether [`Port::accept`] converted it.
     pub fn set_input(&mut self, name: &str, tensor: &Tensor) -> Result<Option<Conversion>> {
+        self.reclaim()?;
         let inputs = &self.model.manifest().inputs;
         let Some(index) = inputs.iter().position(|port| port.name == name) else {
             return Err(Error::UnknownInput { name: name.to_owned(), known: names(inputs) });
@@ -97,15 +112,10 @@ impl Session {
 
     /// Runs the model once, without allocating. The first fault that a kernel raised is an error.
     pub fn run(&mut self) -> Result<()> {
-        if self.stale_faults {
-            self.faults.fill(0);
-            self.backend.write(FAULTS_OFFSET, &self.faults)?;
-        }
+        self.reclaim()?;
+        self.clear_faults()?;
         self.launch()?;
-        if self.can_fault {
-            self.check_faults()?;
-        }
-        self.stale_faults = false;
+        self.check_faults()?;
         self.has_outputs = true;
         Ok(())
     }
@@ -117,6 +127,11 @@ impl Session {
         if self.given.contains(&false) {
             return Err(Error::MissingInputs { names: names(self.missing_inputs()) });
         }
+        self.reclaim()?;
+        self.launch_and_wait()
+    }
+
+    pub(crate) fn launch_and_wait(&mut self) -> Result<()> {
         self.stale_faults = self.can_fault;
         if let Some(hooks) = &self.model.0.hooks {
             return hooks.launch(&mut *self.backend);
@@ -148,7 +163,7 @@ impl Session {
         if !self.has_outputs {
             return Err(Error::NoOutputs);
         }
-        let mut bytes = vec![0; port.dtype.bytes_for(&port.shape).expect("ports were validated")];
+        let mut bytes = vec![0; port.bytes()];
         let (place, host) = (self.model.0.plan.places[port.buffer], &raw const bytes[..]);
         let mut read = || self.backend.read(place, &mut bytes);
         match &self.model.0.hooks {
@@ -165,7 +180,29 @@ impl Session {
         inputs.filter(|(_, given)| !**given).map(|(port, _)| port)
     }
 
-    fn check_faults(&mut self) -> Result<()> {
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        matches!(self.manifest().machine, Machine::Cuda { .. })
+    }
+
+    /// A run on a caller's memory may overwrite any port but one whose values were compiled in.
+    pub(crate) fn forget_ports(&mut self) {
+        let inputs = self.model.manifest().inputs.iter().zip(&mut self.given);
+        inputs.for_each(|(port, given)| *given = port.fixed_bytes.is_some());
+        (self.has_outputs, self.is_lending) = (false, true);
+    }
+
+    pub(crate) fn clear_faults(&mut self) -> Result<()> {
+        if self.stale_faults {
+            self.faults.fill(0);
+            self.backend.write(FAULTS_OFFSET, &self.faults)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_faults(&mut self) -> Result<()> {
+        if !self.can_fault {
+            return Ok(());
+        }
         self.backend.read(Place::Arena(FAULTS_OFFSET), &mut self.faults)?;
         for (kernel, &word) in self.model.manifest().kernels.iter().zip(self.faults.as_chunks().0) {
             if let Some(index) = u32::from_le_bytes(word).checked_sub(1) {
@@ -174,6 +211,7 @@ impl Session {
                 return Err(Error::Fault { symbol: kernel.symbol.clone(), fault });
             }
         }
+        self.stale_faults = false;
         Ok(())
     }
 }

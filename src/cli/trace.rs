@@ -1,6 +1,5 @@
 //! `kernym trace`.
 
-use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,7 +23,8 @@ pub struct Trace {
     /// How many runs to trace; each kernel's time is its median
     #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
-    /// Where to write the timeline, as Kineto's JSON for Perfetto and Holistic Trace Analysis
+    /// Where to write the timeline, as Kineto's JSON for Perfetto and Holistic Trace Analysis. In a
+    /// folder, it is rank-N.json
     #[arg(short, long, value_name = "TRACE.json")]
     output: Option<PathBuf>,
     /// Print the names of one run's launches, and the times, as JSON
@@ -51,9 +51,7 @@ impl Trace {
         };
         let manifest = session.manifest();
         if let Some(path) = &self.output {
-            File::create(path).and_then(|file| trace.write_kineto(manifest, file)).map_err(
-                |error| Failure::Refused(format!("cannot write {}: {error}", path.display())),
-            )?;
+            trace.save(std::slice::from_ref(manifest), path)?;
         }
         match manifest.machine {
             _ if self.json => print_json(&describe(&trace, manifest)),

@@ -9,6 +9,7 @@ mod share;
 
 use std::fs::File;
 use std::io::Read;
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -52,7 +53,7 @@ pub(crate) struct Step {
     units: u64,
 }
 
-// SAFETY: the arguments point into regions that the backend keeps, wherever it moves.
+// SAFETY: the arguments point into regions that the backend keeps, or that are lent to it.
 unsafe impl Send for Step {}
 
 impl CpuCode {
@@ -111,6 +112,10 @@ impl CpuBackend {
     }
 }
 
+fn pointer_to(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
 /// Reads rather than maps the file: its pages would be small, and it could change under us.
 fn read_weights(artifact: &Artifact) -> Result<Region> {
     let mut weights = Region::new(artifact.weight_bytes())?;
@@ -125,7 +130,7 @@ fn read_weights(artifact: &Artifact) -> Result<Region> {
 
 impl Backend for CpuBackend {
     fn address(&self, place: Place) -> u64 {
-        self.pointer(place).addr() as u64
+        self.pointer(place).expose_provenance() as u64
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -136,6 +141,17 @@ impl Backend for CpuBackend {
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
         let (region, offset) = self.locate(place);
         bytes.copy_from_slice(&region.bytes()[offset as usize..][..bytes.len()]);
+        Ok(())
+    }
+
+    unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy_nonoverlapping(pointer_to(from), pointer_to(to), bytes) };
+        Ok(())
+    }
+
+    fn point(&mut self, step: usize, addresses: Vec<u64>) -> Result<()> {
+        self.steps[step].arguments = addresses.into_iter().map(pointer_to).collect();
         Ok(())
     }
 

@@ -21,6 +21,8 @@ use crate::trace::Recording;
 pub(super) struct CudaBackend {
     subscription: Option<Subscription>,
     graph: Option<Graph>,
+    /// The [`cupti::epoch`] in which the graph was made.
+    graph_epoch: u64,
     arguments: Vec<Arguments>,
     order: Order,
     /// For each kernel that another stream waits for, the event that follows it.
@@ -29,6 +31,8 @@ pub(super) struct CudaBackend {
     streams: Vec<Stream>,
     /// How many of the streams may have work.
     busy: usize,
+    /// Follows the last work that was left on a caller's stream.
+    left: Event,
     arena: Memory,
     code: Arc<CudaCode>,
 }
@@ -41,10 +45,12 @@ impl CudaBackend {
         let mut backend = Self {
             subscription: None,
             graph: None,
+            graph_epoch: 0,
             arguments: Vec::new(),
             events: events.map(Option::transpose).collect::<Result<_>>()?,
             streams: order.streams.iter().map(|_| Stream::new(device)).collect::<Result<_>>()?,
             busy: 0,
+            left: Event::new(device)?,
             arena: Memory::new(device, plan.arena_bytes)?,
             order,
             code,
@@ -60,6 +66,7 @@ impl CudaBackend {
     /// is recorded, and that later runs do not pay for it.
     fn renew_graph(&mut self) -> Result<()> {
         let CudaCode { device, functions, use_graphs, .. } = &*self.code;
+        self.graph_epoch = cupti::epoch();
         if *use_graphs {
             self.graph = Some(Graph::new(device, functions, &self.arguments, &self.order)?);
         }
@@ -87,6 +94,13 @@ impl CudaBackend {
     }
 }
 
+impl Drop for CudaBackend {
+    fn drop(&mut self) {
+        // This fails only if the context is lost, and then nothing is running.
+        let _ = self.settle();
+    }
+}
+
 impl Backend for CudaBackend {
     fn address(&self, place: Place) -> u64 {
         let (memory, offset) = self.locate(place);
@@ -104,6 +118,37 @@ impl Backend for CudaBackend {
         self.streams[0].download(memory, offset, bytes)
     }
 
+    unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.busy = self.busy.max(1);
+        // SAFETY: the caller's promise.
+        unsafe { self.streams[0].copy(to, from, bytes) }
+    }
+
+    fn point(&mut self, step: usize, addresses: Vec<u64>) -> Result<()> {
+        self.arguments[step] = Arguments::new(addresses);
+        let (function, arguments) = (&self.code.functions[step], &self.arguments[step]);
+        self.graph.as_ref().map_or(Ok(()), |graph| graph.point(step, function, arguments))
+    }
+
+    unsafe fn enter(&mut self, stream: Option<usize>) -> Result<()> {
+        self.code.device.bind()?;
+        self.streams[0].borrowed = stream;
+        self.busy = 1;
+        // The last run may have been on another stream, and may still be using the arena.
+        self.streams[0].follow(&self.left)
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        let recorded = if self.busy > 0 { self.streams[0].record(&self.left) } else { Ok(()) };
+        (self.streams[0].borrowed, self.busy) = (None, 0);
+        recorded
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.code.device.bind()?;
+        self.left.wait()
+    }
+
     fn submit(&mut self, step: usize) -> Result<()> {
         self.code.device.bind()?;
         self.enqueue(step)
@@ -111,6 +156,9 @@ impl Backend for CudaBackend {
 
     fn submit_all(&mut self) -> Result<()> {
         self.code.device.bind()?;
+        if self.graph_epoch != cupti::epoch() {
+            self.renew_graph()?;
+        }
         let Some(graph) = &self.graph else {
             return (0..self.arguments.len()).try_for_each(|step| self.enqueue(step));
         };

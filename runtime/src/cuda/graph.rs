@@ -1,6 +1,6 @@
 //! A whole run in a single launch.
 
-use cudarc::driver::sys::{self, CUgraphExec, CUgraphNode};
+use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUgraphNode};
 
 use super::device::{Device, During, Owned, output};
 use super::function::{Arguments, Function};
@@ -8,7 +8,15 @@ use super::stream::Stream;
 use crate::Result;
 use crate::order::Order;
 
-pub(super) struct Graph(Owned<CUgraphExec>);
+pub(super) struct Graph {
+    executable: Owned<CUgraphExec>,
+    /// Each kernel's node in `_source`, by which the driver finds it in the executable.
+    nodes: Vec<CUgraphNode>,
+    _source: Owned<CUgraph>,
+}
+
+// SAFETY: nodes belong to their graph, not to a thread.
+unsafe impl Send for Graph {}
 
 impl Graph {
     /// Joins the kernels exactly as `order` joins its streams, so that one memory plan serves both.
@@ -37,12 +45,25 @@ impl Graph {
             };
             nodes.push(node.during(format_args!("add {} to a graph", function.symbol()))?);
         }
-        // SAFETY: the two functions are a pair, and the result does not refer to `graph`.
+        // SAFETY: the two functions are a pair.
         let executable = unsafe {
             let instantiate = |exec| sys::cuGraphInstantiateWithFlags(exec, graph.get(), 0);
             device.own(instantiate, sys::cuGraphExecDestroy)
         };
-        executable.map(Self).during("instantiate a graph")
+        Ok(Self { executable: executable.during("instantiate a graph")?, nodes, _source: graph })
+    }
+
+    /// Changes the arguments of the `step`th kernel. Launches in flight keep the old ones.
+    pub(super) fn point(
+        &self,
+        step: usize,
+        function: &Function,
+        arguments: &Arguments,
+    ) -> Result<()> {
+        let (node, launch) = (self.nodes[step], function.node(arguments)?);
+        // SAFETY: the node is this graph's, and the driver copies the parameters.
+        unsafe { sys::cuGraphExecKernelNodeSetParams_v2(self.executable.get(), node, &launch) }
+            .during(format_args!("give {} other tensors", function.symbol()))
     }
 
     /// # Safety
@@ -50,6 +71,7 @@ impl Graph {
     /// The functions must be alive, and it must be safe to launch each of them.
     pub(super) unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { sys::cuGraphLaunch(self.0.get(), stream.handle()) }.during("launch a graph")
+        unsafe { sys::cuGraphLaunch(self.executable.get(), stream.handle()) }
+            .during("launch a graph")
     }
 }

@@ -9,6 +9,7 @@ mod device;
 mod function;
 mod graph;
 mod once;
+mod recorder;
 mod stream;
 
 /// What `once` is built from, outside its model check.
@@ -27,6 +28,7 @@ use cudarc::driver::sys;
 pub use device::Gpu;
 use device::{Device, During};
 use function::Function;
+pub(crate) use recorder::ContextRecorder;
 use stream::{Memory, Stream};
 
 use crate::backend::{Backend, Code};

@@ -44,22 +44,32 @@ impl Event {
         let event = unsafe { device.own(|e| sys::cuEventCreate(e, flags), sys::cuEventDestroy_v2) };
         event.map(Self).during("create an event")
     }
+
+    /// Waits for what it stands for, if it was ever recorded.
+    pub(super) fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { sys::cuEventSynchronize(self.0.get()) }.during("finish its work")
+    }
 }
 
-/// A stream that does not wait for the default stream, on which others may be working.
-pub(super) struct Stream(Owned<CUstream>);
+pub(super) struct Stream {
+    own: Owned<CUstream>,
+    /// A caller's stream, which takes the work for as long as it is here.
+    pub(super) borrowed: Option<usize>,
+}
 
 impl Stream {
+    /// A stream that does not wait for the default stream, on which others may be working.
     pub(super) fn new(device: &Device) -> Result<Self> {
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the two functions are a pair.
         let stream =
             unsafe { device.own(|s| sys::cuStreamCreate(s, flags), sys::cuStreamDestroy_v2) };
-        stream.map(Self).during("create a stream")
+        Ok(Self { own: stream.during("create a stream")?, borrowed: None })
     }
 
     pub(super) fn handle(&self) -> CUstream {
-        self.0.get()
+        self.borrowed.map_or(self.own.get(), std::ptr::with_exposed_provenance_mut)
     }
 
     pub(super) fn wait(&self) -> Result<()> {
@@ -78,6 +88,16 @@ impl Stream {
         // SAFETY: both are alive.
         unsafe { sys::cuStreamWaitEvent(self.handle(), event.0.get(), 0) }
             .during("join two streams")
+    }
+
+    /// Starts a copy. The driver tells host memory from the GPU's by its address.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges must be valid until the copy has finished.
+    pub(super) unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes, self.handle()) }.during("copy a tensor")
     }
 
     pub(super) fn upload(&self, memory: &Memory, offset: u64, bytes: &[u8]) -> Result<()> {

@@ -6,10 +6,12 @@ use std::{fs, io, thread};
 
 use super::allocations::allocations;
 use super::fixture::*;
+use super::lend::assert_runs_on_host_memory;
 use super::process::{in_process_with, is_child, rerun};
 use super::trace::trace;
 use crate::manifest::{Launch, Machine, PTX_ENTRY, ptx_file};
-use crate::{Error, Gpu, LoadedModel, SessionOptions, Tracer};
+use crate::trace::SharedTracer;
+use crate::{Error, Gpu, LoadedModel, Session, SessionOptions, Tracer};
 
 const GATHER: &str = "
     .visible .entry ENTRY(.param .u64 ENTRY_param_0, .param .u64 ENTRY_param_1,
@@ -96,6 +98,18 @@ fn runs_are_right_survive_faults_and_do_not_allocate() {
         assert_recovers_from_faults(&mut session);
         thread::spawn(move || assert_computes(&mut session, 4.0)).join().unwrap();
     }
+}
+
+#[test]
+fn host_tensors_are_copied_and_many_sessions_share_a_trace() {
+    let Some(_gpu) = gpu() else { return };
+    let mut sessions = with_and_without_graph().map(|options| model().ready(&options));
+    sessions.iter_mut().for_each(assert_runs_on_host_memory);
+    let tracer = SharedTracer::start();
+    for session in &mut sessions {
+        tracer.record(session, Session::run).unwrap();
+    }
+    assert_eq!(Vec::from_iter(tracer.stop().unwrap().0.names()), SYMBOLS.repeat(2));
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod cuda;
 mod cupti;
 mod fixture;
 mod inputs;
+mod lend;
 mod numpy;
 mod once;
 mod plan;

@@ -188,6 +188,14 @@ impl Backend for Logging {
         unreachable!("a launch copies nothing")
     }
 
+    unsafe fn copy(&mut self, _: u64, _: u64, _: usize) -> Result<()> {
+        unreachable!("a launch copies nothing")
+    }
+
+    fn point(&mut self, _: usize, _: Vec<u64>) -> Result<()> {
+        unreachable!("nothing is lent")
+    }
+
     fn start_recording(&mut self, _: usize) -> Result<()> {
         unreachable!("nothing is traced")
     }

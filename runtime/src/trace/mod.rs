@@ -21,7 +21,9 @@ mod assert;
 mod check;
 mod critical;
 mod kineto;
+mod rank;
 mod recording;
+mod shared;
 mod summary;
 mod waits;
 
@@ -32,6 +34,7 @@ use std::time::Duration;
 
 pub use check::{Difference, Mismatch};
 pub(crate) use recording::{Call, Detail, Recording, Sync};
+pub use shared::SharedTracer;
 pub use summary::KernelSummary;
 pub use waits::{EventRecord, Wait, WaitKind};
 

@@ -82,7 +82,7 @@ impl Recording {
         self.times().for_each(|time| *time -= origin);
     }
 
-    fn times(&mut self) -> impl Iterator<Item = &mut Duration> {
+    pub(super) fn times(&mut self) -> impl Iterator<Item = &mut Duration> {
         let spans = self.calls.iter_mut().map(|call| &mut call.span).chain(&mut self.runs);
         let work = self.launches.iter_mut().chain(&mut self.copies);
         spans.flat_map(|s| [&mut s.start, &mut s.end]).chain(work.map(|work| &mut work.start))

@@ -1,8 +1,12 @@
 //! Where libcupti may be. It comes with the toolkit and in pip wheels, not with the driver.
 
 use std::env;
+use std::ffi::{CStr, OsStr, c_void};
 use std::fs;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
 
 /// Names the one library to use.
 const OVERRIDE: &str = "KERNYM_CUPTI";
@@ -14,7 +18,8 @@ pub(super) fn candidates(driver_version: i32) -> Vec<PathBuf> {
         return vec![path.into()];
     }
     let packages = python_prefixes().into_iter().flat_map(|prefix| site_packages(&prefix));
-    let packages: Vec<_> = paths_in("PYTHONPATH").into_iter().chain(packages).collect();
+    let packages = own_packages().into_iter().chain(paths_in("PYTHONPATH")).chain(packages);
+    let packages: Vec<_> = packages.collect();
     search(driver_version, &toolkits(), &packages)
 }
 
@@ -42,6 +47,20 @@ fn toolkits() -> Vec<PathBuf> {
     roots.extend(children(Path::new("/usr/local"), "cuda"));
     roots.push("/opt/cuda".into());
     roots
+}
+
+/// The folder of packages that this code is installed in, if it is the Python package's module.
+/// No variable leads to a virtual environment that was not activated.
+fn own_packages() -> Option<PathBuf> {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: all zeros are a valid `Dl_info`, and a name lives as long as this code is loaded.
+    let file = unsafe {
+        libc::dladdr(own_packages as *const c_void, info.as_mut_ptr());
+        CStr::from_ptr(NonNull::new(info.assume_init().dli_fname.cast_mut())?.as_ptr())
+    };
+    let package = Path::new(OsStr::from_bytes(file.to_bytes())).parent()?;
+    let is_installed = package.is_absolute() && package.join("__init__.py").is_file();
+    package.parent().filter(|_| is_installed).map(Path::to_owned)
 }
 
 fn python_prefixes() -> Vec<PathBuf> {

@@ -6,6 +6,7 @@ mod locate;
 mod records;
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{env, mem, ptr};
 
@@ -27,6 +28,13 @@ const TOOL_VARIABLES: [(&str, &str); 5] = [
     ("NV_SANITIZER_INJECTION_PORT_BASE", "compute-sanitizer"),
     ("CUDA_INJECTION64_PATH", "the tool in CUDA_INJECTION64_PATH"),
 ];
+
+static EPOCH: AtomicU64 = AtomicU64::new(0);
+
+/// A number that changes whenever a recording starts or ends.
+pub(super) fn epoch() -> u64 {
+    EPOCH.load(Ordering::Relaxed)
+}
 
 /// Being CUPTI's one client, with its records on.
 pub(crate) struct Subscription {
@@ -68,6 +76,7 @@ impl Subscription {
             // SAFETY: the call takes no pointers.
             api.check("cuptiActivityEnable", unsafe { (api.enable)(kind) })?;
         }
+        EPOCH.fetch_add(1, Ordering::Relaxed);
         Ok(subscription)
     }
 
@@ -93,6 +102,7 @@ impl Subscription {
         let (api, subscriber) = (self.api, mem::take(&mut self.subscriber));
         let mut dropped = 0;
         if !subscriber.is_null() {
+            EPOCH.fetch_add(1, Ordering::Relaxed);
             // SAFETY: we are subscribed until the last call, and hold no lock that a callback takes.
             let mut steps = unsafe {
                 let disabled = Kind::ALL.map(|kind| ("cuptiActivityDisable", (api.disable)(kind)));

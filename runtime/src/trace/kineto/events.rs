@@ -47,9 +47,9 @@ pub(super) struct Events<W> {
 }
 
 impl<W: Write> Events<W> {
-    pub(super) fn begin(mut writer: W, dropped: u64) -> io::Result<Self> {
+    pub(super) fn begin(mut writer: W, rank: u32, dropped: u64) -> io::Result<Self> {
         // Holistic Trace Analysis finds the rank with a pattern that needs the space.
-        write!(writer, r#"{{"schemaVersion": 1, "distributedInfo": {{"rank": 0}}, "#)?;
+        write!(writer, r#"{{"schemaVersion": 1, "distributedInfo": {{"rank": {rank}}}, "#)?;
         write!(writer, r#""droppedRecords": {dropped}, "traceEvents": ["#)?;
         Ok(Self { writer, separator: "\n", tracks: Default::default() })
     }

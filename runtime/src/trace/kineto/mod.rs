@@ -15,12 +15,13 @@ use clock::Clock;
 use events::{Events, Track};
 use serde_json::json;
 
+use super::rank::rank;
 use super::{Call, Detail, Launched, Trace, Wait, WaitKind};
 use crate::manifest::Manifest;
 use crate::pattern::modules;
 
 /// The calls that HTA knows only by their names in CUDA's runtime, or by their oldest.
-const RENAMED: [(&str, &str); 10] = [
+const RENAMED: [(&str, &str); 11] = [
     ("cuEventRecord", "cudaEventRecord"),
     ("cuEventRecordWithFlags", "cudaEventRecord"),
     ("cuStreamWaitEvent", "cudaStreamWaitEvent"),
@@ -28,6 +29,7 @@ const RENAMED: [(&str, &str); 10] = [
     ("cuEventSynchronize", "cudaEventSynchronize"),
     ("cuCtxSynchronize", "cudaDeviceSynchronize"),
     ("cuLaunchKernelEx", "cuLaunchKernel"),
+    ("cuMemcpyAsync", "cudaMemcpyAsync"),
     ("cuMemcpyHtoDAsync", "cudaMemcpyAsync"),
     ("cuMemcpyDtoHAsync", "cudaMemcpyAsync"),
     ("cuMemcpyDtoDAsync", "cudaMemcpyAsync"),
@@ -38,7 +40,13 @@ impl Trace {
     /// enclosed in ranges for their layers.
     ///
     /// Times are whole microseconds. Each kernel's exact time is in its argument `duration_ns`.
+    /// The rank is the one that torchrun, Open MPI or Slurm gave this process.
     pub fn write_kineto(&self, manifest: &Manifest, writer: impl Write) -> io::Result<()> {
+        self.write_kineto_of(std::slice::from_ref(manifest), writer)
+    }
+
+    /// As [`write_kineto`](Self::write_kineto), for a trace of several models.
+    pub fn write_kineto_of(&self, manifests: &[Manifest], writer: impl Write) -> io::Result<()> {
         let calls: HashMap<_, _> = self.calls.iter().map(|c| (c.correlation, c)).collect();
         let work = || self.launches.iter().chain(&self.copies);
         let lead_ins = work().map(|work| self.lead_in(work, calls.get(&work.correlation).copied()));
@@ -48,7 +56,7 @@ impl Trace {
         let ids = work().map(|work| work.correlation).chain(calls.keys().copied());
         let mut timeline = Timeline {
             trace: self,
-            events: Events::begin(BufWriter::new(writer), self.dropped)?,
+            events: Events::begin(BufWriter::new(writer), rank(), self.dropped)?,
             clock: Clock::new(spans),
             last_id: ids.max().map_or(0, u64::from),
             calls,
@@ -56,7 +64,7 @@ impl Trace {
         // Runs come first, as HTA takes a link to the first event for no link at all.
         timeline.runs()?;
         timeline.calls()?;
-        timeline.layers(manifest)?;
+        timeline.layers(manifests)?;
         timeline.work()?;
         self.waits.iter().try_for_each(|wait| timeline.wait(wait))?;
         timeline.events.finish()
@@ -102,9 +110,10 @@ impl<W: Write> Timeline<'_, W> {
     }
 
     /// A range for each module, around its consecutive kernels on one stream in one run.
-    fn layers(&mut self, manifest: &Manifest) -> io::Result<()> {
+    fn layers(&mut self, manifests: &[Manifest]) -> io::Result<()> {
+        let kernels = manifests.iter().flat_map(|manifest| &manifest.kernels);
         let layers: HashMap<&str, &str> =
-            manifest.kernels.iter().map(|k| (k.symbol.as_str(), k.layer.as_str())).collect();
+            kernels.map(|k| (k.symbol.as_str(), k.layer.as_str())).collect();
         let mut rows: BTreeMap<_, Vec<&Launched>> = BTreeMap::new();
         for launch in &self.trace.launches {
             let run = self.trace.run_spans.partition_point(|run| run.start <= launch.start);

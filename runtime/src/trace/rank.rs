@@ -1,0 +1,35 @@
+//! Traces of several processes, side by side in one folder.
+
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use super::Trace;
+use crate::manifest::Manifest;
+use crate::{Error, Result};
+
+/// What torchrun, Open MPI and Slurm call it. The first is set inside jobs of the others.
+const RANK_VARIABLES: [&str; 3] = ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"];
+
+/// This process's rank in its job; 0 if it is alone.
+pub(super) fn rank() -> u32 {
+    RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.parse().ok()).unwrap_or(0)
+}
+
+impl Trace {
+    /// Writes [Kineto's JSON](Self::write_kineto) to `path`, and gives the file's name.
+    ///
+    /// If `path` is a folder or ends with `/`, the file is `rank-N.json` in it, so that all the
+    /// workers of a job can be given the same path.
+    pub fn save(&self, manifests: &[Manifest], path: &Path) -> Result<PathBuf> {
+        let mut file = path.to_owned();
+        if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            fs::create_dir_all(path).map_err(Error::io(path))?;
+            file.push(format!("rank-{}.json", rank()));
+        }
+        File::create(&file)
+            .and_then(|writer| self.write_kineto_of(manifests, writer))
+            .map_err(Error::io(&file))?;
+        Ok(file)
+    }
+}

@@ -1,0 +1,120 @@
+//! One trace of many sessions.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use super::{DEFAULT_LIMIT, Recording, Trace};
+use crate::cuda::ContextRecorder;
+use crate::manifest::Manifest;
+use crate::model::Shared;
+use crate::{Error, Result, Session};
+
+/// Records any number of sessions, on any threads and both targets, in one [`Trace`].
+///
+/// From its first run on CUDA, it also sees every other kernel that the process launches. A
+/// program that is made of several models runs each of them once, so a new run of the trace starts
+/// when a model runs again.
+pub struct SharedTracer {
+    origin: Instant,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The CPU's launches and the runs, timed from `origin`.
+    host: Recording,
+    gpu: Option<ContextRecorder>,
+    /// Each model that ran, and the last run that it was part of.
+    models: Vec<(Weak<Shared>, usize)>,
+    manifests: Vec<Manifest>,
+}
+
+impl SharedTracer {
+    /// Starts to trace. CUPTI is not touched until a session on CUDA runs.
+    pub fn start() -> Self {
+        Self { origin: Instant::now(), state: Mutex::default() }
+    }
+
+    /// Records `run`, which is to run `session` once.
+    pub fn record(
+        &self,
+        session: &mut Session,
+        run: impl FnOnce(&mut Session) -> Result<()>,
+    ) -> Result<()> {
+        let on_gpu = session.is_on_gpu();
+        if on_gpu {
+            let gpu = &mut self.state().gpu;
+            if gpu.is_none() {
+                *gpu = Some(ContextRecorder::start(session.manifest(), DEFAULT_LIMIT)?);
+            }
+        }
+        let start = self.origin.elapsed();
+        if !on_gpu {
+            session.backend.start_recording(DEFAULT_LIMIT)?;
+        }
+        let result = run(session);
+        let span = start..self.origin.elapsed();
+        let recorded =
+            if on_gpu { Recording::default() } else { session.backend.stop_recording()? };
+        // A fault is found only after every kernel has run.
+        if matches!(result, Ok(()) | Err(Error::Fault { .. })) {
+            self.state().add(session, span, recorded);
+        }
+        result
+    }
+
+    /// Gives all that was recorded, and the manifest of each model that ran. It waits for the GPU.
+    pub fn stop(&self) -> Result<(Trace, Vec<Manifest>)> {
+        let State { mut host, gpu, manifests, .. } = std::mem::take(&mut *self.state());
+        if let Some(gpu) = gpu {
+            let origin = gpu.now()?.saturating_sub(self.origin.elapsed());
+            host.times().for_each(|time| *time += origin);
+            let mut all = gpu.stop()?;
+            all.launches.append(&mut host.launches);
+            all.dropped += host.dropped;
+            host = Recording { runs: host.runs, is_concurrent: host.is_concurrent, ..all };
+        }
+        Ok((host.into_trace(), manifests))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn add(&mut self, session: &Session, span: Range<Duration>, mut recorded: Recording) {
+        let Recording { launches, runs, dropped, is_concurrent, .. } = &mut self.host;
+        if launches.len() + runs.len() >= DEFAULT_LIMIT {
+            *dropped += 1 + recorded.launches.len() as u64;
+            return;
+        }
+        recorded.times().for_each(|time| *time += span.start);
+        launches.append(&mut recorded.launches);
+        *is_concurrent |= session.model.0.plan.order.streams.len() > 1;
+
+        let model = Arc::downgrade(&session.model.0);
+        let known = self.models.iter().position(|(other, _)| other.ptr_eq(&model));
+        let is_again = known.is_some_and(|known| self.models[known].1 == runs.len());
+        match runs.last_mut() {
+            // Runs on several threads that overlap count as one.
+            Some(last) if !is_again || span.start < last.end => last.end = last.end.max(span.end),
+            _ => runs.push(span),
+        }
+        match known {
+            Some(known) => self.models[known].1 = runs.len(),
+            None => {
+                self.models.push((model, runs.len()));
+                self.manifests.push(session.manifest().clone());
+            }
+        }
+    }
+}
+
+impl fmt::Debug for SharedTracer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedTracer").field("origin", &self.origin).finish_non_exhaustive()
+    }
+}
