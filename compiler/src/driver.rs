@@ -80,6 +80,12 @@ impl Plan<'_> {
         &self.names
     }
 
+    /// The task of each of [`kernels`](Self::kernels), as [`Stage::Tasks`] shows it.
+    #[doc(hidden)]
+    pub fn task_texts(&self) -> impl Iterator<Item = String> {
+        self.scheduled.kernels.iter().map(|kernel| self.tasks.tasks[kernel.task].task.to_string())
+    }
+
     /// The source nodes that no kernel computes.
     pub fn removed(&self) -> Vec<Removed> {
         let sources = &self.tasks.graph.sources;

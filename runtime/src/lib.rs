@@ -41,7 +41,8 @@ pub mod manifest;
 mod model;
 pub mod numpy;
 mod order;
-mod pattern;
+#[doc(hidden)]
+pub mod pattern;
 mod plan;
 mod random;
 mod session;

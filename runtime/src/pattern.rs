@@ -1,7 +1,7 @@
 //! Picking kernels and layers by name.
 
 /// Whether all of `text` matches `pattern`, in which `*` stands for any text.
-pub(crate) fn matches(pattern: &str, text: &str) -> bool {
+pub fn matches(pattern: &str, text: &str) -> bool {
     let Some((head, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
     let between = text.strip_prefix(head).and_then(|text| text.strip_suffix(tail));

@@ -140,6 +140,12 @@ impl Session {
         submitted.and(self.backend.wait())
     }
 
+    /// Turns on or off a CUDA profiler that was started to wait for this, as by `nsys -c cudaProfilerApi`.
+    #[doc(hidden)]
+    pub fn set_profiling(&mut self, on: bool) -> Result<()> {
+        self.backend.set_profiling(on)
+    }
+
     /// A copy of the output called `name`.
     pub fn output(&self, name: &str) -> Result<Tensor> {
         let outputs = &self.model.manifest().outputs;

@@ -4,10 +4,16 @@
 
 mod bench;
 mod compile;
+mod diff;
 mod explain;
+mod forward;
 mod inputs;
 mod model;
 mod names;
+mod origins;
+mod profile;
+mod replay;
+mod report;
 mod run;
 mod session;
 mod snapshot;
@@ -25,6 +31,11 @@ use clap::Parser;
 #[command(name = "kernym", version)]
 enum Command {
     Trace(trace::Trace),
+    Report(report::Report),
+    Diff(diff::Diff),
+    Profile(profile::Profile),
+    #[command(hide = true)]
+    Replay(replay::Replay),
     Names(names::Names),
     Explain(explain::Explain),
     Compile(compile::Compile),
@@ -53,6 +64,10 @@ impl<E: std::error::Error> From<E> for Failure {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Command::parse_from(arguments) {
         Command::Trace(command) => command.execute(),
+        Command::Report(command) => command.execute(),
+        Command::Diff(command) => command.execute(),
+        Command::Profile(command) => command.execute(),
+        Command::Replay(command) => command.execute(),
         Command::Names(command) => command.execute(),
         Command::Explain(command) => command.execute(),
         Command::Compile(command) => command.execute(),

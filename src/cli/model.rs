@@ -74,6 +74,17 @@ pub enum GpuNeed {
 }
 
 impl ModelArgs {
+    pub fn path(&self) -> &std::path::Path {
+        &self.path
+    }
+
+    /// Makes CUDA the target, unless an option or an artifact says what it is.
+    pub fn default_to_cuda(&mut self) {
+        if self.isa.is_none() && !self.path.is_dir() {
+            self.target.get_or_insert(TargetName::Cuda);
+        }
+    }
+
     pub fn open(&self, gpu: GpuNeed) -> Outcome<(Opened, Inputs)> {
         if self.path.is_dir() {
             let artifact = Artifact::open(&self.path)?;

@@ -1,0 +1,188 @@
+//! What changed between two profiles.
+
+use std::collections::HashSet;
+
+use indexmap::IndexMap;
+
+use crate::layer::{self, Kernel, Layer};
+use crate::tally::Estimate;
+use crate::{Options, Profile, Result};
+
+/// A change must exceed this many deviations of the spread between runs.
+const DEVIATIONS: f64 = 3.0;
+/// The runs of one process share where their memory lies, which moves a kernel by more than their
+/// spread shows. So a change must also exceed a share of the time, and a time in ns.
+const LEAST_ON_GPU: (f64, f64) = (0.05, 300.0);
+const LEAST_ON_CPU: (f64, f64) = (0.10, 5000.0);
+/// With fewer runs, the spread is too rough to go by.
+const ENOUGH_RUNS: u64 = 5;
+
+/// Two profiles, compared by their time in a typical run.
+pub struct Diff {
+    /// The largest slowdown first, and the largest gain last.
+    pub(crate) changes: Vec<Change>,
+    pub(crate) is_per_run: bool,
+    notes: Vec<String>,
+}
+
+pub(crate) struct Change {
+    /// A symbol, or a layer if its kernels are not the same on both sides.
+    pub name: String,
+    pub layer: Option<String>,
+    pub is_layer: bool,
+    pub old: Side,
+    pub new: Side,
+    /// The greatest difference that is taken for noise.
+    pub noise_ns: f64,
+}
+
+#[derive(Default)]
+pub(crate) struct Side {
+    pub symbols: Vec<String>,
+    pub time: Estimate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Slower,
+    Faster,
+    Appeared,
+    Vanished,
+    Same,
+}
+
+impl Diff {
+    /// Joins the kernels by symbol, and by layer where the symbols differ or are rolled up.
+    pub fn new(old: &Profile, new: &Profile, options: &Options) -> Result<Self> {
+        let mut notes = Vec::new();
+        let mut kernels_of = |side: &str, profile| {
+            let mut own = Vec::new();
+            let kernels = layer::kernels(profile, options, &mut own);
+            notes.extend(own.iter().map(|note| format!("{side}: {note}")));
+            kernels
+        };
+        let sides = match [kernels_of("old", old), kernels_of("new", new)] {
+            [Err(error), Err(_)] => return Err(error),
+            sides => sides.map(Result::unwrap_or_default),
+        };
+        let by_layer = layers_to_join(&sides, options);
+        let is_per_run = old.runs.is_some() && new.runs.is_some();
+        let mut changes = IndexMap::<_, Change>::new();
+        for (kernels, (profile, is_new)) in sides.iter().zip([(old, false), (new, true)]) {
+            for kernel in kernels {
+                let is_layer = by_layer.contains(&kernel.layer);
+                let name = if is_layer { kernel.layer.name() } else { kernel.name };
+                let change = changes.entry((name, is_layer)).or_insert_with(|| Change {
+                    name: name.into(),
+                    layer: (!kernel.layer.is_foreign()).then(|| kernel.layer.name().into()),
+                    is_layer,
+                    old: Side::default(),
+                    new: Side::default(),
+                    noise_ns: 0.0,
+                });
+                let runs = profile.runs.filter(|_| is_per_run).unwrap_or(1);
+                let side = if is_new { &mut change.new } else { &mut change.old };
+                side.add(kernel.name, profile.per_run(kernel.tally, runs));
+            }
+        }
+
+        let (share, ns) = if old.is_gpu && new.is_gpu { LEAST_ON_GPU } else { LEAST_ON_CPU };
+        let mut changes: Vec<_> = changes.into_values().collect();
+        for Change { old, new, noise_ns, .. } in &mut changes {
+            let spread = DEVIATIONS * old.time.spread_ns.hypot(new.time.spread_ns);
+            *noise_ns = spread.max(share * old.time.ns.min(new.time.ns)).max(ns);
+        }
+        changes.sort_by(|a, b| b.delta_ns().total_cmp(&a.delta_ns()));
+        notes.extend(caveats(old, new));
+        Ok(Self { changes, is_per_run, notes })
+    }
+
+    /// What a reader should know, such as that there were too few runs.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// A line for each kernel or layer that got slower by more than `percent`, beyond noise, and
+    /// one if all such changes together, with what appeared and vanished, slow the whole by that.
+    pub fn regressions(&self, percent: f64) -> Vec<String> {
+        let slower = self.changes.iter().filter(|change| change.verdict() == Verdict::Slower);
+        let rows =
+            slower.map(|change| (change.name.as_str(), change.delta_ns() / change.old.time.ns));
+        let all = rows.chain([("the whole", self.real_delta_ns() / self.totals_ns()[0])]);
+        let failed = all.filter(|(_, share)| share * 100.0 > percent);
+        failed.map(|(name, share)| format!("{name} is {:.1}% slower", share * 100.0)).collect()
+    }
+
+    pub(crate) fn totals_ns(&self) -> [f64; 2] {
+        let add = |[old, new]: [f64; 2], c: &Change| [old + c.old.time.ns, new + c.new.time.ns];
+        self.changes.iter().fold([0.0; 2], add)
+    }
+
+    /// The sum of the changes that are not noise.
+    pub(crate) fn real_delta_ns(&self) -> f64 {
+        let real = self.changes.iter().filter(|change| change.verdict() != Verdict::Same);
+        real.fold(0.0, |sum, change| sum + change.delta_ns())
+    }
+}
+
+/// The layers that are on both sides, but whose kernels cannot be compared one by one.
+fn layers_to_join<'k>(sides: &'k [Vec<Kernel>; 2], options: &Options) -> HashSet<&'k Layer> {
+    let all = sides.iter().flatten().filter(|kernel| !kernel.layer.is_foreign());
+    if options.fold || options.depth.is_some() {
+        return all.map(|kernel| &kernel.layer).collect();
+    }
+    let names = sides.each_ref().map(|side| side.iter().map(|k| k.name).collect::<HashSet<_>>());
+    let layers = sides.each_ref().map(|side| side.iter().map(|k| &k.layer).collect::<HashSet<_>>());
+    let unmatched = all.filter(|kernel| !names.iter().all(|names| names.contains(kernel.name)));
+    let shared = |layer: &&Layer| layers.iter().all(|layers| layers.contains(layer));
+    unmatched.map(|kernel| &kernel.layer).filter(shared).collect()
+}
+
+fn caveats(old: &Profile, new: &Profile) -> impl Iterator<Item = String> {
+    let runs = match old.runs.zip(new.runs).map(|(old, new)| old.min(new)) {
+        None => Some("runs are not counted in both, so whole profiles are compared; they must hold the same work".into()),
+        Some(few @ ..ENOUGH_RUNS) if !old.is_sampled() => {
+            Some(format!("with {few} of the {ENOUGH_RUNS} runs that a spread needs, noise may be taken for change"))
+        }
+        Some(_) => None,
+    };
+    let clocks = "perf adds up the time of all threads, and other profilers do not";
+    runs.into_iter().chain((old.is_sampled() != new.is_sampled()).then(|| clocks.into()))
+}
+
+impl Side {
+    fn add(&mut self, symbol: &str, time: Estimate) {
+        self.symbols.push(symbol.into());
+        self.time.ns += time.ns;
+        // What slows one kernel of a run tends to slow the next, so spreads add up in full.
+        self.time.spread_ns += time.spread_ns;
+    }
+}
+
+impl Change {
+    pub(crate) fn delta_ns(&self) -> f64 {
+        self.new.time.ns - self.old.time.ns
+    }
+
+    pub(crate) fn verdict(&self) -> Verdict {
+        match self.delta_ns() {
+            _ if self.old.symbols.is_empty() => Verdict::Appeared,
+            _ if self.new.symbols.is_empty() => Verdict::Vanished,
+            delta if delta > self.noise_ns => Verdict::Slower,
+            delta if delta < -self.noise_ns => Verdict::Faster,
+            _ => Verdict::Same,
+        }
+    }
+}
+
+impl Verdict {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Slower => "slower",
+            Self::Faster => "faster",
+            Self::Appeared => "appeared",
+            Self::Vanished => "vanished",
+            Self::Same => "same",
+        }
+    }
+}

@@ -1,0 +1,43 @@
+// All that is known of the chosen kernel.
+{
+  function boundBy({ flops, bytes }) {
+    const { flops_per_s, bytes_per_s } = data.roofline;
+    return flops / flops_per_s > bytes / bytes_per_s ? "arithmetic" : "memory";
+  }
+
+  function sourceItem({ index, op, name, location }) {
+    const where = element("span", { className: "node" }, ` ${name}${location ? `  ${location}` : ""}`);
+    return element("li", { className: "name" }, `#${index} ${op}`, where);
+  }
+
+  function command(title, text) {
+    const pre = element("pre", { className: "command" }, text);
+    const onclick = () => {
+      getSelection().selectAllChildren(pre);
+      navigator.clipboard?.writeText(text).catch(() => {});
+    };
+    return [element("h3", {}, title, element("button", { onclick }, "copy")), pre];
+  }
+
+  views.push(() => {
+    const kernel = state.chosen;
+    const { median_us, min_us, max_us, flops, bytes, roofline_share, sources, task, ncu } = kernel;
+    const facts = terms([
+      ["layer", kernel.layer && kernel.layer + (kernel.layer_is_guessed ? " (placed by its order)" : "")],
+      ["operator", kernel.operator],
+      ["time", `${duration(kernel.total_us)} in all, ${percent(kernel.share)}`],
+      ["a launch", median_us != null && `${duration(median_us)} median, from ${duration(min_us)} to ${duration(max_us)}`],
+      ["work", flops != null && `${scaled(flops, "FLOP")}, ${scaled(bytes, "B")}`],
+      ["roofline", roofline_share != null && `${percent(roofline_share, 0)} of the limit on ${boundBy(kernel)}`],
+      ["shapes", kernel.shapes],
+      ["schedule", kernel.schedule],
+    ]);
+    $("details").replaceChildren(
+      element("h2", { className: "name" }, swatch(kernel.family), kernel.symbol),
+      element("dl", {}, ...facts.flat()),
+      ...(sources ? [element("h3", {}, "Source nodes"), element("ul", {}, ...sources.map(sourceItem))] : []),
+      ...(task ? [element("h3", {}, "In the compute language"), element("pre", {}, task)] : []),
+      ...(ncu ? command("Profile it in Nsight Compute", ncu) : []),
+    );
+  });
+}

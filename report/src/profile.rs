@@ -1,0 +1,147 @@
+//! What every profiler's file is reduced to.
+
+use std::collections::{BTreeMap, HashMap};
+
+use indexmap::IndexMap;
+use kernym_naming::Symbol;
+
+use crate::tally::{Estimate, Tally};
+use crate::timeline::{Kind, Timeline, Track};
+
+/// Time by kernel, and a timeline, from any profiler.
+#[derive(Debug)]
+pub struct Profile {
+    pub(crate) format: Format,
+    /// In the order in which they first appear.
+    pub(crate) kernels: IndexMap<String, Tally>,
+    pub(crate) copies: IndexMap<String, Tally>,
+    pub(crate) timeline: Timeline,
+    /// How often the model ran, in all ranks together.
+    pub(crate) runs: Option<u64>,
+    /// The rank of the process that wrote a trace.
+    pub(crate) rank: Option<u64>,
+    /// For a folder of several ranks, the runs of each.
+    pub(crate) ranks: BTreeMap<u64, Option<u64>>,
+    pub(crate) is_gpu: bool,
+    pub(crate) gpu_name: Option<String>,
+    /// The operator of each of ONNX Runtime's nodes.
+    pub(crate) operators: HashMap<String, String>,
+    pub(crate) notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Kernym,
+    Chrome,
+    OnnxRuntime,
+    Nsys,
+    Ncu,
+    Perf,
+}
+
+impl Format {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Kernym => "kernym",
+            Self::Chrome => "Chrome trace",
+            Self::OnnxRuntime => "ONNX Runtime",
+            Self::Nsys => "Nsight Systems",
+            Self::Ncu => "Nsight Compute",
+            Self::Perf => "perf",
+        }
+    }
+}
+
+impl Profile {
+    /// Whether its kernels ran on a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.is_gpu
+    }
+
+    /// The name of that GPU, where the profiler recorded it.
+    pub fn gpu_name(&self) -> Option<&str> {
+        self.gpu_name.as_deref()
+    }
+
+    /// Whether it holds samples of each thread's time, and not launches.
+    pub fn is_sampled(&self) -> bool {
+        self.format == Format::Perf
+    }
+
+    /// The names of its kernels.
+    pub fn symbols(&self) -> impl Iterator<Item = &str> {
+        self.kernels.keys().map(String::as_str)
+    }
+
+    pub(crate) fn new(format: Format) -> Self {
+        Self {
+            format,
+            kernels: IndexMap::new(),
+            copies: IndexMap::new(),
+            timeline: Timeline::default(),
+            runs: None,
+            rank: None,
+            ranks: BTreeMap::new(),
+            is_gpu: false,
+            gpu_name: None,
+            operators: HashMap::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Counts a kernel or a copy, and puts anything on the timeline.
+    pub(crate) fn add(&mut self, track: Track, kind: Kind, name: &str, start_ns: i64, ns: f64) {
+        self.count(kind, name, ns);
+        self.timeline.add(track, kind, name, start_ns, ns);
+    }
+
+    pub(crate) fn count(&mut self, kind: Kind, name: &str, ns: f64) {
+        let tallies = match kind {
+            Kind::Kernel => &mut self.kernels,
+            Kind::Copy => &mut self.copies,
+            Kind::Wait | Kind::Run => return,
+        };
+        match tallies.get_mut(name) {
+            Some(tally) => tally.add(ns),
+            None => tallies.entry(name.to_owned()).or_default().add(ns),
+        }
+    }
+
+    /// Each symbol is launched once in a run, so the commonest count is the number of runs.
+    pub(crate) fn runs_by_symbols(&self) -> Option<u64> {
+        let mut votes = BTreeMap::<u64, usize>::new();
+        for (_, tally) in self.kernels.iter().filter(|(name, _)| Symbol::parse(name).is_ok()) {
+            *votes.entry(tally.count).or_default() += 1;
+        }
+        votes.into_iter().max_by_key(|&(_, votes)| votes).map(|(count, _)| count)
+    }
+
+    pub(crate) fn per_run(&self, tally: &Tally, runs: u64) -> Estimate {
+        if self.is_sampled() { tally.per_sampled_run(runs) } else { tally.per_run(runs) }
+    }
+
+    /// Adds a file of a folder to those before it.
+    pub(crate) fn absorb(&mut self, other: Self) {
+        let pairs = [(&mut self.kernels, other.kernels), (&mut self.copies, other.copies)];
+        for (all, more) in pairs {
+            for (name, tally) in more {
+                all.entry(name).or_default().absorb(&tally, other.rank);
+            }
+        }
+        self.timeline.absorb(&other.timeline, other.rank);
+        let sum = |a: Option<u64>| Some(a? + other.runs?);
+        self.runs = sum(self.runs);
+        if let Some(rank) = other.rank {
+            let runs = self.ranks.entry(rank).or_insert(Some(0));
+            *runs = sum(*runs);
+        }
+        self.is_gpu |= other.is_gpu;
+        self.gpu_name = self.gpu_name.take().or(other.gpu_name);
+        self.operators.extend(other.operators);
+        for note in other.notes {
+            if !self.notes.contains(&note) {
+                self.notes.push(note);
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Chrome's trace events, as kernym, Kineto, ONNX Runtime and others write them.
+
+use std::io::{BufReader, Read};
+
+use super::json::{self, Args, Event, Header, id, number};
+use super::require_kernels;
+use super::self_time::HostSpans;
+use crate::error::Flaw;
+use crate::profile::{Format, Profile};
+use crate::timeline::{Kind, Track};
+
+struct Reader {
+    profile: Profile,
+    /// What ran on the host, which is reported only if there are no kernels.
+    host: HostSpans,
+    steps: u64,
+    graph_launches: u64,
+}
+
+pub(super) fn read(stream: BufReader<impl Read>) -> Result<Profile, Flaw> {
+    let profile = Profile::new(Format::Chrome);
+    let mut reader = Reader { profile, host: HostSpans::default(), steps: 0, graph_launches: 0 };
+    let header = json::read(stream, &mut |event| reader.take(event))?;
+    reader.finish(header)
+}
+
+impl Reader {
+    fn take(&mut self, event: Event) -> Result<(), String> {
+        let Some(phase @ ('X' | 'B' | 'E')) = event.ph else { return Ok(()) };
+        let (name, category) = (event.name.unwrap_or_default(), event.cat.unwrap_or_default());
+        let (args, process) = (event.args.unwrap_or_default(), id(&event.pid).unwrap_or(0));
+        let thread = id(&event.tid).unwrap_or(0);
+        let start_us = number(&event.ts).ok_or_else(|| format!("{name:?} has no `ts`"))?;
+        let start = (start_us * 1e3).round() as i64;
+        if phase != 'X' {
+            self.host.edge((process, thread), (phase == 'B').then_some(&name), start);
+            return Ok(());
+        }
+        let exact = number(&args.duration_ns).or(number(&event.dur).map(|us| (us * 1e3).round()));
+        let ns = exact.filter(|ns| (0.0..1e18).contains(ns));
+        let ns = ns.ok_or_else(|| format!("{name:?} has no `dur`, or an impossible one"))?;
+
+        let device = id(&args.device).unwrap_or(process);
+        let stream = id(&args.stream).unwrap_or(thread);
+        let profile = &mut self.profile;
+        match category.as_str() {
+            "Node" => self.node(&name, &args, thread, start, ns),
+            // Its kernels on a GPU repeat the time of its nodes.
+            "Kernel" if !args.op_name.is_null() => {}
+            "kernel" | "Kernel" => {
+                profile.is_gpu |= args.grid.is_some() || args.duration_ns.is_null();
+                profile.add(Track::stream(device, stream), Kind::Kernel, &name, start, ns);
+            }
+            "gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset" => {
+                profile.add(Track::stream(device, stream), Kind::Copy, &name, start, ns);
+            }
+            "cuda_sync" => {
+                let track = match name.as_str() {
+                    "Stream Wait Event" => Track::Stream { device, stream, waits: true },
+                    _ => Track::Host,
+                };
+                profile.add(track, Kind::Wait, &wait_name(&name, &args), start, ns);
+            }
+            "gpu_user_annotation" | "Trace" | "overhead" | "python_function" => {}
+            _ if name.starts_with("ProfilerStep#") || name == "model_run" => {
+                self.steps += 1;
+                profile.add(Track::Runs, Kind::Run, "run", start, ns);
+            }
+            _ => {
+                self.graph_launches += u64::from(name.contains("GraphLaunch"));
+                if profile.kernels.is_empty() {
+                    self.host.add((process, thread), &name, start, ns as i64);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// One of ONNX Runtime's nodes, whose fences are events too.
+    fn node(&mut self, name: &str, args: &Args, thread: i64, start: i64, ns: f64) {
+        let (profile, Some(node)) = (&mut self.profile, name.strip_suffix("_kernel_time")) else {
+            return;
+        };
+        profile.format = Format::OnnxRuntime;
+        profile.is_gpu |= args.provider == "CUDAExecutionProvider";
+        if !profile.operators.contains_key(node) {
+            profile.operators.insert(node.into(), args.op_name.as_str().unwrap_or("").into());
+        }
+        profile.add(Track::Thread(thread), Kind::Kernel, node, start, ns);
+    }
+
+    fn finish(self, header: Header) -> Result<Profile, Flaw> {
+        let Self { mut profile, host, mut steps, graph_launches } = self;
+        if !header.has_events {
+            let reason =
+                "it is JSON, but has no `traceEvents`; `kernym trace -o FILE` writes a trace";
+            return Err(Flaw::Foreign(reason.into()));
+        }
+        if let Some(dropped) = header.dropped {
+            // kernym's traces end with an empty step.
+            (profile.format, steps) = (Format::Kernym, steps.saturating_sub(1));
+            if dropped > 0 {
+                profile
+                    .notes
+                    .push(format!("the tracer lost {dropped} records, so totals are short"));
+            }
+        }
+        let mut hidden = None;
+        if profile.kernels.is_empty() && graph_launches > 0 {
+            hidden = Some(format!(
+                "its {graph_launches} CUDA graph launches hide their kernels; record with \
+                 activities=[ProfilerActivity.CUDA], or run kernym with --no-graph"
+            ));
+        } else if profile.kernels.is_empty() {
+            host.count_self_times(&mut profile)?;
+            profile
+                .notes
+                .push("the trace has no kernels, so each row is an event's own time".into());
+        }
+        if profile.format == Format::OnnxRuntime && profile.is_gpu {
+            let note = "on a GPU, ONNX Runtime times the launch of a node and not its kernels";
+            profile.notes.push(note.into());
+        }
+        profile.runs = Some(steps).filter(|&steps| steps > 0).or(profile.runs_by_symbols());
+        (profile.rank, profile.gpu_name) = (header.rank, header.gpu_name);
+        require_kernels(profile, hidden)
+    }
+}
+
+fn wait_name(name: &str, args: &Args) -> String {
+    match (args.awaited.as_str(), id(&args.wait_on_stream)) {
+        (Some(kernel), _) => format!("{name}, for {kernel}"),
+        (None, Some(stream @ 0..)) => format!("{name}, for stream {stream}"),
+        _ => name.into(),
+    }
+}

@@ -1,0 +1,124 @@
+//! The JSON of Chrome's trace events, one event at a time.
+
+use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{BufReader, Read};
+
+use serde::Deserialize;
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+use serde_json::error::Category;
+
+use crate::error::Flaw;
+
+/// Writers differ on what is a number and what a string, so most fields take either.
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a trace event")]
+pub(super) struct Event {
+    pub ph: Option<char>,
+    pub cat: Option<String>,
+    pub name: Option<String>,
+    pub pid: Value,
+    pub tid: Value,
+    pub ts: Value,
+    pub dur: Value,
+    pub args: Option<Args>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an event's arguments")]
+pub(super) struct Args {
+    pub device: Value,
+    pub stream: Value,
+    pub grid: Option<IgnoredAny>,
+    /// kernym's: the exact time, and the kernel that a wait was for.
+    pub duration_ns: Value,
+    pub awaited: Value,
+    /// Kineto's: the stream that a wait was for.
+    pub wait_on_stream: Value,
+    /// ONNX Runtime's.
+    pub op_name: Value,
+    pub provider: Value,
+}
+
+/// What stands beside the events.
+#[derive(Default)]
+pub(super) struct Header {
+    pub has_events: bool,
+    pub rank: Option<u64>,
+    pub gpu_name: Option<String>,
+    /// Only kernym's traces have this.
+    pub dropped: Option<u64>,
+}
+
+pub(super) fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|x: &f64| x.is_finite())
+}
+
+/// A process, thread or stream. Old versions of Kineto write `"stream 7"`.
+pub(super) fn id(value: &Value) -> Option<i64> {
+    let Some(text) = value.as_str() else { return value.as_i64() };
+    let hashed = || i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(text) as u16);
+    Some(text.rsplit(' ').next()?.parse().unwrap_or_else(|_| hashed()))
+}
+
+type Sink<'a> = &'a mut dyn FnMut(Event) -> Result<(), String>;
+
+/// Gives each event to `sink`, which may refuse it.
+pub(super) fn read(stream: BufReader<impl Read>, sink: Sink) -> Result<Header, Flaw> {
+    let mut parser = serde_json::Deserializer::from_reader(stream);
+    let header = parser.deserialize_any(Document(sink));
+    header.and_then(|header| parser.end().map(|()| header)).map_err(|error| {
+        match error.classify() {
+            Category::Eof => Flaw::cut_off(format_args!("at line {}", error.line())),
+            Category::Io => std::io::Error::from(error).into(),
+            Category::Syntax => Flaw::damaged(format_args!("it is not valid JSON: {error}")),
+            Category::Data => Flaw::damaged(format_args!("it is not a valid trace: {error}")),
+        }
+    })
+}
+
+/// An object with `traceEvents`, or their array alone.
+struct Document<'a>(Sink<'a>);
+
+impl<'de> Visitor<'de> for Document<'_> {
+    type Value = Header;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("trace events")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut events: A) -> Result<Header, A::Error> {
+        while let Some(event) = events.next_element()? {
+            self.0(event).map_err(serde::de::Error::custom)?;
+        }
+        Ok(Header { has_events: true, ..Header::default() })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Header, A::Error> {
+        let mut header = Header::default();
+        while let Some(key) = fields.next_key::<String>()? {
+            match key.as_str() {
+                "traceEvents" => header.has_events = fields.next_value_seed(Document(self.0))?,
+                "distributedInfo" => {
+                    header.rank = number(&fields.next_value::<Value>()?["rank"]).map(|r| r as u64);
+                }
+                "deviceProperties" => {
+                    let devices: Value = fields.next_value()?;
+                    header.gpu_name = devices[0]["name"].as_str().map(String::from);
+                }
+                "droppedRecords" => header.dropped = fields.next_value::<Value>()?.as_u64(),
+                _ => _ = fields.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(header)
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Document<'_> {
+    type Value = bool;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<bool, D::Error> {
+        Ok(parser.deserialize_seq(self)?.has_events)
+    }
+}

@@ -1,0 +1,135 @@
+//! perf's data, by way of `perf script`, so that every name is the one that perf would show.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io::{BufRead, Read};
+use std::path::Path;
+
+use crate::Tool;
+use crate::error::Flaw;
+use crate::profile::{Format, Profile};
+use crate::timeline::{Kind, Track};
+use crate::tool::as_argument;
+
+/// perf's default rate, for a file that does not give its own.
+const USUAL_HZ: f64 = 4000.0;
+
+pub(super) fn read(path: &Path) -> Result<Profile, Flaw> {
+    check_length(path)?;
+    let fields = "tid,time,period,event,ip,sym,dso";
+    let flags = ["script", "--header", "--force", "--ns", "-G", "-F", fields, "-i"].map(OsStr::new);
+    let path = as_argument(path);
+    Tool::Perf.stream(&[&flags[..], &[path.as_ref()]].concat(), read_script)?
+}
+
+/// perf reads what there is of a file that is cut off, and only warns.
+fn check_length(path: &Path) -> Result<(), Flaw> {
+    let (mut file, mut header) = (std::fs::File::open(path)?, [0; 56]);
+    file.read_exact(&mut header).map_err(|_| Flaw::cut_off("in its header"))?;
+    let word = |index: usize| u64::from_le_bytes(header.as_chunks().0[index]);
+    let (is_pipe, data_offset, data_size) = (word(1) == 16, word(5), word(6));
+    if !is_pipe
+        && (data_size == 0 || data_offset.saturating_add(data_size) > file.metadata()?.len())
+    {
+        return Err(Flaw::cut_off("in its samples"));
+    }
+    Ok(())
+}
+
+struct Sample<'a> {
+    thread: i64,
+    time_ns: i64,
+    period: f64,
+    event: &'a str,
+    symbol: &'a str,
+    object: &'a str,
+}
+
+impl<'a> Sample<'a> {
+    /// From `7453 282.050484555: 250000 cpu-clock:u: 7f8d7404162a name (/lib/object.so)`.
+    fn parse(line: &'a str) -> Option<Self> {
+        let mut rest = line;
+        let mut word = || {
+            let word;
+            (word, rest) = rest.trim_start().split_once(' ')?;
+            Some(word.trim_end_matches(':'))
+        };
+        let [thread, time, period, event, _address] = [word()?, word()?, word()?, word()?, word()?];
+        let ends = [" (/", " (["].into_iter().filter_map(|opening| rest.rfind(opening));
+        let (symbol, object) = rest.split_at(ends.max().or(rest.rfind(" ("))?);
+        Some(Self {
+            thread: thread.parse().ok()?,
+            time_ns: (time.parse::<f64>().ok()? * 1e9) as i64,
+            period: period.parse::<u64>().ok()? as f64,
+            event,
+            symbol: symbol.trim(),
+            object: object.trim_end().strip_suffix(')')?.rsplit(['/', '(']).next()?,
+        })
+    }
+}
+
+fn read_script(script: &mut dyn BufRead) -> Result<Profile, Flaw> {
+    let mut profile = Profile::new(Format::Perf);
+    let (mut event, mut hz, mut others) = (None::<String>, None, 0);
+    // The time of each thread's last sample, and the time that all threads were seen to run.
+    let (mut last, mut busy_ns) = (HashMap::new(), 0.0);
+    for line in script.split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        if line.starts_with('#') {
+            hz = hz.or(frequency(&line));
+            profile.runs = profile.runs.or(replayed_runs(&line));
+        }
+        let Some(sample) = Sample::parse(&line) else { continue };
+        // A processor with two kinds of core has an event for the cycles of each.
+        let kind = if sample.event.contains("cycles") { "cycles" } else { sample.event };
+        if event.get_or_insert_with(|| kind.into()) != kind {
+            others += 1;
+            continue;
+        }
+        let usual = if is_clock(kind) { sample.period } else { 1e9 / hz.unwrap_or(USUAL_HZ) };
+        let gap =
+            last.insert(sample.thread, sample.time_ns).map(|last| (sample.time_ns - last) as f64);
+        // A long gap is one in which the thread slept.
+        let ns = gap.filter(|gap| (0.0..4.0 * usual).contains(gap)).unwrap_or(usual);
+        busy_ns += ns;
+        let unnamed =
+            (sample.symbol == "[unknown]").then(|| format!("[unknown] in {}", sample.object));
+        let name = unnamed.as_deref().unwrap_or(sample.symbol);
+        profile.count(Kind::Kernel, name, sample.period);
+        let (track, drawn) = (Track::Thread(sample.thread), ns.min(usual));
+        profile.timeline.add(track, Kind::Kernel, name, sample.time_ns - drawn as i64, drawn);
+    }
+    let event = event.ok_or_else(|| Flaw::damaged("it has no samples; record a longer run"))?;
+    if !is_clock(&event) {
+        let total: f64 = profile.kernels.values().map(|tally| tally.total_ns).sum();
+        profile.kernels.values_mut().for_each(|tally| tally.scale(busy_ns / total.max(1.0)));
+        profile
+            .notes
+            .push(format!("shares are of {event}; times are estimated from the samples' rate"));
+    }
+    if others > 0 {
+        profile.notes.push(format!("{others} samples of other events than {event} are left out"));
+    }
+    if profile.kernels.contains_key("[unknown] in kernels.so") {
+        let note = "perf found no names in kernels.so: its artifact has been deleted or replaced";
+        profile.notes.push(note.into());
+    }
+    Ok(profile)
+}
+
+/// Whether an event's period is in nanoseconds.
+fn is_clock(event: &str) -> bool {
+    event.contains("cpu-clock") || event.contains("task-clock")
+}
+
+fn frequency(header: &str) -> Option<f64> {
+    let rate = header.split_once("sample_freq } = ")?.1.split(',').next()?.parse().ok();
+    rate.filter(|&hz| hz > 0.0 && header.contains(", freq = 1"))
+}
+
+/// Samples do not show how often the model ran, but the command that `kernym profile` ran does.
+fn replayed_runs(header: &str) -> Option<u64> {
+    let runs = header.strip_prefix("# cmdline")?.split_once(" replay --runs=")?.1;
+    runs.split(' ').next()?.parse().ok().filter(|&runs| runs > 0)
+}

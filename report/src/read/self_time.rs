@@ -1,0 +1,81 @@
+//! A trace with no kernels, such as PyTorch's on the CPU, counted by each event's own time.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use indexmap::IndexSet;
+
+use crate::Profile;
+use crate::error::Flaw;
+use crate::timeline::{Kind, Track};
+
+/// Events come in any order and must be sorted to be nested. This many take 200 MB.
+const LIMIT: usize = 8 << 20;
+
+/// A process, and a thread in it.
+type Thread = (i64, i64);
+
+struct Span {
+    thread: u32,
+    name: u32,
+    start: i64,
+    end: i64,
+}
+
+#[derive(Default)]
+pub(super) struct HostSpans {
+    threads: IndexSet<Thread>,
+    names: IndexSet<String>,
+    spans: Vec<Span>,
+    /// Each thread's events that have begun and not ended.
+    open: HashMap<Thread, Vec<(String, i64)>>,
+}
+
+impl HostSpans {
+    pub(super) fn add(&mut self, thread: Thread, name: &str, start: i64, ns: i64) {
+        if self.spans.len() < LIMIT {
+            let known = self.names.get_index_of(name);
+            let name = known.unwrap_or_else(|| self.names.insert_full(name.into()).0) as u32;
+            let thread = self.threads.insert_full(thread).0 as u32;
+            self.spans.push(Span { thread, name, start, end: start.saturating_add(ns.max(0)) });
+        }
+    }
+
+    /// The beginning of the event `name`, or else the end of the thread's innermost.
+    pub(super) fn edge(&mut self, thread: Thread, name: Option<&String>, time: i64) {
+        let open = self.open.entry(thread).or_default();
+        if let Some(name) = name {
+            open.push((name.clone(), time));
+        } else if let Some((name, start)) = open.pop() {
+            self.add(thread, &name, start, time.saturating_sub(start));
+        }
+    }
+
+    /// Counts each event's time, less that of the events inside it.
+    pub(super) fn count_self_times(mut self, profile: &mut Profile) -> Result<(), Flaw> {
+        if self.spans.len() == LIMIT {
+            return Err(Flaw::Damaged(format!("it has no kernels, and over {LIMIT} other events")));
+        }
+        self.spans.sort_by_key(|span| (span.thread, span.start, Reverse(span.end)));
+        let mut own: Vec<i64> = self.spans.iter().map(|span| span.end - span.start).collect();
+        let mut enclosing: Vec<usize> = Vec::new();
+        for (index, span) in self.spans.iter().enumerate() {
+            let is_over = |outer: &mut usize| {
+                self.spans[*outer].thread != span.thread || self.spans[*outer].end <= span.start
+            };
+            while enclosing.pop_if(is_over).is_some() {}
+            if let Some(&parent) = enclosing.last() {
+                own[parent] -= span.end.min(self.spans[parent].end) - span.start;
+            }
+            enclosing.push(index);
+        }
+        for (span, own) in self.spans.iter().zip(own) {
+            let (name, thread) =
+                (&self.names[span.name as usize], self.threads[span.thread as usize]);
+            profile.count(Kind::Kernel, name, own.max(0) as f64);
+            let whole = (span.end - span.start) as f64;
+            profile.timeline.add(Track::Thread(thread.1), Kind::Kernel, name, span.start, whole);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! A report as tables.
+
+use super::table::{BOLD, DIM, Line, PLAIN, Table, paint};
+use super::{Style, printable, scaled, share};
+use crate::layer::Layer;
+use crate::report::{Effort, Row};
+use crate::tally::quantiles;
+use crate::{Origin, Report, View};
+
+const BAR: usize = 8;
+
+impl Report<'_> {
+    /// Time by layer, after the tree of modules if the model is known; or the view that was asked for.
+    pub fn table(&self, style: &Style) -> String {
+        let mut heading = paint(style, PLAIN, &printable(&self.headline()));
+        if let Some(roofline) = &self.options.roofline {
+            let [flops, bytes] = [roofline.flops_per_s, roofline.bytes_per_s].map(scaled);
+            let line = format!("roofline: {flops}FLOP/s and {bytes}B/s, {}", roofline.origin);
+            heading += &paint(style, PLAIN, &printable(&line));
+        }
+        let mut sections = vec![heading];
+        let has_modules =
+            self.kernels.iter().any(|kernel| matches!(kernel.layer, Layer::Module(_)));
+        if self.options.view.is_none() && has_modules {
+            sections.push(self.draw(View::Module, self.modules(Layer::folded), style));
+        }
+        let view = self.options.view.unwrap_or(View::Layer);
+        sections.push(self.draw(view, self.rows(view), style));
+        let copies = self.profile.copies.values();
+        let (count, ns) =
+            copies.fold((0, 0.0), |(count, ns), copy| (count + copy.count, ns + copy.total_ns));
+        if count > 0 {
+            sections.push(paint(
+                style,
+                DIM,
+                &format!("{count} copies and fills took {} us more", time(ns)),
+            ));
+        }
+        sections.join("\n")
+    }
+
+    fn draw<'r>(&'r self, view: View, mut rows: Vec<Row<'r>>, style: &Style) -> String {
+        let rest = self.keep_top(view, &mut rows);
+        let mut lines: Vec<_> = lines(view, &rows);
+        let summaries = rest.map(|rest| (rest, DIM)).into_iter().chain([(self.total(), BOLD)]);
+        let listed = rows.len();
+        for (row, ink) in summaries {
+            lines.push(Line { name: row.name.clone(), ink, ..Line::default() });
+            rows.push(row);
+        }
+        let title = match view {
+            View::Layer => "layer",
+            View::Kernel => "kernel",
+            View::Module => "module",
+        };
+        let mut table = Table::new(title, lines);
+        let (profile, whole) = (self.profile, self.total().total_ns());
+        let each = |cell: &dyn Fn(&Row) -> Option<String>| {
+            rows.iter().map(cell).collect::<Vec<_>>().into_iter()
+        };
+        let runs = profile.runs.filter(|&runs| runs > 1).map(|runs| runs as f64);
+        table.column(
+            "total us",
+            4 * usize::from(runs.is_some()),
+            each(&|row| Some(time(row.total_ns()))),
+        );
+        let counted = if profile.is_sampled() { "samples" } else { "count" };
+        table.column(counted, 7, each(&|row| Some(row.count().to_string())));
+        if profile.ranks.is_empty() {
+            table.column("us/run", 0, each(&|row| Some(time(row.total_ns() / runs?))));
+        } else {
+            self.rank_columns(&mut table, &rows);
+        }
+        if view == View::Kernel && !profile.is_sampled() {
+            let medians =
+                rows[..listed].iter().map(|row| Some(time(row.kernels[0].tally.median_ns())));
+            table.column("median", 3, medians.chain([None, None]));
+        }
+        table.column("share", 0, each(&|row| Some(percent(share(row.total_ns(), whole)))));
+        let efforts: Vec<_> = rows.iter().map(|row| self.effort(row)).collect();
+        let mut effort = |title, luxury, cell: fn(Effort) -> Option<String>| {
+            table.column(title, luxury, efforts.iter().map(|effort| effort.and_then(cell)));
+        };
+        effort("FLOPs", 5, |effort| Some(scaled(effort.flops as f64)));
+        effort("bytes", 6, |effort| Some(scaled(effort.bytes as f64)));
+        effort("FLOP/s", 2, |effort| Some(scaled(effort.flops as f64 * 1e9 / effort.ns?)));
+        effort("roof", 1, |effort| Some(format!("{:.0}%", effort.roofline_share? * 100.0)));
+        if style.color {
+            let longest = rows[..listed].iter().map(Row::total_ns).fold(0.0, f64::max);
+            let bars = rows[..listed].iter().map(|row| Some(bar(share(row.total_ns(), longest))));
+            table.column("", 9, bars.chain([None, None]));
+        }
+        table.draw(style)
+    }
+
+    /// Keeps the slowest rows, and gives one for the rest. A tree's rest is inside what stays.
+    fn keep_top<'r>(&self, view: View, rows: &mut Vec<Row<'r>>) -> Option<Row<'r>> {
+        let top = self.options.top.filter(|&top| top < rows.len())?;
+        let mut by_time: Vec<_> = rows.iter().map(Row::total_ns).enumerate().collect();
+        by_time.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        let mut stays = vec![false; rows.len()];
+        by_time[..top].iter().for_each(|&(index, _)| stays[index] = true);
+        let mut stays = stays.into_iter();
+        let rest: Vec<_> = rows.extract_if(.., |_| stays.next() == Some(false)).collect();
+        let name = format!("{} more; --top 0 lists all", rest.len());
+        let kernels = rest.into_iter().flat_map(|row| row.kernels).collect();
+        (view != View::Module).then_some(Row { name, depth: 0, kernels })
+    }
+
+    /// Each rank's time in a run, the slowest rank, and how far that is above the median.
+    fn rank_columns(&self, table: &mut Table, rows: &[Row]) {
+        let ranks = &self.profile.ranks;
+        let times: Vec<_> = rows.iter().map(|row| self.per_rank_run_ns(row)).collect();
+        for (index, rank) in ranks.keys().enumerate() {
+            table.column(
+                &format!("rank {rank}"),
+                3,
+                times.iter().map(|times| Some(time(times[index]))),
+            );
+        }
+        let slowest = times.iter().map(|times| {
+            let (rank, most) =
+                ranks.keys().zip(times).rev().max_by(|(_, a), (_, b)| a.total_cmp(b))?;
+            let [median] = quantiles(times.clone(), [0.5]);
+            let excess = if median > 0.0 {
+                format!("+{:.0}%", (most / median - 1.0) * 100.0)
+            } else {
+                "only".into()
+            };
+            Some(format!("{rank} {excess:>5}"))
+        });
+        table.column("slowest", 0, slowest);
+    }
+}
+
+fn lines(view: View, rows: &[Row]) -> Vec<Line> {
+    let mut parents: Vec<&str> = Vec::new();
+    let line = |row: &'_ Row| {
+        let origin = row.kernels[0].origin.filter(|_| view != View::Module);
+        let ink = if row.kernels[0].layer.is_foreign() { DIM } else { PLAIN };
+        Line { name: row.name.clone(), ink, details: origin.map(details).unwrap_or_default() }
+    };
+    let mut lines: Vec<_> = rows.iter().map(line).collect();
+    if lines.iter().all(|line| line.ink == DIM) {
+        lines.iter_mut().for_each(|line| line.ink = PLAIN);
+    }
+    for (row, line) in rows.iter().zip(&mut lines).filter(|_| view == View::Module) {
+        parents.truncate(row.depth);
+        let own = parents.last().map_or(&*row.name, |parent| &row.name[parent.len() + 1..]);
+        line.name = "  ".repeat(row.depth) + own;
+        parents.push(&row.name);
+    }
+    lines
+}
+
+/// The source nodes and the shapes of a row's slowest kernel.
+fn details(origin: &Origin) -> Vec<String> {
+    const LISTED: usize = 4;
+    let nodes =
+        origin.sources.iter().take(LISTED).map(|source| format!("#{} {}", source.index, source.op));
+    let more =
+        (origin.sources.len() > LISTED).then(|| format!("+{}", origin.sources.len() - LISTED));
+    let line =
+        origin.location().map(|location| location.rsplit('/').next().unwrap_or(location).into());
+    vec![line.into_iter().chain(nodes).chain(more).collect::<Vec<_>>().join(", "), origin.shapes()]
+}
+
+pub(super) fn time(ns: f64) -> String {
+    format!("{:.1}", ns / 1e3)
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+fn bar(share: f64) -> String {
+    let eighths = (share * (8 * BAR) as f64).round() as usize;
+    let end = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8];
+    format!("{:BAR$}", "█".repeat(eighths / 8) + end)
+}

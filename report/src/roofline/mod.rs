@@ -1,0 +1,65 @@
+//! The most that a machine can compute and move in a second, measured with loops that do nothing else.
+
+mod cpu;
+mod cuda;
+
+use std::time::{Duration, Instant};
+
+use kernym_runtime::manifest::{Precision, Work};
+
+use crate::Result;
+
+/// Each rate is the best of at least this many tries, over at least this long.
+const TRIES: usize = 5;
+const PATIENCE: Duration = Duration::from_millis(150);
+
+/// The two limits of a machine.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Roofline {
+    /// A multiply-add counts as two.
+    pub flops_per_s: f64,
+    /// From main memory. A kernel whose data is in a cache can exceed it.
+    pub bytes_per_s: f64,
+    /// Where the figures come from, for people.
+    pub origin: String,
+}
+
+impl Roofline {
+    /// The limits of some other machine.
+    pub fn given(flops_per_s: f64, bytes_per_s: f64) -> Self {
+        Self { flops_per_s, bytes_per_s, origin: "as given".into() }
+    }
+
+    /// Measures this processor in `f32`, on that many threads.
+    pub fn of_cpu(threads: usize) -> Self {
+        let (flops_per_s, bytes_per_s) = cpu::measure(threads.max(1));
+        let plural = if threads > 1 { "s" } else { "" };
+        Self {
+            flops_per_s,
+            bytes_per_s,
+            origin: format!("measured here on {threads} thread{plural}"),
+        }
+    }
+
+    /// Measures this machine's GPU, with its fastest products at that precision.
+    pub fn of_gpu(precision: Precision) -> Result<Self> {
+        cuda::measure(precision)
+            .map_err(|error| crate::Error::Roofline { reason: error.to_string() })
+    }
+
+    pub(crate) fn least_ns(&self, work: &Work) -> f64 {
+        1e9 * (work.flops as f64 / self.flops_per_s).max(work.bytes as f64 / self.bytes_per_s)
+    }
+}
+
+/// The shortest time that `work` takes, in seconds.
+fn best_time<E>(mut work: impl FnMut() -> Result<(), E>) -> Result<f64, E> {
+    let (first, mut times) = (Instant::now(), Vec::new());
+    while times.len() < TRIES || first.elapsed() < PATIENCE {
+        let start = Instant::now();
+        work()?;
+        times.push(start.elapsed().as_secs_f64());
+    }
+    Ok(times.into_iter().fold(f64::INFINITY, f64::min))
+}

@@ -1,0 +1,273 @@
+//! `kernym profile`.
+
+use std::ffi::{CString, OsString};
+use std::io::{self, Read, Seek};
+use std::num::NonZeroUsize;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use clap::{Args, ValueEnum};
+use kernym_report::{Tool, shell_line, spinner};
+
+use super::forward::Forwarded;
+use super::model::GpuNeed;
+use super::origins::{CPU_OPTIONS, Known};
+use super::replay::PERF_FIFOS;
+use super::report::ShowArgs;
+use super::session::SessionArgs;
+use super::{Failure, Outcome, say};
+use crate::{Artifact, Cache};
+
+const NSYS_RUNS: usize = 20;
+/// At perf's 4,000 samples a second, this gives 1% of the time to within a ninth.
+const PERF_TIME: Duration = Duration::from_secs(2);
+
+/// Run the model under nsys, ncu or perf with the right flags, keep its file, and report it
+#[derive(Args)]
+#[command(
+    after_help = "Example: kernym profile model.onnx --with ncu --layer encoder.layer.3 -- --set full",
+    mut_arg("focus", |focus| focus.hide(true))
+)]
+pub struct Profile {
+    /// The profiler; nsys and ncu imply --target cuda
+    #[arg(long, value_name = "PROFILER")]
+    with: With,
+    /// How many runs to profile, after a warm-up [default: 20 for nsys, 1 for ncu, 2 s for perf]
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZeroUsize>,
+    /// Where to keep the profiler's own file [default: a new one here, named for the model]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    show: ShowArgs,
+    #[command(flatten, next_help_heading = "Model")]
+    session: Forwarded<SessionArgs>,
+    /// More flags for the profiler
+    #[arg(last = true, value_name = "FLAGS", help_heading = None)]
+    flags: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum With {
+    Nsys,
+    Ncu,
+    Perf,
+}
+
+impl Profile {
+    pub fn execute(mut self) -> Outcome {
+        let (tool, needs_cuda) = (self.with.tool(), self.with != With::Perf);
+        let program = tool.find()?;
+        if self.session.words(&[]).count() != self.session.words(&["focus"]).count() {
+            return Err(Failure::Refused(
+                "`profile` picks kernels with --layer, not --focus".into(),
+            ));
+        }
+        if needs_cuda {
+            self.session.model.default_to_cuda();
+        }
+        let (opened, inputs) = self.session.model.open(GpuNeed::IfPresent)?;
+        let known = Known::new(&opened, &self.session.model, self.session.words(&CPU_OPTIONS))?;
+        if known.is_cuda != needs_cuda {
+            let (sees, other) = if needs_cuda { ("CUDA", "perf") } else { ("CPU", "nsys") };
+            return Err(Failure::Refused(format!(
+                "{tool} sees only {sees} kernels; use --with {other} for this target"
+            )));
+        }
+        let picked = self
+            .show
+            .rows
+            .layer
+            .as_deref()
+            .map(|pattern| known.origins.pick(pattern))
+            .transpose()?;
+
+        // The profiled process then finds it in the cache.
+        let busy = spinner("compiling");
+        let artifact = opened.into_artifact(&Cache::default())?;
+        drop(busy);
+        let runs = match (self.runs, self.with) {
+            (Some(runs), _) => runs.get(),
+            (None, With::Nsys) => NSYS_RUNS,
+            (None, With::Ncu) => 1,
+            (None, With::Perf) => self.runs_for_perf(&artifact, &inputs)?,
+        };
+
+        let (output, fifos) = (self.output_path(), tempfile::tempdir()?);
+        let mut words = vec![program.into()];
+        words.extend(self.with.flags(&output, picked.as_deref(), fifos.path())?);
+        words.extend(self.flags.iter().cloned());
+        words.extend(self.replay(runs, fifos.path()));
+        record(tool, &words, &output)?;
+        say(format_args!(
+            "kept {}, which opens with: {}",
+            output.display(),
+            self.with.viewer(&output)
+        ));
+        self.show.show(&output, &kernym_report::Profile::read(&output)?, known)
+    }
+
+    fn runs_for_perf(&self, artifact: &Artifact, inputs: &super::inputs::Inputs) -> Outcome<usize> {
+        let mut session = self.session.start(artifact, &Cache::default())?;
+        self.session.feed(&mut session, inputs)?;
+        session.run()?;
+        let (start, mut runs) = (Instant::now(), 0_u32);
+        while start.elapsed() < PERF_TIME / 20 {
+            session.launch()?;
+            runs += 1;
+        }
+        Ok(PERF_TIME.div_duration_f64(start.elapsed() / runs.max(1)).ceil() as usize)
+    }
+
+    /// The file that was asked for, with the extension that its profiler insists on; or one that
+    /// does not exist yet.
+    fn output_path(&self) -> PathBuf {
+        let extension = self.with.extension();
+        let Some(asked) = &self.output else {
+            let stem =
+                self.session.model.path().file_stem().unwrap_or("model".as_ref()).to_string_lossy();
+            let numbered = (2..).map(|number| format!("{stem}-{number}"));
+            let mut paths = [stem.to_string()]
+                .into_iter()
+                .chain(numbered)
+                .map(|name| format!("./{name}.{extension}"));
+            return paths
+                .find(|path| !Path::new(path).exists())
+                .expect("numbers do not run out")
+                .into();
+        };
+        // perf takes `-` for stdout, and all take a leading dash for an option.
+        let path = Path::new(".").join(asked);
+        let is_complete =
+            self.with == With::Perf || path.extension().is_some_and(|given| given == extension);
+        if is_complete { path } else { path.with_added_extension(extension) }
+    }
+
+    /// This program again, however it was started: Python's package is an interpreter and a script.
+    fn replay(&self, runs: usize, fifos: &Path) -> Vec<OsString> {
+        let mut started = env::args_os();
+        let mut words = Vec::from_iter(started.next());
+        words.extend(started.take_while(|word| word != "profile"));
+        words.extend(["replay".into(), format!("--runs={runs}").into()]);
+        match self.with {
+            With::Perf => words.extend(["--perf-control".into(), fifos.into()]),
+            With::Nsys => words.push("--target=cuda".into()),
+            // ncu runs each kernel alone anyway, and not all its metrics work inside a graph.
+            With::Ncu => words.extend(["--target=cuda", "--no-graph"].map(OsString::from)),
+        }
+        words.extend(self.session.words(if self.with == With::Ncu {
+            &["target", "no_graph"]
+        } else {
+            &["target"]
+        }));
+        words
+    }
+}
+
+impl With {
+    fn tool(self) -> Tool {
+        match self {
+            Self::Nsys => Tool::Nsys,
+            Self::Ncu => Tool::Ncu,
+            Self::Perf => Tool::Perf,
+        }
+    }
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Nsys => "nsys-rep",
+            Self::Ncu => "ncu-rep",
+            Self::Perf => "data",
+        }
+    }
+
+    fn viewer(self, output: &Path) -> String {
+        let program = match self {
+            Self::Nsys => "nsys-ui",
+            Self::Ncu => "ncu-ui",
+            Self::Perf => "perf report -i",
+        };
+        format!("{program} {}", shell_line([output]))
+    }
+
+    /// Each starts switched off, and `replay` switches it on after the warm-up.
+    fn flags(self, output: &Path, picked: Option<&[&str]>, fifos: &Path) -> Outcome<Vec<OsString>> {
+        let fixed = match self {
+            Self::Nsys => {
+                "profile --trace=cuda --cuda-graph-trace=node --sample=none --cpuctxsw=none \
+                 --capture-range=cudaProfilerApi --capture-range-end=stop --force-overwrite=true"
+            }
+            // By default ncu lowers the clocks and empties the caches, as no real run does.
+            Self::Ncu => {
+                "--profile-from-start off --clock-control none --cache-control none --force-overwrite"
+            }
+            // A timer works in virtual machines too, and user time needs no privilege.
+            Self::Perf => "record -e cpu-clock:u --no-buildid-cache --delay=-1",
+        };
+        let mut flags: Vec<OsString> = fixed.split(' ').map(OsString::from).collect();
+        match self {
+            Self::Nsys => {}
+            Self::Ncu => flags.extend(["-k".into(), kernel_filter(picked).into()]),
+            Self::Perf => {
+                let [control, ack] = PERF_FIFOS.map(|name| fifos.join(name));
+                [&control, &ack].into_iter().try_for_each(|path| make_fifo(path))?;
+                flags
+                    .push(format!("--control=fifo:{},{}", control.display(), ack.display()).into());
+            }
+        }
+        // NVIDIA's tools expand `%h` and the like in a file's name.
+        let bytes = output.as_os_str().as_encoded_bytes().iter();
+        let escaped =
+            bytes.flat_map(|&byte| vec![byte; 1 + usize::from(byte == b'%' && self != Self::Perf)]);
+        flags.extend(["-o".into(), OsString::from_vec(escaped.collect())]);
+        Ok(flags)
+    }
+}
+
+/// Symbols hold nothing that a regular expression reads, so the user's pattern never reaches ncu.
+fn kernel_filter(picked: Option<&[&str]>) -> String {
+    match picked {
+        None => "regex:_compute_".into(),
+        Some([symbol]) => (*symbol).into(),
+        Some(symbols) => format!("regex:^({})$", symbols.join("|")),
+    }
+}
+
+fn make_fifo(path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the path is a C string that outlives the call.
+    if unsafe { libc::mkfifo(path.as_ptr(), 0o600) } == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}
+
+/// Runs the profiler. What it says is shown only if it fails, or writes no file.
+fn record(tool: Tool, words: &[OsString], output: &Path) -> Outcome {
+    say(format_args!("$ {}", shell_line(words)));
+    let written = || fs::metadata(output).and_then(|file| file.modified()).ok();
+    let (before, mut log) = (written(), tempfile::tempfile()?);
+    let busy = spinner(format!("running {tool}"));
+    let mut command = Command::new(&words[0]);
+    command
+        .args(&words[1..])
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?);
+    let status = command.status().map_err(|error| tool.failure(error, ""))?;
+    drop(busy);
+    let mut said = Vec::new();
+    log.rewind().and_then(|()| log.read_to_end(&mut said))?;
+    let said = String::from_utf8_lossy(&said);
+    match written() {
+        _ if !status.success() => Err(tool.failure(status, &said).into()),
+        after if after == before => {
+            Err(tool.failure(format_args!("it wrote no {}", output.display()), &said).into())
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,70 @@
+//! `kernym replay`: what `kernym profile` runs under a profiler.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+
+use super::session::SessionArgs;
+use super::{Failure, Outcome};
+
+/// The FIFOs of `perf record --control`: for commands, and for their acknowledgements.
+pub const PERF_FIFOS: [&str; 2] = ["control", "ack"];
+/// Long enough for clocks and caches to settle.
+const WARM_UP: Duration = Duration::from_millis(200);
+const PERF_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Warm up, and then run with the profiler switched on
+#[derive(Args)]
+#[command(
+    after_help = "Example: nsys profile -c cudaProfilerApi kernym replay --runs 10 model.onnx --target cuda"
+)]
+pub struct Replay {
+    #[command(flatten)]
+    session: SessionArgs,
+    /// How many runs the profiler sees
+    #[arg(long, value_name = "N")]
+    runs: NonZeroUsize,
+    /// The folder of the FIFOs `control` and `ack`, which switch perf
+    #[arg(long, value_name = "FOLDER")]
+    perf_control: Option<PathBuf>,
+}
+
+impl Replay {
+    pub fn execute(self) -> Outcome {
+        let mut session = self.session.load()?.session;
+        // Only a checked run reports a bad index.
+        session.run()?;
+        let start = Instant::now();
+        while start.elapsed() < WARM_UP {
+            session.launch()?;
+        }
+        for on in [true, false] {
+            match &self.perf_control {
+                None => session.set_profiling(on)?,
+                Some(folder) => switch_perf(folder, on)
+                    .map_err(|error| Failure::Refused(format!("cannot switch perf: {error}")))?,
+            }
+            if on {
+                (0..self.runs.get()).try_for_each(|_| session.launch())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn switch_perf(folder: &Path, on: bool) -> io::Result<()> {
+    // Opening a FIFO in one direction would block until perf opens the other.
+    let [control, ack] =
+        PERF_FIFOS.map(|name| File::options().read(true).write(true).open(folder.join(name)));
+    let (mut control, mut ack) = (control?, ack?);
+    let (sender, answer) = mpsc::channel();
+    thread::spawn(move || sender.send(ack.read(&mut [0; 16])));
+    control.write_all(if on { b"enable\n" } else { b"disable\n" })?;
+    answer.recv_timeout(PERF_PATIENCE).map_err(io::Error::other)?.map(drop)
+}
