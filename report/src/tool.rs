@@ -159,7 +159,7 @@ pub fn shell_line(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> String 
         if !word.is_empty() && word.chars().all(is_plain) {
             return word.to_owned();
         }
-        shlex::try_quote(&word.replace('\0', "")).expect("it has no NUL").into_owned()
+        format!("'{}'", word.replace('\'', r"'\''"))
     };
     let words: Vec<_> = words.into_iter().map(|w| quote(&w.as_ref().to_string_lossy())).collect();
     words.join(" ")

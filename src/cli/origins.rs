@@ -18,7 +18,7 @@ const MODEL_HELP: &str = "The model that ran, with the options that it ran with"
 /// A model and its options, for a command that can do without.
 #[derive(Args)]
 #[command(
-    mut_arg("path", |path| path.long("model").required(false).help(MODEL_HELP)),
+    mut_arg("path", |path| path.long("model").required(false).help(MODEL_HELP).display_order(0)),
     mut_group("ModelArgs", |group: ArgGroup| group.requires("path"))
 )]
 pub struct OptionalModel {

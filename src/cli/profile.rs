@@ -180,7 +180,7 @@ impl With {
         match self {
             Self::Nsys => "nsys-rep",
             Self::Ncu => "ncu-rep",
-            Self::Perf => "data",
+            Self::Perf => "perf.data",
         }
     }
 

@@ -32,13 +32,18 @@
 
   let root;
   const fullName = (node) => (node.leaf === undefined ? node.path : node.kernels.length > 1 ? `${node.parent.path} ${node.leaf}` : node.kernels[0].symbol);
-  const shortName = (node, outer) => node.leaf ?? node.path.slice(outer.path ? outer.path.length + 1 : 0);
+
+  /** An index alone says little, so it keeps the word before it. */
+  function shortName(node, outer) {
+    const own = node.leaf ?? node.path.slice(outer.path ? outer.path.length + 1 : 0);
+    return /^(\d+|\*)$/.test(own) && node.leaf === undefined ? node.path.match(/[^._]*[._]?[^._]+$/)[0] : own;
+  }
 
   function box(node, outer, left, width, depth) {
     const share = percent(node.time / totalTime);
-    const label = `${shortName(node, outer) || "all"}${width > 0.06 ? `  ${share}` : ""}`;
     const style = `left: ${left * 100}%; width: ${width * 100}%; top: ${depth * ROW}px`;
-    const div = element("div", { style }, width > 0.008 ? label : "");
+    const label = [shortName(node, outer) || "all", element("small", {}, width > 0.07 ? share : "")];
+    const div = element("div", { style }, ...(width > 0.025 ? label : []));
     div.classList.toggle("faded", !node.kernels.some((kernel) => state.shown.has(kernel)));
     if (node.leaf === undefined) {
       div.onclick = () => update({ module: depth === 0 ? enclosing(node) : node });
@@ -72,7 +77,7 @@
         left += part;
       }
     };
-    place(state.module ?? root, root, 0, 1, 0);
+    place(state.module ?? skipPassages(root), root, 0, 1, 0);
     $("icicle").replaceChildren(boxes);
     $("icicle").style.height = `${(deepest + 1) * ROW}px`;
     hideTip();

@@ -60,14 +60,13 @@ impl Report<'_> {
         let is_node = self.profile.operators.contains_key(name);
         let function =
             function_name(name).filter(|_| !is_node && (self.profile.is_gpu || !is_foreign))?;
-        let base = if name.starts_with("_Z") { "mangled" } else { "function" };
-        let flags = ["--set", "full", "--clock-control", "none", "--kernel-name-base", base];
-        let filter = ["-k", function, "-c", "1", "-f", "-o", "kernel"];
+        let base = if name.starts_with("_Z") { " --kernel-name-base mangled" } else { "" };
         let program = match &self.options.command[..] {
             command @ [_, ..] if !is_foreign => shell_line(command),
             _ => "YOUR_PROGRAM".into(),
         };
-        Some(format!("ncu {} {} {program}", shell_line(flags), shell_line(filter)))
+        let flags = "--set full --clock-control none -c 1 -f -o kernel";
+        Some(format!("ncu {flags}{base} -k {function} {program}"))
     }
 
     /// Each track's spans as flat triples: the time since the last start, the length, and a name.

@@ -21,7 +21,7 @@
   function nameCell({ symbol, layer, family }) {
     const at = layer === null ? -1 : symbol.indexOf("_compute_");
     const parts = at < 0 ? [symbol] : [symbol.slice(0, at), element("span", { className: "node" }, symbol.slice(at))];
-    return element("td", { className: "name" }, swatch(family), ...parts);
+    return element("td", { className: "name" }, element("div", {}, swatch(family), ...parts));
   }
 
   function figureCell(kernel, { value, text, full }) {

@@ -88,7 +88,7 @@
       pen.fillRect(left, top + 2, length > 4 ? length - 1 : length, ROW - 4);
       if (kernel && kernel === state.chosen && length > 4) pen.strokeRect(left, top + 2, length - 1, ROW - 4);
       const letters = Math.floor((length - 8) / 6.2);
-      if (letters > 3) {
+      if (letters > 7) {
         const text = kernel?.layer && name.length > letters ? kernel.layer : name;
         const cut = kernel?.layer ? `…${text.slice(1 - letters)}` : `${text.slice(0, letters - 1)}…`;
         pen.fillStyle = color["on-color"];

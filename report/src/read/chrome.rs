@@ -3,8 +3,8 @@
 use std::io::{BufReader, Read};
 
 use super::json::{self, Args, Event, Header, id, number};
-use super::require_kernels;
 use super::self_time::HostSpans;
+use super::{hidden_by_graphs, require_kernels};
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
 use crate::timeline::{Kind, Track};
@@ -107,10 +107,7 @@ impl Reader {
         }
         let mut hidden = None;
         if profile.kernels.is_empty() && graph_launches > 0 {
-            hidden = Some(format!(
-                "its {graph_launches} CUDA graph launches hide their kernels; record with \
-                 activities=[ProfilerActivity.CUDA], or run kernym with --no-graph"
-            ));
+            hidden = hidden_by_graphs(graph_launches, "activities=[ProfilerActivity.CUDA]");
         } else if profile.kernels.is_empty() {
             host.count_self_times(&mut profile)?;
             profile

@@ -134,3 +134,12 @@ fn require_kernels(mut profile: Profile, hidden: Option<String>) -> Result<Profi
     profile.notes.extend(hidden);
     Ok(profile)
 }
+
+fn hidden_by_graphs(launches: u64, flag: &str) -> Option<String> {
+    let graphs = match launches {
+        0 => return None,
+        1 => "a CUDA graph launch hides its".into(),
+        _ => format!("{launches} CUDA graph launches hide their"),
+    };
+    Some(format!("{graphs} kernels; record with {flag}"))
+}

@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 
-use super::{number, require_kernels};
+use super::{hidden_by_graphs, number, require_kernels};
 use crate::Tool;
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
@@ -231,9 +231,7 @@ impl Table {
             profile.notes.push(format!("{untimed} launches have no time, and are left out"));
         }
         profile.runs = profile.runs_by_symbols();
-        let hidden = (graphs > 0).then(|| {
-            format!("{graphs} CUDA graph launches hide their kernels; record with --graph-profiling node")
-        });
+        let hidden = hidden_by_graphs(graphs, "--graph-profiling node");
         require_kernels(profile, hidden)
     }
 }

@@ -1,28 +1,59 @@
 //! Nsight Systems' SQLite export, and its own report by way of that.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::Path;
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use super::require_kernels;
+use super::{hidden_by_graphs, require_kernels};
 use crate::Tool;
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
 use crate::timeline::{Kind, Track};
 use crate::tool::as_argument;
 
-const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
+const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
-/// Each table of spans, what they are, and the column that names them.
-const SPANS: [(&str, Kind, &str); 4] = [
-    (KERNELS, Kind::Kernel, "demangledName"),
-    ("CUPTI_ACTIVITY_KIND_MEMCPY", Kind::Copy, "copyKind"),
-    ("CUPTI_ACTIVITY_KIND_MEMSET", Kind::Copy, "-1"),
-    ("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", Kind::Wait, "syncType"),
+
+/// Each kind of span: the tables that it needs, and the query for its start, end, name, device and stream.
+///
+/// Waits are known by their call, since nsys 2025.3 gives `cuStreamSynchronize` the type of a
+/// stream's wait for an event.
+const SPANS: [(Kind, &[&str], &str); 5] = [
+    (
+        Kind::Kernel,
+        &["CUPTI_ACTIVITY_KIND_KERNEL"],
+        "SELECT start, end, (SELECT value FROM StringIds WHERE id = demangledName), deviceId, streamId
+         FROM CUPTI_ACTIVITY_KIND_KERNEL",
+    ),
+    (
+        Kind::Copy,
+        &["CUPTI_ACTIVITY_KIND_MEMCPY"],
+        "SELECT start, end, 'Memcpy' || CASE copyKind WHEN 1 THEN ' HtoD' WHEN 2 THEN ' DtoH'
+             WHEN 8 THEN ' DtoD' WHEN 10 THEN ' PtoP' ELSE '' END, deviceId, streamId
+         FROM CUPTI_ACTIVITY_KIND_MEMCPY",
+    ),
+    (
+        Kind::Copy,
+        &["CUPTI_ACTIVITY_KIND_MEMSET"],
+        "SELECT start, end, 'Memset', deviceId, streamId FROM CUPTI_ACTIVITY_KIND_MEMSET",
+    ),
+    (
+        Kind::Wait,
+        &[CALLS],
+        "SELECT start, end, value, NULL, NULL FROM CUPTI_ACTIVITY_KIND_RUNTIME
+         JOIN StringIds ON StringIds.id = nameId WHERE value LIKE 'cu%Synchronize%'",
+    ),
+    (
+        Kind::Wait,
+        &[CALLS, "CUPTI_ACTIVITY_KIND_SYNCHRONIZATION"],
+        "SELECT start, end, 'Stream Wait Event', deviceId, streamId
+         FROM CUPTI_ACTIVITY_KIND_SYNCHRONIZATION WHERE correlationId IN (
+             SELECT correlationId FROM CUPTI_ACTIVITY_KIND_RUNTIME
+             JOIN StringIds ON StringIds.id = nameId WHERE value LIKE '%StreamWaitEvent%')",
+    ),
 ];
-const STREAM_WAIT: i64 = 2;
 
 pub(super) fn read_report(path: &Path) -> Result<Profile, Flaw> {
     let folder = tempfile::tempdir()?;
@@ -47,8 +78,10 @@ pub(super) fn read(path: &Path) -> Result<Profile, Flaw> {
         ));
     }
     let mut profile = Profile { is_gpu: true, ..Profile::new(Format::Nsys) };
-    for spans in SPANS.into_iter().filter(|(table, ..)| tables.contains(*table)) {
-        read_spans(&database, spans, &mut profile)?;
+    for (kind, needed, query) in SPANS {
+        if needed.iter().all(|table| tables.contains(*table)) {
+            read_spans(&database, kind, query, &mut profile)?;
+        }
     }
     let name = database.query_row("SELECT name FROM TARGET_INFO_GPU", [], |row| row.get(0));
     (profile.gpu_name, profile.runs) = (name.ok(), profile.runs_by_symbols());
@@ -62,56 +95,29 @@ pub(super) fn read(path: &Path) -> Result<Profile, Flaw> {
         let reason = "it records no CUDA kernels; record with `-t cuda --cuda-graph-trace=node`";
         return Err(Flaw::damaged(reason));
     }
-    let hidden = (graphs > 0).then(|| {
-        format!(
-            "{graphs} CUDA graph launches hide their kernels; record with --cuda-graph-trace=node"
-        )
-    });
+    let hidden = hidden_by_graphs(graphs as u64, "--cuda-graph-trace=node");
     require_kernels(profile, hidden)
 }
 
 fn read_spans(
     database: &Connection,
-    (table, kind, column): (&str, Kind, &str),
+    kind: Kind,
+    query: &str,
     profile: &mut Profile,
 ) -> rusqlite::Result<()> {
-    let mut string = database.prepare("SELECT value FROM StringIds WHERE id = ?")?;
-    let query = format!("SELECT start, end, {column}, deviceId, streamId FROM {table}");
-    let (mut query, mut names) = (database.prepare(&query)?, HashMap::<i64, String>::new());
+    let mut query = database.prepare(query)?;
     let mut rows = query.query([])?;
     while let Some(row) = rows.next()? {
-        let (start, end, code): (i64, i64, i64) = (row.get(0)?, row.get(1)?, row.get(2)?);
-        let (device, stream) = (row.get(3)?, row.get(4)?);
-        let name = match names.get(&code) {
-            Some(name) => name,
-            None => names.entry(code).or_insert(match kind {
-                Kind::Kernel => string.query_row([code], |row| row.get(0))?,
-                _ => name_of(kind, code).into(),
-            }),
+        let (start, end, name): (i64, i64, String) = (row.get(0)?, row.get(1)?, row.get(2)?);
+        let track = match (row.get(3)?, row.get(4)?) {
+            (Some(device), Some(stream)) => {
+                Track::Stream { device, stream, waits: kind == Kind::Wait }
+            }
+            _ => Track::Host,
         };
-        let track = match kind {
-            Kind::Wait if code != STREAM_WAIT => Track::Host,
-            _ => Track::Stream { device, stream, waits: kind == Kind::Wait },
-        };
-        profile.add(track, kind, name, start, end.saturating_sub(start).max(0) as f64);
+        profile.add(track, kind, &name, start, end.saturating_sub(start).max(0) as f64);
     }
     Ok(())
-}
-
-/// CUPTI's kinds of copy and of wait, as Kineto names them.
-fn name_of(kind: Kind, code: i64) -> &'static str {
-    match (kind, code) {
-        (Kind::Copy, -1) => "Memset",
-        (Kind::Copy, 1) => "Memcpy HtoD",
-        (Kind::Copy, 2) => "Memcpy DtoH",
-        (Kind::Copy, 8) => "Memcpy DtoD",
-        (Kind::Copy, 10) => "Memcpy PtoP",
-        (Kind::Copy, _) => "Memcpy",
-        (_, 1) => "Event Sync",
-        (_, STREAM_WAIT) => "Stream Wait Event",
-        (_, 3) => "Stream Sync",
-        _ => "Context Sync",
-    }
 }
 
 impl From<rusqlite::Error> for Flaw {

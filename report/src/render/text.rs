@@ -156,8 +156,12 @@ fn lines(view: View, rows: &[Row]) -> Vec<Line> {
 /// The source nodes and the shapes of a row's slowest kernel.
 fn details(origin: &Origin) -> Vec<String> {
     const LISTED: usize = 4;
+    const LAYOUT: [&str; 7] =
+        ["Reshape", "Transpose", "Unsqueeze", "Squeeze", "Slice", "Expand", "Cast"];
+    let mut sources: Vec<_> = origin.sources.iter().collect();
+    sources.sort_by_key(|source| LAYOUT.contains(&&*source.op));
     let nodes =
-        origin.sources.iter().take(LISTED).map(|source| format!("#{} {}", source.index, source.op));
+        sources.iter().take(LISTED).map(|source| format!("#{} {}", source.index, source.op));
     let more =
         (origin.sources.len() > LISTED).then(|| format!("+{}", origin.sources.len() - LISTED));
     let line =

@@ -1,14 +1,16 @@
 //! The processor's limits. The loops are in assembly, so that no build setting changes them.
 
 use std::arch::asm;
-use std::convert::Infallible;
 use std::sync::Barrier;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Instant;
 
-use super::best_time;
+use super::PATIENCE;
+use crate::tally::quantiles;
 
-const ROUNDS: u64 = 1 << 20;
+/// Work comes in pieces of about 0.1 ms, most of which other processes leave alone.
+const ROUNDS: u64 = 1 << 16;
+const PIECE_BYTES: usize = 2 << 20;
 /// Independent sums, which are enough to hide the latency of two pipes.
 const CHAINS: u64 = 12;
 /// Memory for all threads together, and for each: more than their share of a cache.
@@ -18,38 +20,32 @@ const STREAMS: usize = 4;
 
 /// FLOPs and bytes in a second.
 pub(super) fn measure(threads: usize) -> (f64, f64) {
-    let share = (LEAST_BYTES.0 / threads).max(LEAST_BYTES.1).next_multiple_of(4096);
-    let flops = rate(threads, || (), |()| multiply_and_add());
-    // Each thread fills its own memory, which puts that on its own socket.
-    (flops, rate(threads, || vec![1_u8; share], |memory| read(memory)))
+    let share = (LEAST_BYTES.0 / threads).max(LEAST_BYTES.1).next_multiple_of(PIECE_BYTES);
+    let together = Barrier::new(threads);
+    let measure = || {
+        // Each thread fills its own memory, which puts that on its own socket.
+        let memory = vec![1_u8; share];
+        let mut pieces = memory.chunks(PIECE_BYTES).cycle();
+        (rate(&together, multiply_and_add), rate(&together, || pieces.next().map_or(0, read)))
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(measure)).collect();
+        let rates =
+            threads.into_iter().map(|thread| thread.join().expect("the loops do not panic"));
+        rates.fold((0.0, 0.0), |all, one| (all.0 + one.0, all.1 + one.1))
+    })
 }
 
-/// The best rate at which threads do `work` in step. It says how much it did.
-fn rate<T>(threads: usize, prepare: impl Fn() -> T + Sync, work: impl Fn(&T) -> u64 + Sync) -> f64 {
-    let (step, is_over) = (Barrier::new(threads), AtomicBool::new(false));
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            scope.spawn(|| {
-                let state = prepare();
-                step.wait();
-                while !is_over.load(Ordering::Relaxed) {
-                    work(&state);
-                    step.wait();
-                    step.wait();
-                }
-            });
-        }
-        let (state, mut amount) = (prepare(), 0);
-        let Ok(seconds) = best_time::<Infallible>(|| {
-            step.wait();
-            amount = work(&state);
-            step.wait();
-            Ok(())
-        });
-        is_over.store(true, Ordering::Relaxed);
-        step.wait();
-        (amount * threads as u64) as f64 / seconds
-    })
+/// A thread's rate while all do `work`, which says how much it did. The very best pieces are left
+/// out, as they may have run while a thread on the same core had not yet started.
+fn rate(together: &Barrier, mut work: impl FnMut() -> u64) -> f64 {
+    together.wait();
+    let (first, mut rates) = (Instant::now(), Vec::new());
+    while rates.is_empty() || first.elapsed() < PATIENCE {
+        let start = Instant::now();
+        rates.push(work() as f64 / start.elapsed().as_secs_f64());
+    }
+    quantiles(rates, [0.9])[0]
 }
 
 /// Gives the FLOPs that it did, with the widest vectors that the processor has.

@@ -2,12 +2,13 @@
 
 use std::error::Error;
 use std::fs;
+use std::time::Instant;
 
 use kernym_runtime::manifest::{FORMAT, MANIFEST_FILE, PTX_ENTRY, Precision, ptx_file};
 use kernym_runtime::{Artifact, Gpu, Session, SessionOptions};
 use serde_json::json;
 
-use super::{Roofline, best_time};
+use super::{PATIENCE, Roofline};
 
 const THREADS: u32 = 256;
 /// Far more than any GPU's cache, and enough to hide the time of a launch.
@@ -168,7 +169,15 @@ impl Probe {
     fn rate(&self) -> Result<f64, Box<dyn Error>> {
         let folder = tempfile::tempdir()?;
         let mut session = Session::new(&self.write(folder.path())?, &SessionOptions::default())?;
-        Ok(self.amount / best_time(|| session.launch())?)
+        // The first launch builds a graph.
+        session.launch()?;
+        let (first, mut best) = (Instant::now(), 0.0_f64);
+        while best == 0.0 || first.elapsed() < PATIENCE {
+            let start = Instant::now();
+            session.launch()?;
+            best = best.max(self.amount / start.elapsed().as_secs_f64());
+        }
+        Ok(best)
     }
 }
 

@@ -3,14 +3,13 @@
 mod cpu;
 mod cuda;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kernym_runtime::manifest::{Precision, Work};
 
 use crate::Result;
 
-/// Each rate is the best of at least this many tries, over at least this long.
-const TRIES: usize = 5;
+/// How long each loop runs.
 const PATIENCE: Duration = Duration::from_millis(150);
 
 /// The two limits of a machine.
@@ -51,15 +50,4 @@ impl Roofline {
     pub(crate) fn least_ns(&self, work: &Work) -> f64 {
         1e9 * (work.flops as f64 / self.flops_per_s).max(work.bytes as f64 / self.bytes_per_s)
     }
-}
-
-/// The shortest time that `work` takes, in seconds.
-fn best_time<E>(mut work: impl FnMut() -> Result<(), E>) -> Result<f64, E> {
-    let (first, mut times) = (Instant::now(), Vec::new());
-    while times.len() < TRIES || first.elapsed() < PATIENCE {
-        let start = Instant::now();
-        work()?;
-        times.push(start.elapsed().as_secs_f64());
-    }
-    Ok(times.into_iter().fold(f64::INFINITY, f64::min))
 }
