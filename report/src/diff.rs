@@ -11,20 +11,31 @@ use crate::{Options, Profile, Result};
 /// A change must exceed this many deviations of the spread between runs.
 const DEVIATIONS: f64 = 3.0;
 /// The runs of one process share where their memory lies, which moves a kernel by more than their
-/// spread shows. So a change must also exceed a share of the time, and a time in ns.
-const LEAST_ON_GPU: (f64, f64) = (0.05, 300.0);
-const LEAST_ON_CPU: (f64, f64) = (0.10, 5000.0);
+/// spread shows. So a change must also exceed these.
+const FLOOR_ON_GPU: Floor = Floor { of_row: 0.05, of_whole: 0.0, ns: 300.0 };
+const FLOOR_ON_CPU: Floor = Floor { of_row: 0.10, of_whole: 0.001, ns: 5000.0 };
 /// With fewer runs, the spread is too rough to go by.
 const ENOUGH_RUNS: u64 = 5;
+const MANY_ROWS: usize = 8;
+
+struct Floor {
+    of_row: f64,
+    /// Small kernels feel what the large ones leave in the caches.
+    of_whole: f64,
+    ns: f64,
+}
 
 /// Two profiles, compared by their time in a typical run.
 pub struct Diff {
     /// The largest slowdown first, and the largest gain last.
     pub(crate) changes: Vec<Change>,
+    /// All rows together.
+    pub(crate) whole: Change,
     pub(crate) is_per_run: bool,
     notes: Vec<String>,
 }
 
+#[derive(Default)]
 pub(crate) struct Change {
     /// A symbol, or a layer if its kernels are not the same on both sides.
     pub name: String,
@@ -76,9 +87,7 @@ impl Diff {
                     name: name.into(),
                     layer: (!kernel.layer.is_foreign()).then(|| kernel.layer.name().into()),
                     is_layer,
-                    old: Side::default(),
-                    new: Side::default(),
-                    noise_ns: 0.0,
+                    ..Change::default()
                 });
                 let runs = profile.runs.filter(|_| is_per_run).unwrap_or(1);
                 let side = if is_new { &mut change.new } else { &mut change.old };
@@ -86,15 +95,29 @@ impl Diff {
             }
         }
 
-        let (share, ns) = if old.is_gpu && new.is_gpu { LEAST_ON_GPU } else { LEAST_ON_CPU };
+        let floor = if old.is_gpu && new.is_gpu { FLOOR_ON_GPU } else { FLOOR_ON_CPU };
         let mut changes: Vec<_> = changes.into_values().collect();
-        for Change { old, new, noise_ns, .. } in &mut changes {
-            let spread = DEVIATIONS * old.time.spread_ns.hypot(new.time.spread_ns);
-            *noise_ns = spread.max(share * old.time.ns.min(new.time.ns)).max(ns);
-        }
+        let mut whole = Change {
+            name: "total".into(),
+            old: Side::total(changes.iter().map(|change| &change.old)),
+            new: Side::total(changes.iter().map(|change| &change.new)),
+            ..Change::default()
+        };
+        // What moves single kernels mostly cancels in their sum.
+        whole.set_noise(floor.of_row / 2.0, floor.ns);
+        let least_ns = floor.ns.max(floor.of_whole * whole.old.time.ns);
+        changes.iter_mut().for_each(|change| change.set_noise(floor.of_row, least_ns));
         changes.sort_by(|a, b| b.delta_ns().total_cmp(&a.delta_ns()));
         notes.extend(caveats(old, new));
-        Ok(Self { changes, is_per_run, notes })
+        let moved = changes
+            .iter()
+            .filter(|change| matches!(change.verdict(), Verdict::Slower | Verdict::Faster));
+        if moved.count() > MANY_ROWS.max(changes.len() / 3) && old.format == new.format {
+            notes.push(
+                "many rows moved; if their code did not, the machine was busier on one side".into(),
+            );
+        }
+        Ok(Self { changes, whole, is_per_run, notes })
     }
 
     /// What a reader should know, such as that there were too few runs.
@@ -103,23 +126,21 @@ impl Diff {
     }
 
     /// A line for each kernel or layer that got slower by more than `percent`, beyond noise, and
-    /// one if all such changes together, with what appeared and vanished, slow the whole by that.
+    /// one if the whole did.
     pub fn regressions(&self, percent: f64) -> Vec<String> {
         let slower = self.changes.iter().filter(|change| change.verdict() == Verdict::Slower);
         let rows =
             slower.map(|change| (change.name.as_str(), change.delta_ns() / change.old.time.ns));
-        let all = rows.chain([("the whole", self.real_delta_ns() / self.totals_ns()[0])]);
+        let all = rows.chain([("the whole", self.real_delta_ns() / self.whole.old.time.ns)]);
         let failed = all.filter(|(_, share)| share * 100.0 > percent);
         failed.map(|(name, share)| format!("{name} is {:.1}% slower", share * 100.0)).collect()
     }
 
-    pub(crate) fn totals_ns(&self) -> [f64; 2] {
-        let add = |[old, new]: [f64; 2], c: &Change| [old + c.old.time.ns, new + c.new.time.ns];
-        self.changes.iter().fold([0.0; 2], add)
-    }
-
-    /// The sum of the changes that are not noise.
+    /// The whole's change if that is beyond noise, and else the sum of the rows' that are.
     pub(crate) fn real_delta_ns(&self) -> f64 {
+        if self.whole.verdict() != Verdict::Same {
+            return self.whole.delta_ns();
+        }
         let real = self.changes.iter().filter(|change| change.verdict() != Verdict::Same);
         real.fold(0.0, |sum, change| sum + change.delta_ns())
     }
@@ -151,15 +172,30 @@ fn caveats(old: &Profile, new: &Profile) -> impl Iterator<Item = String> {
 }
 
 impl Side {
+    fn total<'s>(sides: impl Iterator<Item = &'s Self>) -> Self {
+        sides.fold(Self::default(), |mut all, side| {
+            all.symbols.extend(side.symbols.iter().cloned());
+            all.time.ns += side.time.ns;
+            all.time.spread_ns = all.time.spread_ns.hypot(side.time.spread_ns);
+            all
+        })
+    }
+
     fn add(&mut self, symbol: &str, time: Estimate) {
         self.symbols.push(symbol.into());
         self.time.ns += time.ns;
-        // What slows one kernel of a run tends to slow the next, so spreads add up in full.
+        // Neighbours in a layer are slowed together, so their spreads add up in full.
         self.time.spread_ns += time.spread_ns;
     }
 }
 
 impl Change {
+    fn set_noise(&mut self, least_share: f64, least_ns: f64) {
+        let (old, new) = (self.old.time, self.new.time);
+        let spread = DEVIATIONS * old.spread_ns.hypot(new.spread_ns);
+        self.noise_ns = spread.max(least_share * old.ns.min(new.ns)).max(least_ns);
+    }
+
     pub(crate) fn delta_ns(&self) -> f64 {
         self.new.time.ns - self.old.time.ns
     }

@@ -6,7 +6,8 @@
   }
 
   function sourceItem({ index, op, name, location }) {
-    const where = element("span", { className: "node" }, ` ${name}${location ? `  ${location}` : ""}`);
+    const line = location?.split("/").pop() ?? "";
+    const where = element("span", { className: "node", title: location ?? "" }, ` ${name} ${line}`);
     return element("li", { className: "name" }, `#${index} ${op}`, where);
   }
 

@@ -55,9 +55,13 @@ pub(super) fn number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|x: &f64| x.is_finite())
 }
 
+fn whole(value: &Value) -> Option<u64> {
+    number(value).map(|number| number as u64)
+}
+
 /// A process, thread or stream. Old versions of Kineto write `"stream 7"`.
 pub(super) fn id(value: &Value) -> Option<i64> {
-    let Some(text) = value.as_str() else { return value.as_i64() };
+    let Some(text) = value.as_str() else { return number(value).map(|id| id as i64) };
     let hashed = || i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(text) as u16);
     Some(text.rsplit(' ').next()?.parse().unwrap_or_else(|_| hashed()))
 }
@@ -100,14 +104,12 @@ impl<'de> Visitor<'de> for Document<'_> {
         while let Some(key) = fields.next_key::<String>()? {
             match key.as_str() {
                 "traceEvents" => header.has_events = fields.next_value_seed(Document(self.0))?,
-                "distributedInfo" => {
-                    header.rank = number(&fields.next_value::<Value>()?["rank"]).map(|r| r as u64);
-                }
+                "distributedInfo" => header.rank = whole(&fields.next_value::<Value>()?["rank"]),
                 "deviceProperties" => {
                     let devices: Value = fields.next_value()?;
                     header.gpu_name = devices[0]["name"].as_str().map(String::from);
                 }
-                "droppedRecords" => header.dropped = fields.next_value::<Value>()?.as_u64(),
+                "droppedRecords" => header.dropped = whole(&fields.next_value()?),
                 _ => _ = fields.next_value::<IgnoredAny>()?,
             }
         }

@@ -55,7 +55,7 @@ pub(super) fn read(mut text: impl BufRead) -> Result<Option<Profile>, Flaw> {
         .trim(csv::Trim::All)
         .from_reader(Quotes { text, count: 0 });
     let (mut table, mut row) = (Table::new(header)?, csv::ByteRecord::new());
-    while rows.read_byte_record(&mut row).map_err(io::Error::from)? {
+    while rows.read_byte_record(&mut row)? {
         let line = skipped + 1 + row.position().map_or(0, csv::Position::line);
         let fields: Vec<_> = row.iter().map(String::from_utf8_lossy).collect();
         table.take(&fields.iter().map(|field| &**field).collect::<Vec<_>>(), line)?;
@@ -64,6 +64,15 @@ pub(super) fn read(mut text: impl BufRead) -> Result<Option<Profile>, Flaw> {
         return Err(Flaw::cut_off("in its last line"));
     }
     table.finish().map(Some)
+}
+
+impl From<csv::Error> for Flaw {
+    fn from(error: csv::Error) -> Self {
+        match error.kind() {
+            csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), cause.to_string()).into(),
+            _ => Self::damaged(error),
+        }
+    }
 }
 
 /// Counts quotes, since the CSV reader takes a field that is cut off for a whole one.

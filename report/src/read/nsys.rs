@@ -14,6 +14,7 @@ use crate::timeline::{Kind, Track};
 use crate::tool::as_argument;
 
 const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
+const SMALLEST_PAGE: u64 = 512;
 const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
 
 /// Each kind of span: the tables that it needs, and the query for its start, end, name, device and stream.
@@ -66,6 +67,10 @@ pub(super) fn read_report(path: &Path) -> Result<Profile, Flaw> {
 }
 
 pub(super) fn read(path: &Path) -> Result<Profile, Flaw> {
+    // SQLite notices a missing page, but reads the missing end of one as zeros.
+    if !path.metadata()?.len().is_multiple_of(SMALLEST_PAGE) {
+        return Err(Flaw::cut_off("inside a page"));
+    }
     let database =
         Connection::open_with_flags(as_argument(path), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     let tables: HashSet<String> = database

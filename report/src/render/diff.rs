@@ -12,43 +12,19 @@ use crate::diff::{Change, Side, Verdict};
 impl Diff {
     /// The changes that are beyond noise, or `all` of them, and then the total.
     pub fn table(&self, style: &Style, all: bool) -> String {
-        let shown: Vec<_> =
-            self.changes.iter().filter(|c| all || c.verdict() != Verdict::Same).collect();
-        let lines = shown.iter().map(|change| {
-            let [old, new] = [&change.old, &change.new].map(|side| side.symbols.len());
-            let ink = match change.verdict() {
-                Verdict::Slower | Verdict::Appeared => RED,
-                Verdict::Faster | Verdict::Vanished => GREEN,
-                Verdict::Same => PLAIN,
-            };
-            let regrouped =
-                (change.is_layer && old != new).then(|| format!(" ({old} -> {new} kernels)"));
-            Line {
-                name: change.name.clone() + &regrouped.unwrap_or_default(),
-                ink,
-                ..Line::default()
-            }
-        });
-        let total = Line { name: "total".into(), ink: BOLD, ..Line::default() };
-        let mut table = Table::new("kernel or layer", lines.chain([total]).collect());
-        let mut column = |title, luxury, cell: fn(&Change) -> Option<String>, total| {
-            table.column(title, luxury, shown.iter().map(|change| cell(change)).chain([total]));
+        let listed = self.changes.iter().filter(|change| all || change.verdict() != Verdict::Same);
+        let total = Line { name: self.whole.name.clone(), ink: BOLD, ..Line::default() };
+        let mut table =
+            Table::new("kernel or layer", listed.clone().map(line).chain([total]).collect());
+        let mut column = |title, luxury, cell: fn(&Change) -> Option<String>| {
+            table.column(title, luxury, listed.clone().chain([&self.whole]).map(cell));
         };
-        let [old, new] = self.totals_ns();
-        column("old us", 0, |change| present(&change.old).map(time), Some(time(old)));
-        column("new us", 0, |change| present(&change.new).map(time), Some(time(new)));
-        column("delta", 2, |change| Some(signed(change.delta_ns())), Some(signed(new - old)));
-        column(
-            "noise",
-            3,
-            |change| percent(change).map(|_| format!("±{}", time(change.noise_ns))),
-            None,
-        );
-        let signed_percent =
-            |change: &Change| percent(change).map(|percent| format!("{percent:+.1}%"));
-        let whole = (old > 0.0).then(|| format!("{:+.1}%", (new / old - 1.0) * 100.0));
-        column("change", 0, signed_percent, whole);
-        column("", 1, |change| Some(change.verdict().name().into()), None);
+        column("old us", 0, |change| present(&change.old).map(time));
+        column("new us", 0, |change| present(&change.new).map(time));
+        column("delta", 2, |change| Some(format!("{:+.1}", change.delta_ns() / 1e3)));
+        column("noise", 3, |change| percent(change).map(|_| format!("±{}", time(change.noise_ns))));
+        column("change", 0, |change| percent(change).map(|percent| format!("{percent:+.1}%")));
+        column("", 1, |change| Some(change.verdict().name().into()));
 
         let verdicts = [Verdict::Slower, Verdict::Faster, Verdict::Appeared, Verdict::Vanished];
         let count =
@@ -64,10 +40,10 @@ impl Diff {
 
     /// The totals, and each row's times, noise and verdict.
     pub fn json(&self) -> Value {
-        let [old, new] = self.totals_ns().map(micros);
         json!({
-            "old_us": old,
-            "new_us": new,
+            "old_us": micros(self.whole.old.time.ns),
+            "new_us": micros(self.whole.new.time.ns),
+            "verdict": self.whole.verdict().name(),
             "beyond_noise_us": micros(self.real_delta_ns()),
             "per_run": self.is_per_run,
             "changes": self.records(),
@@ -120,6 +96,17 @@ fn percent(change: &Change) -> Option<f64> {
     Some((new / old - 1.0) * 100.0)
 }
 
-fn signed(ns: f64) -> String {
-    format!("{:+.1}", ns / 1e3)
+fn line(change: &Change) -> Line {
+    let ink = match change.verdict() {
+        Verdict::Slower | Verdict::Appeared => RED,
+        Verdict::Faster | Verdict::Vanished => GREEN,
+        Verdict::Same => PLAIN,
+    };
+    let name = match [&change.old, &change.new].map(|side| side.symbols.len()) {
+        [old, new] if change.is_layer && old != new => {
+            format!("{} ({old} -> {new} kernels)", change.name)
+        }
+        _ => change.name.clone(),
+    };
+    Line { name, ink, ..Line::default() }
 }

@@ -1,0 +1,45 @@
+"""What the tests of `report`, `diff` and `profile` share."""
+
+import json
+import os
+import subprocess
+
+import command
+
+PROFILES = command.ROOT / "tests" / "profiles"
+TINY = command.ROOT / "examples" / "tiny_encoder.onnx"
+
+
+def kernym(*arguments, status=0, env=None, **options):
+    """Runs the command, and fails with all that it said unless it exits with `status`."""
+    env = {**os.environ, "COLUMNS": "", **(env or {})}
+    words = [command.KERNYM, *map(str, arguments)]
+    result = subprocess.run(words, capture_output=True, text=True, env=env, **options)
+    assert result.returncode == status, f"{words}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+def report(*arguments, **options):
+    return json.loads(kernym("report", *arguments, "--json", **options).stdout)
+
+
+def totals(report):
+    return {kernel["symbol"]: (kernel["count"], kernel["total_us"]) for kernel in report["kernels"]}
+
+
+def refusal(*arguments, **options):
+    result = kernym(*arguments, status=2, **options)
+    assert result.stdout == ""
+    return result.stderr
+
+
+def write_trace(path, runs, **header):
+    """A Kineto trace of `runs`, each of which maps kernels to their microseconds."""
+    events, clock = [], 0
+    for run in runs:
+        for name, time in run.items():
+            event = {"ph": "X", "cat": "kernel", "name": name, "ts": clock, "dur": time}
+            events.append({**event, "pid": 0, "tid": 7, "args": {"stream": 7}})
+            clock += time
+    path.write_text(json.dumps({**header, "traceEvents": events}))
+    return path

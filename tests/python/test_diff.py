@@ -1,0 +1,79 @@
+"""`diff` tells change from noise."""
+
+import itertools
+import json
+import random
+
+import pytest
+from reports import PROFILES, kernym, write_trace
+
+
+def changes(*arguments, status=0):
+    diff = json.loads(kernym("diff", *arguments, "--json", status=status).stdout)
+    return {row["name"]: row["verdict"] for row in diff["changes"] if row["verdict"] != "same"}
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """Writes 20 runs of kernels whose times each vary by `noise`."""
+    generator, numbers = random.Random(0), itertools.count()
+
+    def trace(times, noise=0.01, runs=20, folder=tmp_path):
+        runs = [{k: t * generator.gauss(1, noise) for k, t in times.items()} for _ in range(runs)]
+        return write_trace(folder / f"{next(numbers)}.json", runs)
+
+    return trace
+
+
+def test_one_widened_layer_of_bert_and_nothing_between_runs():
+    old, again, wide = (PROFILES / f"bert-{name}.json.gz" for name in ["old", "again", "wide"])
+    assert changes(old, again, "--fail-above", 0) == {}
+    assert changes(old, wide, "--fail-above", 10, status=1) == {
+        "model_encoder_layer_1_intermediate_dense_compute_matmul_add_gelu": "slower",
+        "model_encoder_layer_1_output_dense_compute_matmul_add_add": "slower",
+    }
+    assert set(changes(wide, old, "--fail-above", 0).values()) == {"faster"}
+
+
+def test_symbols_are_joined_and_then_layers(trace):
+    same = {"a_compute_x": 100, "b_compute_x": 100}
+    old = trace({**same, "c_compute_matmul": 50, "c_compute_gelu": 50, "gone_compute_x": 9})
+    new = trace({**same, "b_compute_x": 130, "c_compute_matmul_gelu": 60, "new_compute_x": 9})
+    assert changes(old, new) == {
+        "b_compute_x": "slower",
+        "new_compute_x": "appeared",
+        "gone_compute_x": "vanished",
+        "c": "faster",
+    }
+    assert "c (2 -> 1 kernels)" in kernym("diff", old, new).stdout
+    assert "b_compute_x is " in kernym("diff", old, new, "--fail-above", "20%", status=1).stderr
+    kernym("diff", old, new, "--fail-above", 40)
+
+
+def test_the_spread_between_runs_decides(trace):
+    for noise, found in [(0.01, {"a_compute_x": "slower"}), (0.15, {})]:
+        assert (
+            changes(trace({"a_compute_x": 100}, noise), trace({"a_compute_x": 115}, noise)) == found
+        )
+
+
+def test_more_runs_are_not_a_change(trace):
+    assert changes(trace({"a_compute_x": 100}), trace({"a_compute_x": 100}, runs=70)) == {}
+
+
+def test_the_whole_fails_for_what_no_row_shows(trace):
+    times = {f"l{n}_compute_x": 100 for n in range(20)}
+    crept = trace(dict.fromkeys(times, 104), noise=0.001)
+    assert changes(trace(times, noise=0.001), crept, "--fail-above", 3, status=1) == {}
+    grown = trace({**times, "cast_compute_x": 40})
+    assert changes(trace(times), grown, "--fail-above", 1, status=1) == {
+        "cast_compute_x": "appeared"
+    }
+
+
+def test_a_folder_of_repeats_adds_the_spread_between_processes(trace, tmp_path):
+    (tmp_path / "old").mkdir()
+    first, *_ = [trace({"a_compute_x": t}, folder=tmp_path / "old") for t in [100, 90, 115]]
+    new = trace({"a_compute_x": 114})
+    assert changes(first, new) == {"a_compute_x": "slower"}
+    assert changes(tmp_path / "old", new) == {}

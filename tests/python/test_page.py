@@ -1,0 +1,133 @@
+"""The page of `--html`, in headless Chromium with no network."""
+
+import os
+import shlex
+import shutil
+
+import pytest
+from reports import PROFILES, TINY, kernym, write_trace
+
+webdriver = pytest.importorskip("selenium.webdriver")
+
+ON_GPU = [PROFILES / "kernym-streams.json.gz", "--model", TINY, "--precision", "f16"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    driver = shutil.which("chromedriver") or pytest.skip("no chromedriver")
+    options = webdriver.ChromeOptions()
+    # Chromium's sandbox cannot start as root, nor in most containers.
+    for flag in [
+        "--headless",
+        "--no-sandbox",
+        "--disable-dev-shm-usage",
+        "--window-size=1400,1300",
+    ]:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        browser.set_network_conditions(offline=True, latency=0, throughput=0)
+        yield browser
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    def page(*arguments, scheme="light"):
+        kernym("report", *arguments, "--html", tmp_path / "page.html")
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+        browser.get((tmp_path / "page.html").as_uri())
+        return browser
+
+    yield page
+    assert browser.get_log("browser") == []
+
+
+def find(browser, selector, text=""):
+    found = browser.find_elements("css selector", selector)
+    return [each for each in found if text in each.get_property("textContent")] if text else found
+
+
+def names(browser):
+    return [cell.get_property("textContent") for cell in find(browser, "td.name")]
+
+
+def test_the_views_follow_each_other(page):
+    browser = page(*ON_GPU, "--peak", "989,3350")
+    assert len(names(browser)) == 16 and len(find(browser, "circle")) == 15
+
+    find(browser, "th button", "kernel")[0].click()
+    assert names(browser) == sorted(names(browser))
+    find(browser, "#icicle div", "layers.1")[0].click()
+    assert len(names(browser)) == 7
+    find(browser, "#search")[0].send_keys("mlp*gelu")
+    assert names(browser) == ["layers_1_mlp_up_compute_matmul_add_gelu"]
+    assert len(find(browser, "circle:not(.faded):not(.chosen)")) == 1
+
+    find(browser, "td.name")[0].click()
+    details = find(browser, "#details")[0].text
+    assert all(text in details for text in ["#168 MatMul", "task matmul_add_gelu(", "f16[1, 128"])
+    ncu = shlex.split(find(browser, "pre.command")[0].text)
+    assert ncu[ncu.index("-k") + 1 :][:4] == [names(browser)[0], "kernym", "run", str(TINY)]
+
+
+def test_the_timeline_has_streams_and_waits(page):
+    browser = page(*ON_GPU)
+    labels = browser.execute_script("return data.timeline.tracks.map(track => track.label)")
+    assert "host waits" in labels and any(label.endswith("waits") for label in labels[2:])
+    canvas, tips = find(browser, "#timeline")[0], set()
+    for y in range(29, canvas.size["height"], 22):
+        sweep = """const [canvas, y] = arguments, tips = [];
+            for (let offsetX = 0; offsetX < canvas.clientWidth; offsetX += 2) {
+              canvas.onpointermove({offsetX, offsetY: y, clientX: 0, clientY: 0});
+              tips.push($("tooltip").firstChild?.textContent ?? "");
+            }
+            return tips;"""
+        tips.update(browser.execute_script(sweep, canvas, y))
+    assert set(names(browser)) < tips
+    assert any(tip.startswith("Stream Wait Event, for ") for tip in tips)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_text_has_contrast(page, scheme):
+    browser = page(*ON_GPU, scheme=scheme)
+
+    def luminance(role):
+        script = f"return getComputedStyle(document.body).getPropertyValue('--{role}')"
+        channels = [value / 255 for value in bytes.fromhex(browser.execute_script(script)[1:])]
+        linear = [c / 12.92 if c < 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
+
+    assert (luminance("page") < luminance("text")) == (scheme == "dark")
+    grounds = {
+        "text": ["page", "card", "module", "chosen", "note"],
+        "muted": ["page", "card", "chosen"],
+        "on-color": ["product", "attention", "reduction", "map", "foreign", "copy", "wait", "run"],
+    }
+    for ink, roles in grounds.items():
+        for role in roles:
+            darker, lighter = sorted([luminance(ink), luminance(role)])
+            assert lighter / darker >= 4.5, (ink, role)
+
+
+def test_names_stay_text(page, tmp_path):
+    given = ["</script><b>bold</b>", "<!--<script>", "/* data */ $& ${1}", "__proto__", "a; b 'c'"]
+    browser = page(write_trace(tmp_path / "<b>title", [dict.fromkeys(given, 5)]))
+    assert names(browser) == given and browser.title == "<b>title"
+    for row in find(browser, "td.name"):
+        row.click()
+        assert not find(browser, "b")
+
+
+def test_a_frame_draws_no_more_for_100_000_launches(page, tmp_path):
+    run = {f"block_{number}_mlp_compute_matmul": 3 for number in range(500)}
+    browser = page(write_trace(tmp_path / "long.json", [run] * 200))
+    count = """let boxes = 0;
+        const fillRect = CanvasRenderingContext2D.prototype.fillRect;
+        CanvasRenderingContext2D.prototype.fillRect = function (...box) {
+          boxes++;
+          fillRect.apply(this, box);
+        };
+        $("all-runs").click();
+        return boxes;"""
+    assert 500 < browser.execute_script(count) < 1400
+    assert len(find(browser, "td.name")) < 500 and os.path.getsize(tmp_path / "page.html") < 2e6
