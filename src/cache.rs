@@ -56,7 +56,7 @@ impl Cache {
                 .map_err(failed)?;
         }
         evict(&entries, SIZE_LIMIT, SystemTime::now() - GRACE).map_err(failed)?;
-        Ok(Artifact::open(&entry)?)
+        Ok(Artifact::open_just_written(&entry)?)
     }
 }
 

@@ -28,6 +28,10 @@ pub enum Isa {
     Avx2,
     /// Those, and AVX-512 F, BW, DQ and VL.
     Avx512,
+    /// Those, and AVX-512 VNNI, for products of 8-bit integers.
+    Avx512Vnni,
+    /// Those, and AVX-512 BF16, for products of bfloat16.
+    Avx512Bf16,
 }
 
 /// A CUDA architecture, `sm_80` or later.
@@ -66,6 +70,8 @@ impl Isa {
             ($($name:tt),*) => { $(is_x86_feature_detected!($name))&&* };
         }
         match (has!("avx2", "fma", "f16c"), has!("avx512f", "avx512bw", "avx512dq", "avx512vl")) {
+            (true, true) if has!("avx512vnni", "avx512bf16") => Self::Avx512Bf16,
+            (true, true) if has!("avx512vnni") => Self::Avx512Vnni,
             (true, true) => Self::Avx512,
             (true, false) => Self::Avx2,
             (false, _) => Self::Portable,
@@ -73,10 +79,16 @@ impl Isa {
     }
 
     pub(crate) fn features(self) -> &'static [&'static str] {
+        #[rustfmt::skip]
+        const LADDER: &[&str] = &[
+            "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512bf16",
+        ];
         match self {
             Self::Portable => &["sse2"],
-            Self::Avx2 => &["avx2", "fma", "f16c"],
-            Self::Avx512 => &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+            Self::Avx2 => &LADDER[..3],
+            Self::Avx512 => &LADDER[..7],
+            Self::Avx512Vnni => &LADDER[..8],
+            Self::Avx512Bf16 => LADDER,
         }
     }
 
@@ -85,12 +97,12 @@ impl Isa {
         match self {
             Self::Portable => 4,
             Self::Avx2 => 8,
-            Self::Avx512 => 16,
+            Self::Avx512 | Self::Avx512Vnni | Self::Avx512Bf16 => 16,
         }
     }
 
     pub(crate) fn vector_registers(self) -> usize {
-        if self == Self::Avx512 { 32 } else { 16 }
+        if self >= Self::Avx512 { 32 } else { 16 }
     }
 }
 
@@ -102,7 +114,11 @@ impl FromStr for Isa {
             "portable" => Ok(Self::Portable),
             "avx2" => Ok(Self::Avx2),
             "avx512" => Ok(Self::Avx512),
-            _ => refuse!("`{text}` is not an instruction set; choose portable, avx2 or avx512"),
+            "avx512vnni" => Ok(Self::Avx512Vnni),
+            "avx512bf16" => Ok(Self::Avx512Bf16),
+            _ => refuse!(
+                "`{text}` is not an instruction set; choose portable, avx2, avx512, avx512vnni or avx512bf16"
+            ),
         }
     }
 }

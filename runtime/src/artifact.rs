@@ -23,7 +23,15 @@ pub struct Artifact {
 impl Artifact {
     /// Reads the manifest in `dir`, and checks it and the files. This runs none of the code, and needs no GPU.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
+        let artifact = Self::open_just_written(dir.as_ref())?;
+        let mut digests = artifact.manifest.digests.iter();
+        digests.try_for_each(|(file, sum)| artifact.check_digest(file, sum))?;
+        Ok(artifact)
+    }
+
+    /// Does not hash the files, since the compiler has just done so.
+    #[doc(hidden)]
+    pub fn open_just_written(dir: &Path) -> Result<Self> {
         let manifest = read_manifest(&dir.join(MANIFEST_FILE))?;
         let artifact = Self { dir: dir.canonicalize().map_err(Error::io(dir))?, manifest };
         artifact.check_length(WEIGHTS_FILE, artifact.weight_bytes())?;
@@ -36,11 +44,6 @@ impl Artifact {
                 Machine::Cuda { .. } => artifact.check_length(&ptx_file(kernel.body), 1)?,
             }
         }
-        artifact
-            .manifest
-            .digests
-            .iter()
-            .try_for_each(|(file, sum)| artifact.check_digest(file, sum))?;
         Ok(artifact)
     }
 

@@ -197,7 +197,9 @@ pub enum Launch {
     Cpu {
         /// How many units there are; at least one.
         units: u64,
-        /// The aligned, uninitialised scratch memory that each thread needs.
+        /// The aligned scratch memory that each thread needs. Its first eight bytes are zero at
+        /// the thread's first call of a launch, and it is kept until the last, so that a kernel
+        /// can note what it has already packed.
         scratch_bytes: u64,
     },
     /// The symbol is a CUDA kernel that takes the arguments one by one.

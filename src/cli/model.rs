@@ -25,7 +25,7 @@ pub struct ModelArgs {
     /// The oldest GPU to run on [default: the one that is present, or sm_80]
     #[arg(long, value_name = "sm_NN")]
     arch: Option<Arch>,
-    /// The CPU's instruction set: portable, avx2 or avx512 [default: the best that this one has]
+    /// The CPU's instruction set: portable, avx2, avx512, avx512vnni or avx512bf16 [default: the best that this one has]
     #[arg(long)]
     isa: Option<Isa>,
     /// f32, tf32, f16 or bf16: storage and the operands of products [default: the model's types]

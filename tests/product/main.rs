@@ -4,6 +4,7 @@ mod attention;
 mod builder;
 mod command_line;
 mod conformance;
+mod cpu_products;
 mod elementwise;
 mod explain;
 mod inputs;

@@ -67,11 +67,13 @@ pub fn symbols(model: &Model, options: &Options) -> Vec<String> {
     model.plan(options).unwrap().kernels().iter().map(|kernel| kernel.symbol.to_string()).collect()
 }
 
-/// Every instruction set that this processor runs, and CUDA.
+/// Each width of vector that this processor has, and CUDA.
 pub fn targets() -> Vec<Target> {
-    let levels =
-        [Isa::Portable, Isa::Avx2, Isa::Avx512].into_iter().filter(|&isa| isa <= Isa::host());
-    levels.map(Target::Cpu).chain([CUDA]).collect()
+    // The levels above AVX-512 differ from it only in products, so the best stands for them.
+    let mut levels =
+        [Isa::Portable, Isa::Avx2, Isa::Avx512Bf16].map(|isa| isa.min(Isa::host())).to_vec();
+    levels.dedup();
+    levels.into_iter().map(Target::Cpu).chain([CUDA]).collect()
 }
 
 /// Uniform in -1..1, and different for each `seed`.

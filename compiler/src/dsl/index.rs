@@ -230,6 +230,13 @@ impl Index {
         }
     }
 
+    /// Whether it depends on the elements of a tensor.
+    pub(crate) fn reads_data(&self) -> bool {
+        let mut found = false;
+        self.for_each_atom(&mut |atom| found |= matches!(atom, Atom::Data(..)));
+        found
+    }
+
     fn as_atom(&self) -> Option<&Atom> {
         match &self.terms[..] {
             [(atom, 1)] if self.constant == 0 => Some(atom),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use kernym_runtime::Tensor;
 
 use crate::dsl::{Scalar, Task, TensorType};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Constants up to this many elements, such as shapes, are computed at once.
 const SMALL: usize = 64;
@@ -30,7 +30,11 @@ struct Definition {
 enum Value {
     Stored(Tensor),
     Computed(Arc<Task>, Vec<Constant>),
+    Derived(Derive, Constant),
 }
+
+/// Gives the bytes of a tensor of the given type, for work that the interpreter is too slow at.
+pub(crate) type Derive = fn(&Tensor, &TensorType) -> Vec<u8>;
 
 impl Constant {
     /// The first output of `task` on `operands`.
@@ -41,6 +45,14 @@ impl Constant {
         let constant =
             Self(Arc::new(Definition { ty, depth, value: Value::Computed(task, operands) }));
         if cheap || depth > MAX_DEPTH { Ok(constant.tensor()?.into()) } else { Ok(constant) }
+    }
+
+    pub fn derived(ty: TensorType, from: Self, derive: Derive) -> Self {
+        Self(Arc::new(Definition {
+            ty,
+            depth: from.0.depth + 1,
+            value: Value::Derived(derive, from),
+        }))
     }
 
     /// A tensor of `ty` whose elements are `values`, which must fill it.
@@ -75,6 +87,11 @@ impl Constant {
         let (task, operands) = match &self.0.value {
             Value::Stored(tensor) => return Ok(tensor.clone()),
             Value::Computed(task, operands) => (task, operands),
+            Value::Derived(derive, from) => {
+                let (ty, bytes) = (self.ty(), derive(&from.compute(done)?, self.ty()));
+                return Tensor::from_bytes(ty.dtype, &ty.shape, bytes)
+                    .map_err(|error| Error::bug("a weight", error));
+            }
         };
         if let Some(tensor) = done.get(&Arc::as_ptr(&self.0)) {
             return Ok(tensor.clone());

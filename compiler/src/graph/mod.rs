@@ -11,7 +11,7 @@ use indexmap::IndexMap;
 use kernym_naming::Source;
 use kernym_runtime::Tensor;
 
-pub(crate) use constant::Constant;
+pub(crate) use constant::{Constant, Derive};
 pub(crate) use origin::{Layer, Origins, Removal, SourceId};
 
 use crate::dsl::{Line, TensorType};

@@ -118,6 +118,19 @@ pub(crate) fn exp(x: Val) -> Val {
         * (second << format.fraction_bits).bitcast(x.dtype())
 }
 
+/// The same, in half the steps, for an `f32` that is at most zero or NaN, as in a softmax. What
+/// would be subnormal may be zero.
+pub(crate) fn exp_of_negative(x: Val) -> Val {
+    let format = Format::of(x);
+    let lowest = -LN_2 * format.bias as f64;
+    let x = x.lt(lowest).select(x.like(lowest), x);
+    // The low bits are then the exponent of 2^n with its bias, and zero at the lowest.
+    let rounder = format.rounder() + format.bias as f64;
+    let rounded = x.mul_add(LOG2_E, rounder);
+    let series = polynomial((rounded - rounder).mul_add(-LN_2, x), (0..7).map(inverse_factorial));
+    series * (rounded.bitcast(format.unsigned) << format.fraction_bits).bitcast(x.dtype())
+}
+
 fn log(x: Val) -> Val {
     let format = Format::of(x);
     let subnormal = x.lt(2f64.powi(1 - format.bias as i32));

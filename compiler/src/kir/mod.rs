@@ -6,6 +6,7 @@
 
 mod builder;
 mod convert;
+mod dot;
 pub(crate) mod interpret;
 pub(crate) mod math;
 mod text;
@@ -15,6 +16,7 @@ use kernym_runtime::DType;
 use kernym_runtime::manifest::Launch;
 
 pub(crate) use builder::{Builder, Dialect, Val, Variable};
+pub(crate) use dot::Dot;
 pub(crate) use verify::verify;
 
 use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
@@ -55,7 +57,8 @@ pub(crate) struct Local(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Builtin {
     Argument(usize),
-    /// The thread's own memory on the CPU; the block's shared memory on the GPU.
+    /// The thread's own memory on the CPU, as [`Launch::Cpu`] describes it; the block's shared
+    /// memory on the GPU.
     Scratch,
     FirstUnit,
     EndUnit,
@@ -81,6 +84,8 @@ pub(crate) enum Op {
     Binary(BinaryOp, Value, Value),
     /// `a * b + c`, rounded once where the machine can.
     MulAdd(Value, Value, Value),
+    /// The same on the CPU, for each narrow number in a lane of `a` and `b`.
+    DotAdd(Dot, Value, Value, Value),
     /// To about 22 bits, on the GPU.
     FastExp2(Value),
     FastReciprocal(Value),
@@ -201,6 +206,7 @@ impl Op {
                 vec![*a, *b, *c]
             }
             Self::Pack(lanes) => lanes.clone(),
+            Self::DotAdd(_, a, b, sum) => vec![*a, *b, *sum],
             Self::Load { access, .. } => access.operands(),
         }
     }

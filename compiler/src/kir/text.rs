@@ -52,6 +52,7 @@ impl Function {
             Op::Unary(op, _) => &op.to_string(),
             Op::Binary(op, ..) => &op.to_string(),
             Op::MulAdd(..) => "mul_add",
+            Op::DotAdd(dot, ..) => &format!("dot_add {dot:?}"),
             Op::FastExp2(_) => "fast_exp2",
             Op::FastReciprocal(_) => "fast_reciprocal",
             Op::Select(..) => "select",

@@ -50,6 +50,10 @@ fn is_well_typed(function: &Function, statement: &Statement) -> bool {
         Statement::Let(_, Op::MulAdd(a, b, c)) => {
             ty(a) == ty(b) && ty(a) == ty(c) && ty(a).dtype().is_float()
         }
+        Statement::Let(_, Op::DotAdd(dot, a, b, sum)) => {
+            let words = Type::data(DType::U32, ty(sum).lanes);
+            ty(a) == words && ty(b) == words && ty(sum).dtype() == dot.types()[2]
+        }
         Statement::Let(_, Op::Select(mask, a, b)) => ty(a) == ty(b) && is_mask(mask, ty(a).lanes),
         Statement::Let(_, Op::Pick(vector, lanes)) => {
             lanes.iter().all(|&lane| lane < ty(vector).lanes)

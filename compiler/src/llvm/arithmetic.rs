@@ -4,6 +4,7 @@ use inkwell::types::{BasicTypeEnum, VectorType};
 use inkwell::values::{BasicValue, BasicValueEnum, InstructionOpcode as Opcode};
 use inkwell::{FloatPredicate, IntPredicate};
 use kernym_runtime::DType;
+use kernym_runtime::manifest::Launch;
 
 use super::lower::{Lowered, Lowering};
 use crate::dsl::{BinaryOp, UnaryOp};
@@ -143,6 +144,13 @@ impl<'c> Lowering<'_, 'c> {
                         zero,
                         ""
                     ));
+                }
+                (true, false)
+                    if target.size() < 4
+                        && from.lanes > 1
+                        && matches!(self.function.launch, Launch::Cpu { .. }) =>
+                {
+                    return self.saturate(operand, to);
                 }
                 (true, false) => {
                     let name =

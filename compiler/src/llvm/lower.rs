@@ -131,7 +131,7 @@ impl<'c> Lowering<'_, 'c> {
         }
     }
 
-    fn constant(&self, value: Scalar, ty: Type) -> BasicValueEnum<'c> {
+    pub fn constant(&self, value: Scalar, ty: Type) -> BasicValueEnum<'c> {
         let scalar: BasicValueEnum = match self.ty(Type { lanes: 1, ..ty }) {
             BasicTypeEnum::FloatType(float) => float.const_float(value.float()).into(),
             other => {
@@ -264,6 +264,7 @@ impl<'c> Lowering<'_, 'c> {
             Op::MulAdd(a, b, c) => {
                 self.intrinsic("llvm.fmuladd", &[self.ty(ty)], &[*a, *b, *c].map(|x| self.get(x)))
             }
+            Op::DotAdd(dot, a, b, sum) => self.dot_add(*dot, [*a, *b, *sum]),
             Op::Select(condition, a, b) => {
                 self.select(self.get(*condition), self.get(*a), self.get(*b))
             }

@@ -8,6 +8,7 @@ mod elf;
 mod lines;
 mod lower;
 mod ptx;
+mod x86;
 
 use std::path::Path;
 use std::sync::Once;

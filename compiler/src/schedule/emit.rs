@@ -11,10 +11,11 @@ use indexmap::IndexSet;
 use kernym_runtime::DType;
 
 use super::space::{Assignment, LANE, Strip};
-use super::structure::hole;
+use super::structure::{hole, hole_for};
 use super::template::Operand;
 use crate::dsl::{
-    Atom, BinaryOp, Expr, Guard, Index, Kind, Load, Reduce, Reduction, TensorId, Var, VarSet,
+    Atom, BinaryOp, Expr, Guard, Index, Kind, Load, Reduce, Reduction, Scalar, TensorId, Var,
+    VarSet,
 };
 use crate::kir::{Builder, Builtin, Dialect, Element, Type, Val, math};
 
@@ -134,7 +135,7 @@ impl<'b> Scope<'b> {
     /// Evaluates `expr` with `value` in its hole.
     pub fn filled(&self, expr: &Expr, value: Val<'b>) -> Val<'b> {
         let mut scope = self.clone();
-        scope.define(&hole(), value);
+        scope.define(&hole_for(value.dtype()), value);
         scope.value(expr).splat(self.lanes)
     }
 
@@ -288,6 +289,21 @@ impl<'b> Scope<'b> {
         let mask = self.ragged.map_or(inside, |ragged| ragged & inside);
         let stored = match offset.stride(LANE) {
             Some(0) if inside.lanes() == 1 => scalar(self.address(load).0),
+            // On the CPU, a branch around the load costs less than a mask for its lanes.
+            Some(1)
+                if builder.dialect != Dialect::Gpu
+                    && mask.lanes() == 1
+                    && mask.known().is_none() =>
+            {
+                let value = builder
+                    .variable(builder.constant(Scalar::number(0.0, ty(1).dtype()), ty(self.lanes)));
+                let pointer = self.index(&offset.without(LANE));
+                let pointer = self.element(load.tensor, pointer);
+                builder.when(inside, || {
+                    value.set(pointer.load(ty(self.lanes), self.alignment(load), None, constant))
+                });
+                return value.get().decode(operand.dtype);
+            }
             Some(1) if mask.lanes() == 1 && operand.elements >= self.lanes => {
                 self.address(load).0.load(ty(self.lanes), self.alignment(load), None, constant)
             }

@@ -7,14 +7,14 @@ use std::fmt;
 
 use kernym_runtime::manifest::Launch;
 
-use super::emit::Emitter;
+use super::emit::{Emitter, Scope};
 use super::inline::Formula;
-use super::space::{Assignment, COLUMN, ROW, Strip, flatten, in_memory_order};
+use super::space::{Assignment, COLUMN, LANE, ROW, Strip, flatten, in_memory_order};
 use super::structure::split_axes;
 use super::task::Tensors;
 use super::template::{Emit, tensors_of};
 use super::{cpu, cuda};
-use crate::dsl::{Atom, Expr, Index, TensorId, TensorType, Var};
+use crate::dsl::{Atom, Expr, Index, Kind, TensorId, TensorType, Var, VarSet};
 use crate::error::Result;
 use crate::kir::{Dialect, Val};
 use crate::target::Target;
@@ -61,7 +61,24 @@ impl Map {
         // One long axis wastes no lanes; but if that scatters its accesses, the last axis serves.
         let (flat, bindings) = flatten(&axes, COLUMN);
         let streams = Strip::new(flat, lanes).streams(&whole.value.substitute(&bindings));
-        let split = if streams || inner < lanes / 2 { 0 } else { last };
+        let along = axes.last().is_some_and(|&axis| Strip::new(axis, lanes).streams(&whole.value));
+        // On the CPU, a window's addresses and tests are worked out once for a whole pixel.
+        let reduces =
+            matches!(target, Target::Cpu(_)) && along && !whole.value.reductions().is_empty();
+        let by_rows = !streams || (reduces && inner.is_multiple_of(lanes));
+        let split = if by_rows && inner >= lanes / 2 { last } else { 0 };
+        // A reduction waits on its own last step, and a concatenation on its choice of a piece, so
+        // several registers go through those together.
+        let chooses = matches!(target, Target::Cpu(_))
+            && streams
+            && matches!(whole.value.kind(), Kind::Select(..));
+        let flat_value = whole.value.substitute(&bindings);
+        let keeps_pieces_whole =
+            |wide| !chooses || piece(&Strip::new(flat, wide).apply(&flat_value)).is_some();
+        let fits = |wide: &usize| {
+            (reduces || chooses) && inner.is_multiple_of(*wide) && keeps_pieces_whole(*wide)
+        };
+        let lanes = [4 * lanes, 2 * lanes].into_iter().find(fits).unwrap_or(lanes);
         Ok(Self::over(whole, &axes[..split], &axes[split..], lanes, serial))
     }
 
@@ -81,10 +98,59 @@ impl Map {
     fn vector<'b>(&self, kernel: &'b Emitter<'b>, number: Val<'b>) {
         let steps = self.strip.steps();
         let step = if self.row.extent == 1 { number } else { number % steps };
-        let mut scope =
-            kernel.scope().with(self.row, number / steps).at_vector(self.strip, step, steps);
-        scope.hoist(&self.assignment.value, &self.serial);
-        scope.for_each(&self.serial, 0, &mut |mut scope| scope.assign(&self.assignment));
+        self.assign(&kernel.scope().with(self.row, number / steps), step, &self.assignment);
+    }
+
+    fn assign<'b>(&self, row: &Scope<'b>, step: Val<'b>, assignment: &Assignment) {
+        let mut scope = row.at_vector(self.strip, step, self.strip.steps());
+        scope.hoist(&assignment.value, &self.serial);
+        scope.for_each(&self.serial, 0, &mut |scope| assign_piece(scope, assignment));
+    }
+
+    /// Goes row by row, so that a row's addresses and its tests for padding are made once.
+    fn on_cpu<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
+        let (builder, Assignment { place, value }) = (kernel.builder, &self.assignment);
+        let repeats: usize = self.serial.iter().map(|axis| axis.extent).product();
+        let work = cpu::work(value).saturating_mul(repeats);
+        cpu::for_each_row(
+            builder,
+            [self.row.extent, self.strip.steps()],
+            work,
+            |row, first, end| {
+                let mut scope = kernel.scope().with(self.row, row);
+                let interior = cpu::Interior::of(value, VarSet::of(&[self.row]));
+                let is_interior = interior.as_ref().map(|interior| scope.value(&interior.holds));
+                let sweep = |value: Expr| {
+                    let assignment = Assignment { place: place.clone(), value };
+                    builder.for_range(first, end, |step| self.assign(&scope, step, &assignment));
+                };
+                let Some((interior, is_interior)) = interior.zip(is_interior) else {
+                    return sweep(value.clone());
+                };
+                builder.when(is_interior, || sweep(interior.value));
+                builder.when(!is_interior, || sweep(value.clone()));
+            },
+        )
+    }
+}
+
+/// If `value` is a concatenation and a whole vector lies in one of its pieces: whether that is the
+/// last piece, the last piece, and the others.
+fn piece(value: &Expr) -> Option<[&Expr; 3]> {
+    let Kind::Select(condition, last, others) = value.kind() else { return None };
+    let is_uniform = matches!(condition.kind(), Kind::Inside(_)) && !condition.free().has(LANE);
+    is_uniform.then_some([condition, last, others])
+}
+
+/// On the CPU, only the piece that is wanted is computed.
+fn assign_piece(mut scope: Scope, assignment: &Assignment) {
+    let builder = scope.is_live().builder;
+    let on_cpu = piece(&assignment.value).filter(|_| builder.dialect != Dialect::Gpu);
+    let Some([condition, last, others]) = on_cpu else { return scope.assign(assignment) };
+    let inside = scope.value(condition);
+    for (holds, value) in [(inside, last), (!inside, others)] {
+        let assignment = Assignment { place: assignment.place.clone(), value: value.clone() };
+        builder.when(holds, || assign_piece(scope.clone(), &assignment));
     }
 }
 
@@ -136,11 +202,7 @@ impl Emit for Map {
             Dialect::Gpu => cuda::for_each_team(builder, vectors, 1, GPU_THREADS, |number, _| {
                 self.vector(kernel, number)
             }),
-            Dialect::Cpu { .. } => {
-                let repeats: usize = self.serial.iter().map(|axis| axis.extent).product();
-                let work = cpu::work(&self.assignment.value).saturating_mul(repeats);
-                cpu::for_each_item(builder, vectors, work, |number| self.vector(kernel, number))
-            }
+            Dialect::Cpu { .. } => self.on_cpu(kernel),
         }
     }
 }

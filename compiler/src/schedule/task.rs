@@ -17,7 +17,7 @@ use super::{Kernel, Scheduler, storage};
 use crate::dsl::{Expr, Index, Kind, Line, Ordered, Task, TaskTensor, TensorId, TensorType};
 use crate::error::Result;
 use crate::fuse::FusedTask;
-use crate::graph::Constant;
+use crate::graph::{Constant, Derive};
 
 /// The tensors that a task's kernels can read: the task's own, then weights made for templates.
 pub(super) struct Tensors {
@@ -96,7 +96,9 @@ impl TaskScheduler<'_, '_> {
         } else if self.is_generic() {
             structure::find_inner_reduction(&formula).map_or(Ok((formula, None)), Err)
         } else {
-            let structure = structure::find(&formula, &|expr| self.tensors.is_constant(expr))?;
+            let structure = structure::find(&formula, self.shared.options.target, &|expr| {
+                self.tensors.is_constant(expr)
+            })?;
             Ok((formula, Some(structure)))
         }
     }
@@ -246,6 +248,19 @@ impl Tensors {
             factor.as_load().map_or(DType::F32, |load| self.get(load.tensor).dtype)
         };
         storage::operand_type(self.precision, &factors.iter().map(stored).collect::<Vec<_>>())
+    }
+
+    /// Adds a weight of type `ty`, which `derive` makes from the weight `from`.
+    pub fn derive_weight(
+        &mut self,
+        ty: TensorType,
+        from: TensorId,
+        derive: Derive,
+    ) -> Result<TensorId> {
+        ty.check()?;
+        let from = self.constant(from).expect("it is a weight").clone();
+        self.stored.push(Some(Stored::constant(Constant::derived(ty, from, derive))));
+        Ok(TensorId(self.stored.len() - 1))
     }
 
     /// Adds a weight of type `ty`, whose elements are the constant expression that `element` gives.

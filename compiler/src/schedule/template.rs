@@ -25,6 +25,7 @@ pub(super) enum Template {
     Rows(Rows),
     Ordered(OrderedTemplate),
     CpuProduct(cpu::Product),
+    CpuWinograd(cpu::Winograd),
     CpuAttention(cpu::Attention),
     CudaProduct(cuda::Product),
     CudaAttention(cuda::Attention),
@@ -67,7 +68,8 @@ impl Template {
                 None => Self::Map(Map::new(formula, &whole, target, tensors)?),
             },
             (Some(Structure::Product(p)), Target::Cpu(isa)) => {
-                Self::CpuProduct(cpu::Product::new(result(&p.axes, &p.epilogue), p, isa, tensors)?)
+                let method = cpu::Method::ranked(&p, isa, tensors).swap_remove(0);
+                method.template(result(&p.axes, &p.epilogue), p, tensors)?
             }
             (Some(Structure::Product(p)), Target::Cuda(arch)) => Self::CudaProduct(
                 cuda::Product::new(result(&p.axes, &p.epilogue), p, arch, tensors)?,
@@ -103,6 +105,7 @@ impl Template {
             Self::Rows(template) => template,
             Self::Ordered(template) => template,
             Self::CpuProduct(template) => template,
+            Self::CpuWinograd(template) => template,
             Self::CpuAttention(template) => template,
             Self::CudaProduct(template) => template,
             Self::CudaAttention(template) => template,

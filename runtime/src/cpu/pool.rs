@@ -28,11 +28,13 @@ pub(super) struct Pool {
     shared: Arc<Shared>,
     /// Workers 1 and up.
     workers: Vec<JoinHandle<()>>,
+    launches: u64,
 }
 
 struct Shared {
     shares: Box<[Share]>,
     unfinished: Unfinished,
+    /// For each worker, the last launch that it worked on, and then its kernels' memory.
     scratch: Region,
     scratch_stride: u64,
     spin: Duration,
@@ -53,7 +55,8 @@ impl Pool {
         shares.try_reserve_exact(threads).map_err(|error| cannot_start(io::Error::from(error)))?;
         shares.resize_with(threads, Share::default);
 
-        let scratch_stride = scratch_bytes.next_multiple_of(BUFFER_ALIGNMENT);
+        let scratch_stride =
+            BUFFER_ALIGNMENT + scratch_bytes.max(1).next_multiple_of(BUFFER_ALIGNMENT);
         let shared = Shared {
             shares: shares.into(),
             unfinished: Unfinished(AtomicU64::new(0)),
@@ -62,7 +65,7 @@ impl Pool {
             spin: if threads <= cores { SPIN } else { Duration::ZERO },
             closing: AtomicBool::new(false),
         };
-        let mut pool = Self { shared: Arc::new(shared), workers: Vec::new() };
+        let mut pool = Self { shared: Arc::new(shared), workers: Vec::new(), launches: 0 };
         for worker in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("kernym-{worker}"));
@@ -79,18 +82,20 @@ impl Pool {
     /// `call` must be safe to make from several threads at once, for disjoint ranges of those
     /// units, with as much scratch memory as the pool was made with.
     pub(super) unsafe fn run(&mut self, call: Call, units: u64) {
-        let shared = &*self.shared;
+        self.launches += 1;
+        let (shared, launch) = (&*self.shared, self.launches);
         let active = units.min(shared.shares.len() as u64);
         if active <= 1 {
             // SAFETY: the caller's promise.
-            return unsafe { shared.compute(0, Chunk { call, units: 0..units }) };
+            return unsafe { shared.compute(0, Chunk { call, launch, units: 0..units }) };
         }
 
         shared.unfinished.0.store(units, Relaxed);
         for (worker, share) in (0..active).zip(&shared.shares) {
             let boundary = |worker| split(&(0..units), active, worker);
+            let units = boundary(worker)..boundary(worker + 1);
             // SAFETY: the last launch ended by acquiring `unfinished` at zero.
-            unsafe { share.offer(Chunk { call, units: boundary(worker)..boundary(worker + 1) }) };
+            unsafe { share.offer(Chunk { call, launch, units }) };
         }
         // With the fence in `sleep`: either that worker sees its work, or we see it asleep.
         fence(SeqCst);
@@ -148,8 +153,16 @@ impl Shared {
     /// # Safety
     ///
     /// As for [`Pool::run`], and only the thread that is `worker` may call this.
-    unsafe fn compute(&self, worker: usize, Chunk { call, units }: Chunk) {
-        let scratch = self.scratch.pointer(worker as u64 * self.scratch_stride);
+    unsafe fn compute(&self, worker: usize, Chunk { call, launch, units }: Chunk) {
+        let start = worker as u64 * self.scratch_stride;
+        let [last_launch, scratch] =
+            [0, BUFFER_ALIGNMENT].map(|at| self.scratch.pointer(start + at));
+        // SAFETY: both words are aligned, inside the region, and this worker's alone.
+        unsafe {
+            if last_launch.cast::<u64>().replace(launch) != launch {
+                scratch.cast::<u64>().write(0);
+            }
+        }
         // SAFETY: the caller's promise; the scratch memory is this worker's alone.
         unsafe { (call.function)(call.arguments, units.start, units.end, scratch) }
     }

@@ -21,6 +21,8 @@ pub(super) struct Call {
 /// Units that one thread has claimed.
 pub(super) struct Chunk {
     pub(super) call: Call,
+    /// Counted from 1.
+    pub(super) launch: u64,
     pub(super) units: Range<u64>,
 }
 
@@ -86,9 +88,13 @@ impl Share {
 
         // SAFETY: the launch cannot end before this claim is reported done, so nobody writes.
         // Reading after the claim is also what keeps a thread that is a launch late correct.
-        let Chunk { call, units } = unsafe { &*self.work.get() }.as_ref()?;
+        let Chunk { call, launch, units } = unsafe { &*self.work.get() }.as_ref()?;
         let boundary = |slice: u32| split(units, slice_count(units), slice.into());
-        Some(Chunk { call: *call, units: boundary(taken.start)..boundary(taken.end) })
+        Some(Chunk {
+            call: *call,
+            launch: *launch,
+            units: boundary(taken.start)..boundary(taken.end),
+        })
     }
 }
 

@@ -64,6 +64,17 @@ fn a_stuck_thread_has_the_rest_of_its_share_stolen() {
 }
 
 #[test]
+fn scratch_starts_each_launch_at_zero_and_is_kept_between_calls() {
+    // Each call notes how many its thread has made, so each thread's first gives the only 1.
+    let count = "for (long i = begin; i < end; i++) out[i] = 0; out[begin] = ++scratch[0];";
+    let mut session = one_kernel(64, 2, count);
+    for _ in 0..2000 {
+        let calls = run(&mut session);
+        assert!(matches!(calls.iter().filter(|&&n| n == 1).count(), 1 | 2), "{calls:?}");
+    }
+}
+
+#[test]
 fn one_thread_makes_one_call() {
     let note = "for (long i = begin; i < end; i++) out[i] = end - begin;";
     assert_eq!(run(&mut one_kernel(100, 1, note)), [100; 100]);

@@ -3,6 +3,7 @@
 //! A node is evaluated for a run of elements at a time, one column of values per expression.
 //! Floats are computed in `f64` and rounded once, when the node is stored.
 
+mod copy;
 mod ordered;
 
 use std::collections::HashMap;
@@ -50,6 +51,9 @@ impl Task {
 fn evaluate_node(body: &Expr, ty: &TensorType, tensors: &[Tensor], step: usize) -> Result<Tensor> {
     let size = ty.dtype.size();
     let mut bytes = vec![0; ty.elements() * size];
+    if copy::fill(body, ty, tensors, &mut bytes).is_some() {
+        return tensor_of(ty, bytes);
+    }
     let fill = |(number, bytes): (usize, &mut [u8])| -> Result<()> {
         let mut run = Run::new(tensors, &ty.shape, number * RUN_LENGTH, bytes.len() / size);
         run.vars[usize::from(STEP)] = vec![step as i64; run.length];

@@ -48,6 +48,9 @@ pub(crate) fn run(function: &Function, arguments: &mut [Vec<u8>]) -> Result<(), 
                 .collect(),
             copies: VecDeque::from([Vec::new()]),
         };
+        if matches!(function.launch, Launch::Cpu { .. }) && scratch >= size_of::<u64>() {
+            block.memory.write(0, memory::SCRATCH_ADDRESS, &0u64.to_le_bytes())?;
+        }
         let outcome = block.execute(&function.body, &vec![true; threads]);
         outcome.map_err(|problem| format!("{problem} in block {number}"))?;
     }
@@ -205,6 +208,7 @@ impl Block<'_> {
             Op::MulAdd(..) => {
                 each(&|i| Scalar::Float(x[0][i].float().mul_add(x[1][i].float(), x[2][i].float())))
             }
+            Op::DotAdd(dot, ..) => each(&|i| dot.evaluate(x[0][i], x[1][i], x[2][i])),
             Op::FastExp2(_) => each(&|i| Scalar::Float(x[0][i].float().exp2())),
             Op::FastReciprocal(_) => each(&|i| Scalar::Float(x[0][i].float().recip())),
             Op::Select(..) => each(&|i| if x[0][i].int() != 0 { x[1][i] } else { x[2][i] }),

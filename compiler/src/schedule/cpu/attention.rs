@@ -8,10 +8,11 @@ use std::fmt;
 use kernym_runtime::DType::F32;
 use kernym_runtime::manifest::Launch;
 
+use super::block::Block;
 use super::tile::{Sums, Tile};
 use super::{Scratch, for_each_group};
 use crate::dsl::{Expr, TensorId, Var};
-use crate::kir::{Val, math};
+use crate::kir::{Type, Val, math};
 use crate::schedule::emit::{Emitter, Scope};
 use crate::schedule::space::{Assignment, Strip};
 use crate::schedule::structure;
@@ -28,7 +29,9 @@ pub(in crate::schedule) struct Attention {
 impl Attention {
     pub fn new(result: Assignment, shape: structure::Attention, isa: Isa) -> Self {
         // Both products use one tile, two vectors wide, which suits heads of 32 and up.
-        let tile = Tile::choose(shape.row.extent, 2 * isa.lanes(), isa);
+        let cost = |tile: &Tile| tile.cost(shape.row.extent, 2 * isa.lanes());
+        let tile = Tile::all(isa, None).min_by(|a, b| cost(a).total_cmp(&cost(b)));
+        let tile = tile.expect("a tile of one vector fits");
         Self { shape, result, tile }
     }
 
@@ -36,29 +39,29 @@ impl Attention {
         Strip::new(axis, self.tile.lanes)
     }
 
+    /// An exponential is a long chain of steps, so several registers of scores go through it together.
+    fn keys(&self) -> Strip {
+        let fills = |lanes: &usize| {
+            self.shape.key.extent.next_multiple_of(*lanes) * 8 <= self.shape.key.extent * 9
+        };
+        let wide = [4, 2].map(|registers| registers * self.tile.lanes).into_iter().find(fills);
+        Strip::new(self.shape.key, wide.unwrap_or(self.tile.lanes))
+    }
+
     fn panels(&self, axis: Var) -> usize {
-        axis.extent.div_ceil(self.tile.columns())
+        self.tile.panels(axis)
     }
 
     /// Packs `factor` as `[panel of across][along][columns of a tile]`.
-    fn pack<'b>(
-        &self,
-        scope: &Scope<'b>,
-        factor: &Expr,
-        along: Var,
-        across: Var,
-        scratch: &mut Scratch<'b>,
-    ) -> Val<'b> {
+    fn pack<'b>(&self, scope: &Scope<'b>, factor: &Expr, along: Var, across: Var, packed: Val<'b>) {
         let (strip, width) = (self.strip(across), self.tile.columns());
-        let (factor, packed) =
-            (strip.apply(factor), scratch.floats(self.panels(across) * along.extent * width));
+        let factor = strip.apply(factor);
         packed.builder.repeat(self.panels(across), 0, |panel| {
             packed.builder.repeat(along.extent, 0, |step| {
                 let to = packed.offset((panel * along.extent + step) * width, F32);
-                self.tile.pack_panel_row(&scope.with(along, step), &factor, strip, panel, to);
+                self.tile.pack_step(scope, &factor, (along, step), (strip, panel), to);
             });
         });
-        packed
     }
 
     /// A tile of rows, `pitch` apart, times one panel that was packed along `depth`.
@@ -69,34 +72,37 @@ impl Attention {
         panel: Val<'b>,
         depth: Var,
     ) -> Sums<'b> {
-        let sums = Sums::zero(rows.builder, self.tile);
-        let panel = packed.offset(panel * (depth.extent * self.tile.columns()), F32);
-        rows.builder.repeat(depth.extent, 0, |step| {
-            let left = |row: usize| rows.offset(step + row * pitch, F32).read(F32, 1);
-            sums.add_products(left, |vector| self.tile.read(panel, step, vector));
-        });
+        let (builder, tile, segment) = (rows.builder, self.tile, depth.extent);
+        let start = packed.offset(panel * (segment * tile.columns()), F32);
+        let block = Block::new(start, F32, segment);
+        let starts = |_| (0..tile.rows).map(|row| rows.offset(row * pitch, F32)).collect();
+        let sums = Sums::zero(builder, tile);
+        block.multiply(&sums, (starts, F32.size()), builder.index(0));
         sums
     }
 
     /// Turns a row of products into the exponentials of its scores, and gives their sum.
     fn exponentiate<'b>(&self, scope: &Scope<'b>, row: Val<'b>) -> Val<'b> {
-        let (builder, strip) = (row.builder, self.strip(self.shape.key));
+        let (builder, strip) = (row.builder, self.keys());
         let (score, lanes) = (strip.apply(&self.shape.score), strip.lanes);
-        let place = |step: Val<'b>| row.offset(step * lanes, F32);
+        let (ty, alignment) = (Type::data(F32, lanes), self.tile.lanes * F32.size());
+        let read = |step: Val<'b>| row.offset(step * lanes, F32).load(ty, alignment, None, false);
+        let write =
+            |step: Val<'b>, value| row.offset(step * lanes, F32).store(value, alignment, None);
         // A NaN may be passed over here: it reaches the sum through its own exponential.
         let greater = |a: Val<'b>, b: Val<'b>| a.gt(b).select(a, b);
         let lowest = builder.float(f64::NEG_INFINITY, lanes);
         let (max, sum) = (builder.variable(lowest), builder.variable(builder.float(0.0, lanes)));
         builder.repeat(strip.steps(), 0, |step| {
             let scope = scope.at_vector(strip, step, strip.steps());
-            let score = scope.or_else(scope.filled(&score, place(step).read(F32, lanes)), lowest);
-            place(step).write(score);
+            let score = scope.or_else(scope.filled(&score, read(step)), lowest);
+            write(step, score);
             max.set(greater(score, max.get()));
         });
         let max = max.get().fold_lanes(greater);
         builder.repeat(strip.steps(), 0, |step| {
-            let exponential = math::exp(place(step).read(F32, lanes) - max);
-            place(step).write(exponential);
+            let exponential = math::exp_of_negative(read(step) - max);
+            write(step, exponential);
             sum.set(sum.get() + exponential);
         });
         sum.get().fold_lanes(|a, b| a + b)
@@ -112,28 +118,37 @@ impl Emit for Attention {
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let (builder, tile, shape) = (kernel.builder, self.tile, &self.shape);
         let (depths, columns) = (self.strip(shape.depth), self.strip(shape.column));
-        let (query_pitch, score_pitch) =
-            (depths.steps() * tile.lanes, self.panels(shape.key) * tile.columns());
+        let query_pitch = depths.steps() * tile.lanes;
+        let score_pitch =
+            (self.panels(shape.key) * tile.columns()).next_multiple_of(self.keys().lanes);
         let mut scratch = Scratch::new(builder);
         let [queries, scores, mixed, totals] = [query_pitch, score_pitch, tile.columns(), 1]
-            .map(|pitch| scratch.floats(tile.rows * pitch));
+            .map(|pitch| scratch.lanes(tile.rows * pitch));
+        let [keys, values] =
+            [(shape.depth, shape.key), (shape.key, shape.column)].map(|(along, across)| {
+                scratch.lanes(self.panels(across) * along.extent * tile.columns())
+            });
         let (query, result) =
             (depths.apply(&shape.queries), self.result.map(|expr| columns.apply(expr)));
 
         let tiles = shape.row.extent.div_ceil(tile.rows);
         for_each_group(builder, tiles, |batch, first, end| {
             let scope = kernel.scope().with(shape.batch, batch);
-            let keys = self.pack(&scope, &shape.keys, shape.depth, shape.key, &mut scratch);
-            let values = self.pack(&scope, &shape.values, shape.key, shape.column, &mut scratch);
+            scratch.once(batch, || {
+                self.pack(&scope, &shape.keys, shape.depth, shape.key, keys);
+                self.pack(&scope, &shape.values, shape.key, shape.column, values);
+            });
             builder.for_range(first, end, |number| {
-                let at_row = |row| tile.row(&scope, shape.row, number, row);
+                // The last tile is filled up with the last row again.
+                let at_row = |row| {
+                    scope.with(shape.row, (number * tile.rows + row).min(shape.row.extent - 1))
+                };
                 builder.repeat(tile.rows, 0, |row| {
-                    Tile::pack_row(
-                        &at_row(row),
-                        &query,
-                        depths,
-                        queries.offset(row * query_pitch, F32),
-                    );
+                    builder.repeat(depths.steps(), 2, |step| {
+                        let value =
+                            at_row(row).at_vector(depths, step, depths.steps()).padded(&query);
+                        queries.offset(row * query_pitch + step * tile.lanes, F32).write(value);
+                    });
                 });
                 builder.repeat(self.panels(shape.key), 0, |panel| {
                     let sums = self.multiply((queries, query_pitch), keys, panel, shape.depth);
@@ -152,7 +167,7 @@ impl Emit for Attention {
                         &result,
                         (shape.row, number),
                         (columns, panel),
-                        |row, vector| {
+                        |_, row, vector| {
                             shape.normalise(
                                 tile.read(mixed, row, vector),
                                 totals.offset(row, F32).read(F32, 1),
@@ -168,6 +183,6 @@ impl Emit for Attention {
 
 impl fmt::Display for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, tiles of {} x {}", self.shape, self.tile.rows, self.tile.columns())
+        write!(f, "{}, {}", self.shape, self.tile)
     }
 }

@@ -1,14 +1,18 @@
 //! The register tile that every product on the CPU is made of, and the packing that feeds it.
 //!
-//! Each step of the depth loads a row of the right factor as vectors, broadcasts one element of
-//! each row of the left, and adds their products to sums that never leave their registers.
+//! Each step of the depth loads a row of the right factor as vectors, broadcasts one lane of each
+//! row of the left, and adds their products to sums that never leave their registers. A lane is 32
+//! bits: an `f32`, or the two or four narrow numbers of a dot product.
+
+use std::fmt;
 
 use kernym_runtime::DType;
 
-use crate::dsl::{Expr, Var};
-use crate::kir::{Builder, Val, Variable};
+use super::CACHE_LINE;
+use crate::dsl::{Expr, Index, Scalar, Var};
+use crate::kir::{Builder, Dot, Type, Val, Variable};
 use crate::schedule::emit::Scope;
-use crate::schedule::space::{Assignment, Strip};
+use crate::schedule::space::{Assignment, LANE, ROW, Strip};
 use crate::target::Isa;
 
 /// More row pointers than this would not stay in general registers.
@@ -22,44 +26,101 @@ pub(super) struct Tile {
     pub rows: usize,
     pub vectors: usize,
     pub lanes: usize,
+    pub dot: Option<Dot>,
 }
 
 /// A tile's sums, row by row.
 pub(super) struct Sums<'b> {
-    tile: Tile,
+    pub tile: Tile,
     sums: Vec<Variable<'b>>,
 }
 
 impl Tile {
-    /// The tile that covers `rows` by `columns` in the fewest cycles, padding included.
-    pub fn choose(rows: usize, columns: usize, isa: Isa) -> Self {
+    /// Every tile that fits the registers.
+    pub fn all(isa: Isa, dot: Option<Dot>) -> impl Iterator<Item = Self> {
         let lanes = isa.lanes();
-        let tiles = (1..=MAX_ROWS)
-            .flat_map(|rows| (1..=MAX_VECTORS).map(move |vectors| Self { rows, vectors, lanes }));
-        let cycles = |tile: &Self| {
-            let (sums, loads) = (tile.rows * tile.vectors, tile.rows + tile.vectors);
-            // Loads mostly hide behind the arithmetic; those of vectors, which come from L2, less so.
-            let step = 4 * sums.max(loads).max(MIN_SUMS) + tile.rows + 3 * tile.vectors;
-            step * rows.div_ceil(tile.rows) * columns.div_ceil(tile.columns())
+        // Unless one instruction multiplies and adds, a product needs a register on the way.
+        let spare = if isa == Isa::Portable || dot == Some(Dot::ShortPairs) { 2 } else { 1 };
+        (1..=MAX_ROWS)
+            .flat_map(move |rows| {
+                (1..=MAX_VECTORS).map(move |vectors| Self { rows, vectors, lanes, dot })
+            })
+            .filter(move |tile| (tile.rows + 1) * tile.vectors + spare <= isa.vector_registers())
+    }
+
+    /// The time of one step over `rows` by `columns`, in multiply-adds of vectors.
+    pub fn cost(self, rows: usize, columns: usize) -> f64 {
+        // Loads mostly hide behind the arithmetic. Those of vectors come from L2, and hide less,
+        // above all on the processors that have narrow ones.
+        let per_vector = if self.lanes < 16 { 1.0 } else { 0.75 };
+        let step = |rows: usize| {
+            let (sums, loads) = (rows * self.vectors, rows + self.vectors);
+            sums.max(loads).max(MIN_SUMS) as f64
+                + rows as f64 / 4.0
+                + self.vectors as f64 * per_vector
         };
-        // Without FMA, a product needs a register of its own on the way to its sum.
-        let spare = if isa == Isa::Portable { 2 } else { 1 };
-        let fitting =
-            tiles.filter(|tile| (tile.rows + 1) * tile.vectors + spare <= isa.vector_registers());
-        fitting.min_by_key(cycles).expect("a tile of one vector fits")
+        let last = Some(rows % self.rows).filter(|&rest| rest > 0).map_or(0.0, step);
+        (step(self.rows) * (rows / self.rows) as f64 + last)
+            * columns.div_ceil(self.columns()) as f64
+    }
+
+    /// Runs `body` with tile `number` of those that cover `rows`, the last of which may be shorter.
+    pub fn fitted(self, rows: usize, number: Val<'_>, body: impl Fn(Self)) {
+        let (whole, rest) = (rows / self.rows, rows % self.rows);
+        if whole == 0 || rest == 0 {
+            return body(Self { rows: self.rows.min(rows), ..self });
+        }
+        number.builder.when(number.lt(whole), || body(self));
+        number.builder.when(number.eq(whole), || body(Self { rows: rest, ..self }));
     }
 
     pub fn columns(self) -> usize {
         self.vectors * self.lanes
     }
 
-    /// Row `row` of tile `number`, held within `axis`.
-    pub fn row<'b>(self, scope: &Scope<'b>, axis: Var, number: Val<'b>, row: Val<'b>) -> Scope<'b> {
-        scope.with_clamped(axis, number * self.rows + row, axis.extent.next_multiple_of(self.rows))
+    pub fn size(self) -> usize {
+        self.rows * self.columns()
+    }
+
+    pub fn panels(self, axis: Var) -> usize {
+        axis.extent.div_ceil(self.columns())
+    }
+
+    /// How many tiles a slab has, if `rows` are cut evenly into slabs of about `longest` at most.
+    pub fn slab(self, rows: usize, longest: usize) -> usize {
+        rows.div_ceil(self.rows).div_ceil(rows.div_ceil(longest))
+    }
+
+    /// How much of the depth a step takes.
+    pub fn group(self) -> usize {
+        self.dot.map_or(1, Dot::group)
+    }
+
+    pub fn left_type(self) -> DType {
+        self.dot.map_or(DType::F32, |dot| dot.types()[0])
+    }
+
+    pub fn lane_type(self) -> DType {
+        if self.dot.is_some() { DType::U32 } else { DType::F32 }
+    }
+
+    pub fn sum_type(self) -> DType {
+        self.dot.map_or(DType::F32, |dot| dot.types()[2])
+    }
+
+    pub fn zero(self, builder: &Builder) -> Val<'_> {
+        builder
+            .constant(Scalar::number(0.0, self.sum_type()), Type::data(self.sum_type(), self.lanes))
+    }
+
+    /// Column `column` of a panel of weights. The last panel is filled up with the first columns
+    /// again; nothing keeps their sums.
+    pub fn wrapped_column(self, axis: Var, panel: &Index, column: &Index) -> Index {
+        (panel * self.columns() as i64 + column) % axis.extent as i64
     }
 
     /// Vector `vector` of panel `panel` of `strip`.
-    pub fn vector<'b>(
+    fn vector<'b>(
         self,
         scope: &Scope<'b>,
         strip: Strip,
@@ -71,60 +132,103 @@ impl Tile {
         scope.at_vector(strip, panel * self.vectors + vector, limit)
     }
 
-    /// Copies the scope's row of one panel of `factor`, to which `strip` was applied.
-    pub fn pack_panel_row<'b>(
+    /// Copies one step of one panel of the right `factor`, to which `strip` was applied.
+    pub fn pack_step<'b>(
         self,
         scope: &Scope<'b>,
         factor: &Expr,
-        strip: Strip,
-        panel: Val<'b>,
+        (depth, step): (Var, Val<'b>),
+        (strip, panel): (Strip, Val<'b>),
         to: Val<'b>,
     ) {
+        let (group, limit) = (self.group(), depth.extent.next_multiple_of(self.group()));
         for vector in 0..self.vectors {
-            let value = self.vector(scope, strip, panel, vector).padded(factor);
-            to.offset(vector * self.lanes, DType::F32).write(value);
+            let number = |n: usize| {
+                let scope = scope.with_clamped(depth, step * group + n, limit);
+                self.vector(&scope, strip, panel, vector).padded(factor)
+            };
+            let lanes = match self.dot.map(|dot| dot.types()[1]) {
+                None => number(0),
+                // Bytes on the right are always weights, so these are pairs.
+                Some(dtype) => {
+                    let bits = |n| number(n).encode(dtype).to(DType::U16).to(DType::U32);
+                    bits(0) | (bits(1) << 16)
+                }
+            };
+            to.offset(vector * self.lanes, DType::U32).write(lanes);
         }
     }
 
-    /// Copies the scope's row of `factor`, to which `strip` was applied, in whole vectors.
-    pub fn pack_row<'b>(scope: &Scope<'b>, factor: &Expr, strip: Strip, to: Val<'b>) {
-        to.builder.repeat(strip.steps(), 2, |step| {
-            let value = scope.at_vector(strip, step, strip.steps()).padded(factor);
-            to.offset(step * strip.lanes, DType::F32).write(value);
-        });
-    }
-
-    /// Runs the epilogue on the tile at these rows and columns, given `sum(row, vector)`.
+    /// Runs the epilogue on the tile at these rows and columns, given `sum(scope, row, vector)`.
     pub fn finish<'b>(
         self,
         scope: &Scope<'b>,
         result: &Assignment,
         (axis, number): (Var, Val<'b>),
         (strip, panel): (Strip, Val<'b>),
-        sum: impl Fn(Val<'b>, usize) -> Val<'b>,
+        sum: impl Fn(&mut Scope<'b>, Val<'b>, usize) -> Val<'b>,
     ) {
         let builder = number.builder;
         let rows = (builder.index(axis.extent) - number * self.rows).min(self.rows);
         builder.for_range(builder.index(0), rows, |row| {
             let scope = scope.with(axis, number * self.rows + row);
             for vector in 0..self.vectors {
-                self.vector(&scope, strip, panel, vector).finish(result, sum(row, vector));
+                let mut scope = self.vector(&scope, strip, panel, vector);
+                let sum = sum(&mut scope, row, vector);
+                scope.finish(result, sum);
             }
         });
     }
 
-    /// A vector of a block of `f32` whose rows are as wide as the tile.
+    /// Asks for the lines that the epilogue will read and write for the scope's row of a panel.
+    pub fn prefetch_epilogue<'b>(
+        self,
+        scope: &Scope<'b>,
+        result: &Assignment,
+        (strip, panel): (Strip, Val<'b>),
+    ) {
+        let loads = result.place.loads().chain(result.value.loads());
+        for load in loads.filter(|load| {
+            let offset = &load.index[0];
+            offset.free().has(ROW)
+                && offset.stride(LANE) == Some(1)
+                && load.guards.is_empty()
+                && !offset.reads_data()
+        }) {
+            for vector in (0..self.vectors).step_by(CACHE_LINE / (self.lanes * size_of::<f32>())) {
+                self.vector(scope, strip, panel, vector).address(load).0.prefetch();
+            }
+        }
+    }
+
+    /// One lane of the left factor.
+    pub fn read_left(self, place: Val<'_>) -> Val<'_> {
+        place.load(Type::data(self.lane_type(), 1), self.left_type().size(), None, false)
+    }
+
+    /// A vector of a block of sums whose rows are as wide as the tile.
     pub fn read<'b>(self, block: Val<'b>, row: Val<'b>, vector: usize) -> Val<'b> {
         block
-            .offset(row * self.columns() + vector * self.lanes, DType::F32)
-            .read(DType::F32, self.lanes)
+            .offset(row * self.columns() + vector * self.lanes, self.sum_type())
+            .read(self.sum_type(), self.lanes)
+    }
+}
+
+impl fmt::Display for Tile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let numbers = match self.dot {
+            None => "",
+            Some(Dot::Bf16Pairs) => " on pairs of bf16",
+            Some(Dot::ShortPairs) => " on pairs of i16",
+            Some(Dot::ByteQuads) => " on fours of bytes",
+        };
+        write!(f, "tiles of {} x {}{numbers}", self.rows, self.columns())
     }
 }
 
 impl<'b> Sums<'b> {
     pub fn zero(builder: &'b Builder, tile: Tile) -> Self {
-        let sums =
-            (0..tile.rows * tile.vectors).map(|_| builder.variable(builder.float(0.0, tile.lanes)));
+        let sums = (0..tile.rows * tile.vectors).map(|_| builder.variable(tile.zero(builder)));
         Self { tile, sums: sums.collect() }
     }
 
@@ -133,18 +237,21 @@ impl<'b> Sums<'b> {
         let right: Vec<_> = (0..self.tile.vectors).map(right).collect();
         for (row, sums) in self.sums.chunks(self.tile.vectors).enumerate() {
             let left = left(row).splat(self.tile.lanes);
-            sums.iter()
-                .zip(&right)
-                .for_each(|(sum, &right)| sum.set(left.mul_add(right, sum.get())));
+            for (sum, &right) in sums.iter().zip(&right) {
+                sum.set(match self.tile.dot {
+                    None => left.mul_add(right, sum.get()),
+                    Some(dot) => left.dot_add(dot, right, sum.get()),
+                });
+            }
         }
     }
 
     pub fn load(&self, from: Val<'b>) {
         self.places(from, self.tile.columns())
-            .for_each(|(sum, place)| sum.set(place.read(DType::F32, self.tile.lanes)));
+            .for_each(|(sum, place)| sum.set(place.read(self.tile.sum_type(), self.tile.lanes)));
     }
 
-    /// Stores the rows `pitch` floats apart.
+    /// Stores the rows `pitch` lanes apart.
     pub fn store(&self, to: Val<'b>, pitch: usize) {
         self.places(to, pitch).for_each(|(sum, place)| place.write(sum.get()));
     }
@@ -156,7 +263,7 @@ impl<'b> Sums<'b> {
     ) -> impl Iterator<Item = (Variable<'b>, Val<'b>)> {
         let Tile { vectors, lanes, .. } = self.tile;
         let place =
-            move |n: usize| start.offset(n / vectors * pitch + n % vectors * lanes, DType::F32);
+            move |n: usize| start.offset(n / vectors * pitch + n % vectors * lanes, DType::U32);
         self.sums.iter().enumerate().map(move |(n, &sum)| (sum, place(n)))
     }
 }

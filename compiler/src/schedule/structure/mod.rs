@@ -1,15 +1,20 @@
 //! Finds the structure of a formula. Nothing here knows an operator, a layer or a model.
 
 mod attention;
+mod convolution;
 mod digits;
 mod product;
 
 pub(super) use attention::Attention;
-pub(super) use product::Product;
+pub(super) use convolution::{Convolution, TAPS};
+pub(super) use product::{Product, integer_range};
+
+use kernym_runtime::DType;
 
 use super::inline::Formula;
 use super::space::{in_memory_order, main_offset};
 use crate::dsl::{Expr, Kind, TensorId, Var, VarSet};
+use crate::target::Target;
 
 pub(super) enum Structure {
     Attention(Attention),
@@ -21,13 +26,16 @@ pub(super) enum Structure {
 /// The structure of `formula`, or a node that stands in the way and must be stored first.
 pub(super) fn find(
     formula: &Formula,
+    target: Target,
     is_constant: &dyn Fn(&Expr) -> bool,
 ) -> Result<Structure, TensorId> {
     if let Some(attention) = Attention::find(formula) {
         return Ok(Structure::Attention(attention));
     }
     let node = |part: &Expr| formula.nodes.get(part).copied();
-    if let Some(product) = Product::find(formula, is_constant) {
+    let has_template =
+        |product: &Product| matches!(target, Target::Cpu(_)) || !product.is_integer();
+    if let Some(product) = Product::find(formula, is_constant).filter(has_template) {
         return Ok(Structure::Product(product));
     }
     // An operand with a reduction inside is stored whole, so that it takes its own epilogue along.
@@ -99,9 +107,14 @@ fn like_its_input(formula: &Formula) -> Vec<Var> {
 
 /// Stands for what a template computes, inside the expression that is spliced after it.
 pub(super) fn hole() -> Expr {
-    Expr::new(Kind::Hole(0), kernym_runtime::DType::F32)
+    hole_for(DType::F32)
+}
+
+/// The same for a sum of `dtype`.
+pub(super) fn hole_for(dtype: DType) -> Expr {
+    Expr::new(Kind::Hole(0), if dtype.is_float() { DType::F32 } else { dtype })
 }
 
 fn with_hole(expr: &Expr, part: &Expr) -> Expr {
-    expr.replace(&mut [(part.clone(), hole())].into())
+    expr.replace(&mut [(part.clone(), hole_for(part.dtype()))].into())
 }

@@ -9,7 +9,7 @@ use kernym_runtime::DType;
 
 use super::digits::Digits;
 use super::with_hole;
-use crate::dsl::{BinaryOp, Expr, Reduction, Var, VarSet};
+use crate::dsl::{BinaryOp, Expr, Kind, Reduction, Var, VarSet};
 use crate::schedule::inline::Formula;
 use crate::schedule::space::{BATCH, Bindings, COLUMN, DEPTH, ROW, in_memory_order, main_offset};
 
@@ -25,6 +25,9 @@ pub(in crate::schedule) struct Product {
     pub depth: Var,
     /// The depth is a whole number of runs, along each of which the left factor has one stride.
     pub run: usize,
+    /// The extents that the row and the depth were made of, outermost first.
+    pub row_digits: Vec<usize>,
+    pub depth_digits: Vec<usize>,
     pub left: Expr,
     pub right: Expr,
     pub epilogue: Expr,
@@ -35,9 +38,43 @@ pub(in crate::schedule) struct Product {
 
 /// The variables and the two factors of a sum of `f32` products.
 pub(super) fn factors(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
-    let sum =
-        expr.as_reduce().filter(|sum| sum.op == Reduction::Sum && expr.dtype() == DType::F32)?;
+    sum_of_products(expr).filter(|_| expr.dtype() == DType::F32)
+}
+
+/// The same for a sum in `i32` whose factors fit `i16`.
+fn short_factors(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
+    let fits = |factor| {
+        integer_range(factor).is_some_and(|(low, high)| {
+            [low, high].into_iter().all(|end| i16::try_from(end).is_ok())
+        })
+    };
+    sum_of_products(expr).filter(|(_, a, b)| expr.dtype() == DType::I32 && fits(a) && fits(b))
+}
+
+fn sum_of_products(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
+    let sum = expr.as_reduce().filter(|sum| sum.op == Reduction::Sum)?;
     sum.body.as_binary(BinaryOp::Mul).map(|(a, b)| (&sum.vars[..], a, b))
+}
+
+/// The least and greatest values of a narrow integer, or of an `i32` that is made from such.
+pub(in crate::schedule) fn integer_range(expr: &Expr) -> Option<(i64, i64)> {
+    let wide = |part| {
+        integer_range(part).filter(|(low, high)| high - low < 1 << 16 && low.abs() < 1 << 16)
+    };
+    match (expr.dtype(), expr.kind()) {
+        (DType::U8, _) => Some((0, u8::MAX.into())),
+        (DType::I8, _) => Some((i8::MIN.into(), i8::MAX.into())),
+        (DType::I16, _) => Some((i16::MIN.into(), i16::MAX.into())),
+        (DType::I32, Kind::Const(value)) => Some((value.int(), value.int())),
+        (DType::I32, Kind::Cast(_, inner)) => integer_range(inner),
+        (DType::I32, Kind::Binary(BinaryOp::Sub, a, b)) => {
+            wide(a).zip(wide(b)).map(|(a, b)| (a.0 - b.1, a.1 - b.0))
+        }
+        (DType::I32, Kind::Select(_, a, b)) => {
+            wide(a).zip(wide(b)).map(|(a, b)| (a.0.min(b.0), a.1.max(b.1)))
+        }
+        _ => None,
+    }
 }
 
 /// Whether each factor has a variable of its own, so that its elements are used again and again.
@@ -49,9 +86,13 @@ pub(super) fn is_matrix_product(expr: &Expr) -> bool {
 }
 
 impl Product {
+    pub fn is_integer(&self) -> bool {
+        !self.left.dtype().is_float()
+    }
+
     pub(super) fn find(formula: &Formula, is_constant: &dyn Fn(&Expr) -> bool) -> Option<Self> {
         let [sum] = formula.value.reductions()[..] else { return None };
-        let (summed, a, b) = factors(sum)?;
+        let (summed, a, b) = factors(sum).or_else(|| short_factors(sum))?;
         // Columns are the vectorised side: that of the weights, or else of the result's last axis.
         let last = formula.axes.iter().rfind(|axis| axis.extent != 1)?;
         let swap =
@@ -65,11 +106,11 @@ impl Product {
                 split_left.free().has(id) == in_a && in_right.has(id) == in_b
             })
         };
-        let columns = role(false, true);
+        let (rows, columns) = (role(true, false), role(false, true));
         let depths = order_depths(&digits.select(summed, |_| true), &split_left);
         let ([batch, row, column, depth], axes) = digits.regroup([
             (&role(true, true), BATCH),
-            (&role(true, false), ROW),
+            (&rows, ROW),
             (&columns, COLUMN),
             (&depths, DEPTH),
         ]);
@@ -80,6 +121,8 @@ impl Product {
             column,
             depth,
             run: depths.last().map_or(1, |digit| digit.extent),
+            row_digits: rows.iter().map(|digit| digit.extent).collect(),
+            depth_digits: depths.iter().map(|digit| digit.extent).collect(),
             left: left.substitute(&axes),
             right: right.substitute(&axes),
             epilogue: with_hole(&formula.value, sum).substitute(&axes),

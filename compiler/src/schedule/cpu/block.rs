@@ -1,0 +1,92 @@
+//! The innermost loop of a product: a tile's pass over one block of the right factor.
+
+use kernym_runtime::DType;
+
+use super::tile::{Sums, Tile};
+use super::{CACHE_LINE, largest_divisor};
+use crate::kir::Val;
+
+const MAX_UNROLL: usize = 4;
+
+/// `[step][columns of a tile]`, in segments of equal length.
+#[derive(Clone, Copy)]
+pub(super) struct Block<'b> {
+    pub start: Val<'b>,
+    /// Of a lane, as it is stored.
+    pub dtype: DType,
+    pub segments: usize,
+    pub segment: usize,
+    pub prefetch: Option<Prefetch<'b>>,
+}
+
+/// Weights come from memory once. The tiles that pass over one block take turns to fetch the next,
+/// which follows it, so that memory is kept evenly busy.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetch<'b> {
+    /// What a tile asks for in each round of its loop, and how many bytes that moves it on.
+    lines: usize,
+    spacing: Val<'b>,
+}
+
+impl<'b> Block<'b> {
+    /// A block of one segment.
+    pub fn new(start: Val<'b>, dtype: DType, steps: usize) -> Self {
+        Self { start, dtype, segments: 1, segment: steps, prefetch: None }
+    }
+
+    /// For weights that `tiles` pass over, or at `most` that many.
+    pub fn prefetching(self, tile: Tile, tiles: Val<'b>, most: usize) -> Self {
+        let round_bytes = self.round(tile).1;
+        let (lines, tiles) = (round_bytes.div_ceil(CACHE_LINE * most), tiles.max(1));
+        let spacing = ((tiles + (round_bytes - 1)) / tiles).min(lines * CACHE_LINE);
+        Self { prefetch: Some(Prefetch { lines, spacing }), ..self }
+    }
+
+    /// The steps that are written out in one round of the loop, and their bytes.
+    fn round(self, tile: Tile) -> (usize, usize) {
+        // LLVM would reorder an unrolled sum of integers, and run out of registers.
+        let most = if tile.sum_type() == DType::F32 { MAX_UNROLL } else { 1 };
+        let steps = largest_divisor(self.segment, most);
+        (steps, steps * tile.columns() * self.dtype.size())
+    }
+
+    /// Adds the block's products to the `sums` of the tile whose `turn` it is. `rows` gives where a
+    /// segment starts in each row of the left factor, whose steps are `stride` bytes apart.
+    pub fn multiply(
+        self,
+        sums: &Sums<'b>,
+        (rows, stride): (impl Fn(Val<'b>) -> Vec<Val<'b>>, usize),
+        turn: Val<'b>,
+    ) {
+        let (builder, tile) = (turn.builder, sums.tile);
+        let (unroll, round_bytes) = self.round(tile);
+        let (rounds, stored) = (self.segment / unroll, builder.dialect.storage_type(self.dtype));
+        let Prefetch { lines, spacing } =
+            self.prefetch.unwrap_or(Prefetch { lines: 0, spacing: builder.index(0) });
+        let share =
+            self.start.offset((turn * spacing + round_bytes) * (self.segments * rounds), DType::U8);
+
+        builder.repeat(self.segments, 0, |segment| {
+            let rows = rows(segment);
+            builder.repeat(rounds, 0, |round| {
+                let in_block = segment * rounds + round;
+                for line in 0..lines {
+                    share.offset(in_block * spacing + line * CACHE_LINE, DType::U8).prefetch();
+                }
+                let weights = self.start.offset(in_block * round_bytes, DType::U8);
+                for step in 0..unroll {
+                    let left = |row: usize| {
+                        tile.read_left(
+                            rows[row].offset((round * unroll + step) * stride, DType::U8),
+                        )
+                    };
+                    let right = |vector| {
+                        let place = step * tile.columns() + vector * tile.lanes;
+                        weights.offset(place, stored).read(stored, tile.lanes).decode(self.dtype)
+                    };
+                    sums.add_products(left, right);
+                }
+            });
+        });
+    }
+}

@@ -1,0 +1,62 @@
+//! Exact products of quantised factors.
+//!
+//! Any such factor fits 16 bits. The instruction for bytes is twice as fast, but takes them
+//! unsigned on the left and signed on the right. So each factor is shifted into its range, and
+//! what that added is taken off afterwards:
+//!
+//! ```text
+//! Σ left · right = Σ (left + p)(right + q) - q Σ (left + p) - p Σ right
+//! ```
+
+use kernym_runtime::DType;
+
+use crate::dsl::{BinaryOp, Expr, Guard, Kind, Var};
+use crate::schedule::structure::{self, integer_range};
+
+/// The `p` and `q` above. Neither depends on the depth.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Shifts {
+    pub left: Expr,
+    pub right: Expr,
+}
+
+impl Shifts {
+    pub fn of(shape: &structure::Product) -> Option<Self> {
+        let shift = |factor| shift_to_unsigned(factor, shape.depth, &[]);
+        Some(Self { left: shift(&shape.left)?, right: shift(&shape.right)? - 128 })
+    }
+}
+
+/// What to add to `factor` to put it in `0..256`, wherever `guards` hold. That is also in `0..256`,
+/// since padding stands for zero.
+fn shift_to_unsigned(factor: &Expr, depth: Var, guards: &[Guard]) -> Option<Expr> {
+    match factor.kind() {
+        Kind::Select(condition, inside, padding) if integer_range(padding) == Some((0, 0)) => {
+            let Kind::Inside(more) = condition.kind() else { return None };
+            shift_to_unsigned(inside, depth, &[guards, more].concat())
+        }
+        Kind::Binary(BinaryOp::Sub, levels, zero) => {
+            let (shift, zero) = (byte_shift(levels)?, unguarded(zero, guards));
+            let (low, high) = integer_range(&zero)?;
+            let suits = low + shift >= 0 && high + shift < 256 && !zero.free().has(depth.id);
+            suits.then(|| zero + shift)
+        }
+        _ => Some(Expr::constant(byte_shift(factor)? as f64, DType::I32)),
+    }
+}
+
+fn byte_shift(levels: &Expr) -> Option<i64> {
+    let (low, high) = integer_range(levels)?;
+    [0, 128].into_iter().find(|shift| low + shift >= 0 && high + shift < 256)
+}
+
+/// A single zero point is read under the guards of the padding, though it needs none.
+fn unguarded(zero: &Expr, known: &[Guard]) -> Expr {
+    let bare = zero.parts().into_iter().filter_map(|part| {
+        let load = part.as_load()?;
+        let is_implied = load.guards.iter().all(|guard| known.contains(guard));
+        let bare = Expr::load(load.tensor, part.dtype(), load.index.clone(), Vec::new());
+        (is_implied && load.index[0].range() == (0, 0)).then(|| (part.clone(), bare))
+    });
+    zero.replace(&mut bare.collect())
+}

@@ -1,0 +1,335 @@
+//! Convolutions of 3 × 3 by Winograd's method, which takes up to four times fewer products.
+//!
+//! ```text
+//! for each slab of patches        a patch is up to 4 × 4 outputs
+//!   spread their pixels           over up to 6 × 6 points, once for each thread
+//!   for each panel of filters     a unit of work
+//!     for each point              a plain product of patches by filters, over the channels
+//!     gather the points           into each patch's outputs, and run the epilogue
+//! ```
+//!
+//! All of it is one kernel, so that the points stay in cache and the layer has one symbol.
+
+mod transform;
+
+use std::fmt;
+
+use kernym_runtime::DType::F32;
+use kernym_runtime::manifest::Launch;
+
+pub(super) use transform::Outputs;
+
+use super::block::Block;
+use super::tile::{Sums, Tile};
+use super::{Scratch, for_each_group, odd_lines};
+use crate::dsl::{Expr, TensorId, TensorType};
+use crate::error::Result;
+use crate::kir::{Type, Val};
+use crate::schedule::emit::{Emitter, Scope};
+use crate::schedule::space::{Assignment, Strip};
+use crate::schedule::structure::{self, Convolution, TAPS};
+use crate::schedule::task::Tensors;
+use crate::schedule::template::{Emit, tensors_of};
+
+/// What the cost model, or a timing, decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Patching {
+    /// Down, then across.
+    pub patch: [Outputs; 2],
+    pub tile: Tile,
+    /// In tiles.
+    pub slab: usize,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(in crate::schedule) struct Winograd {
+    shape: structure::Product,
+    window: Convolution,
+    result: Assignment,
+    patching: Patching,
+    /// `[batch][panel][point][channel][columns of a tile]`
+    weights: TensorId,
+    /// For pixels in the padding to point at.
+    zeros: TensorId,
+}
+
+/// The convolution that `shape` is, if it has weights, and whole vectors of `f32` in each pixel.
+pub(super) fn find(
+    shape: &structure::Product,
+    lanes: usize,
+    tensors: &Tensors,
+) -> Option<Convolution> {
+    let window = Convolution::find(shape)?;
+    let (load, channel) = (window.pixels.as_load()?, window.channel);
+    let suits = tensors.is_constant(&shape.right)
+        && tensors.get(load.tensor).dtype == F32
+        && super::product::operand_type(shape, tensors) == F32
+        && channel.extent.is_multiple_of(lanes)
+        && load.index[0].stride(channel.id) == Some(1)
+        && !load.guards.iter().any(|guard| guard.index.free().has(channel.id));
+    suits.then_some(window)
+}
+
+/// How many patches cover an image, down and across.
+fn grid(window: &Convolution, patch: [Outputs; 2]) -> [usize; 2] {
+    [0, 1].map(|axis| window.outputs[axis].extent.div_ceil(patch[axis].count()))
+}
+
+pub(super) fn patches(window: &Convolution, patch: [Outputs; 2]) -> usize {
+    window.image.extent * grid(window, patch).iter().product::<usize>()
+}
+
+pub(super) fn points(patch: [Outputs; 2]) -> usize {
+    patch[0].points() * patch[1].points()
+}
+
+/// `[point down][point across][patch][vectors]`, in scratch memory.
+#[derive(Clone, Copy)]
+struct Points<'b> {
+    start: Val<'b>,
+    across: usize,
+    /// The distances between points and between patches.
+    plane: usize,
+    pitch: usize,
+    lanes: usize,
+}
+
+impl<'b> Points<'b> {
+    fn new(
+        scratch: &mut Scratch<'b>,
+        Patching { patch, tile, slab }: Patching,
+        pitch: usize,
+    ) -> Self {
+        let plane = odd_lines(slab * tile.rows * pitch);
+        let start = scratch.lanes(points(patch) * plane);
+        Self { start, across: patch[1].points(), plane, pitch, lanes: tile.lanes }
+    }
+
+    fn at(self, point: Val<'b>, patch: Val<'b>) -> Val<'b> {
+        self.start.offset(point * self.plane + patch * self.pitch, F32)
+    }
+
+    /// One vector of each of `count` points in a line, which is a column if it runs `down`.
+    fn line(self, down: bool, count: usize, [number, patch, vector]: [Val<'b>; 3]) -> Vec<Val<'b>> {
+        let [between, along] = if down { [1, self.across] } else { [self.across, 1] };
+        let first = self.at(number * between, patch).offset(vector * self.lanes, F32);
+        (0..count).map(|n| first.offset(n * along * self.plane, F32)).collect()
+    }
+
+    fn read(self, line: &[Val<'b>]) -> Vec<Val<'b>> {
+        line.iter().map(|place| place.read(F32, self.lanes)).collect()
+    }
+}
+
+fn write<'b>(line: &[Val<'b>], values: Vec<Val<'b>>) {
+    line.iter().zip(values).for_each(|(place, value)| place.write(value));
+}
+
+impl Winograd {
+    pub(super) fn new(
+        result: Assignment,
+        shape: structure::Product,
+        window: Convolution,
+        patching: Patching,
+        tensors: &mut Tensors,
+    ) -> Result<Self> {
+        let (Patching { patch, tile, .. }, channels) = (patching, window.channel.extent);
+        let (batches, panels) = (shape.batch.extent, tile.panels(shape.column));
+        let packed = TensorType::new(F32, &[batches, panels, shape.depth.extent, tile.columns()]);
+        let taps = tensors.add_weight(packed, |i| {
+            let column = tile.wrapped_column(shape.column, &i[1], &i[3]);
+            let bindings =
+                [(shape.batch, i[0].clone()), (shape.column, column), (shape.depth, i[2].clone())];
+            shape.right.substitute(&bindings)
+        })?;
+        let spread =
+            [batches * panels, patch[0].points(), patch[1].points(), channels * tile.columns()];
+        let weights = tensors.derive_weight(
+            TensorType::new(F32, &spread),
+            taps,
+            transform::spread_weights,
+        )?;
+        let zeros =
+            tensors.add_weight(TensorType::new(F32, &[channels]), |_| Expr::constant(0.0, F32))?;
+        let result = result.substitute(&[(shape.row, window.row.clone())]);
+        Ok(Self { shape, window, result, patching, weights, zeros })
+    }
+
+    /// The scope of the image that patch `number` is in, and that patch's first output.
+    fn corner<'b>(&self, scope: &Scope<'b>, number: Val<'b>) -> (Scope<'b>, [Val<'b>; 2]) {
+        let patch = self.patching.patch;
+        let [down, across] = grid(&self.window, patch);
+        let corner =
+            [number / across % down * patch[0].count(), number % across * patch[1].count()];
+        (scope.with(self.window.image, number / (down * across)), corner)
+    }
+
+    /// One past the last output of the last patch along `axis`.
+    fn reach(&self, axis: usize) -> usize {
+        self.window.outputs[axis].extent.next_multiple_of(self.patching.patch[axis].count())
+    }
+
+    /// Spreads patch `number`, which is at `position` in its slab.
+    fn spread<'b>(
+        &self,
+        kernel: &Emitter<'b>,
+        scope: &Scope<'b>,
+        [number, position]: [Val<'b>; 2],
+        to: Points<'b>,
+    ) {
+        let (builder, window, [down, across]) = (kernel.builder, &self.window, self.patching.patch);
+        let (scope, corner) = self.corner(scope, number);
+        let first_channel = window.pixels.substitute(&[(window.channel, 0.into())]);
+        let load = first_channel.as_load().expect("pixels are read in place");
+        let vectors = window.channel.extent / to.lanes;
+        let place = |scope: &Scope<'b>, axis: usize, step: Val<'b>| {
+            scope.with_clamped(
+                window.places[axis],
+                corner[axis] + step,
+                self.reach(axis) + TAPS - 1,
+            )
+        };
+        builder.repeat(across.points(), 0, |x| {
+            let pixel = |y| {
+                let mut scope = place(&place(&scope, 1, x), 0, builder.index(y));
+                let (pointer, inside) = scope.address(load);
+                (inside & scope.is_live()).select(pointer, kernel.pointer(self.zeros))
+            };
+            let column: Vec<_> = (0..down.points()).map(pixel).collect();
+            builder.repeat(vectors, 0, |vector| {
+                let read = |pixel: &Val<'b>| {
+                    pixel.offset(vector * to.lanes, F32).load(
+                        Type::data(F32, to.lanes),
+                        F32.size(),
+                        None,
+                        true,
+                    )
+                };
+                let spread = down.spread(&column.iter().map(read).collect::<Vec<_>>());
+                write(&to.line(true, down.points(), [x, position, vector]), spread);
+            });
+        });
+        builder.repeat(down.points(), 0, |y| {
+            builder.repeat(vectors, 0, |vector| {
+                let line = to.line(false, across.points(), [y, position, vector]);
+                write(&line, across.spread(&to.read(&line)));
+            });
+        });
+    }
+
+    /// Multiplies `tiles` of patches by a panel, which counts on across batches.
+    fn multiply<'b>(
+        &self,
+        kernel: &Emitter<'b>,
+        [first_tile, tiles, panel]: [Val<'b>; 3],
+        from: Points<'b>,
+        to: Points<'b>,
+    ) {
+        let (builder, Patching { patch, tile, slab }) = (kernel.builder, self.patching);
+        let segment = self.window.channel.extent;
+        builder.repeat(points(patch), 0, |point| {
+            let offset = (panel * points(patch) + point) * (segment * tile.columns());
+            let start = kernel.pointer(self.weights).offset(offset, F32);
+            let block = Block::new(start, F32, segment).prefetching(tile, tiles, slab);
+            builder.for_range(builder.index(0), tiles, |turn| {
+                let [left, products] = [from, to].map(|points| points.at(point, turn * tile.rows));
+                tile.fitted(patches(&self.window, patch), first_tile + turn, |tile| {
+                    let sums = Sums::zero(builder, tile);
+                    let rows =
+                        |_| (0..tile.rows).map(|row| left.offset(row * from.pitch, F32)).collect();
+                    block.multiply(&sums, (rows, F32.size()), turn);
+                    sums.store(products, to.pitch);
+                });
+            });
+        });
+    }
+
+    /// Finishes one panel of patch `number`, which is at `position` in its slab.
+    fn gather<'b>(
+        &self,
+        scope: &Scope<'b>,
+        [number, position, panel]: [Val<'b>; 3],
+        from: Points<'b>,
+    ) {
+        let (builder, Patching { patch: [down, across], tile, .. }) =
+            (number.builder, self.patching);
+        let ((scope, [top, left]), [y, x]) = (self.corner(scope, number), self.window.outputs);
+        let strip = Strip::new(self.shape.column, tile.lanes);
+        let result = self.result.map(|expr| strip.apply(expr));
+        builder.repeat(across.points(), 0, |column| {
+            builder.repeat(tile.vectors, tile.vectors, |vector| {
+                let line = from.line(true, down.points(), [column, position, vector]);
+                write(&line, down.gather(&from.read(&line)));
+            });
+        });
+        let rows = (builder.index(y.extent) - top).min(down.count());
+        let vectors = (builder.index(strip.steps()) - panel * tile.vectors).min(tile.vectors);
+        builder.for_range(builder.index(0), rows, |row| {
+            builder.for_range(builder.index(0), vectors, |vector| {
+                let scope = scope.with(y, top + row).at_vector(
+                    strip,
+                    panel * tile.vectors + vector,
+                    strip.steps(),
+                );
+                let line = from.line(false, across.points(), [row, position, vector]);
+                for (n, sum) in across.gather(&from.read(&line)).into_iter().enumerate() {
+                    let limit = self.reach(1) - across.count() + n + 1;
+                    scope.with_clamped(x, left + n, limit).finish(&result, sum);
+                }
+            });
+        });
+    }
+}
+
+impl Emit for Winograd {
+    fn reads(&self) -> Vec<TensorId> {
+        [tensors_of([&self.window.pixels, &self.result.value]), vec![self.weights, self.zeros]]
+            .concat()
+    }
+
+    fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
+        let (builder, Patching { patch, tile, slab }) = (kernel.builder, self.patching);
+        let (all, slab_patches) = (patches(&self.window, patch), slab * tile.rows);
+        let (slabs, panels) = (all.div_ceil(slab_patches), tile.panels(self.shape.column));
+        let mut scratch = Scratch::new(builder);
+        let [pixels, products] = [self.window.channel.extent, tile.columns()]
+            .map(|pitch| Points::new(&mut scratch, self.patching, pitch));
+
+        for_each_group(builder, panels, |group, first_panel, end_panel| {
+            let (batch, first, zero) =
+                (group / slabs, group % slabs * slab_patches, builder.index(0));
+            let scope = kernel.scope().with(self.shape.batch, batch);
+            let count = (builder.index(all) - first).min(slab_patches);
+            let tiles = (count + (tile.rows - 1)) / tile.rows;
+            scratch.once(group, || {
+                builder.for_range(zero, count, |position| {
+                    self.spread(kernel, &scope, [first + position, position], pixels);
+                });
+            });
+            builder.for_range(first_panel, end_panel, |panel| {
+                self.multiply(
+                    kernel,
+                    [group % slabs * slab, tiles, batch * panels + panel],
+                    pixels,
+                    products,
+                );
+                builder.for_range(zero, count, |position| {
+                    self.gather(&scope, [first + position, position, panel], products);
+                });
+            });
+        });
+        scratch.launch(self.shape.batch.extent * slabs * panels)
+    }
+}
+
+impl fmt::Display for Winograd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Patching { patch: [down, across], tile, slab } = self.patching;
+        let (shape, down, across) = (&self.shape, down.count(), across.count());
+        write!(
+            f,
+            "{shape}, Winograd on patches of {down} x {across}, {tile}, slabs of {}",
+            slab * tile.rows
+        )
+    }
+}

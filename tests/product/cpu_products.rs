@@ -1,0 +1,216 @@
+//! What only the CPU's products have: Winograd's method, and dot products of narrow numbers.
+//!
+//! Every instruction set runs in the kernel IR's interpreter, and natively if this processor has it.
+
+use kernym::dsl::Reduction::{Max, Sum};
+use kernym::dsl::{Expr, Index, TensorRef};
+use kernym::{DType, Isa, Model, Precision, Schedule, Stage, Target, Tensor};
+
+use crate::support::*;
+
+const LEVELS: [Isa; 5] = [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Vnni, Isa::Avx512Bf16];
+
+/// Checks each level, whose schedule must mention what `expected` gives for it.
+fn check_levels(
+    (model, inputs): &(Model, Tensors),
+    precision: Option<Precision>,
+    expected: impl Fn(Isa) -> &'static str,
+) {
+    let reference = model.evaluate(inputs).unwrap();
+    for isa in LEVELS {
+        let options = options(Target::Cpu(isa), precision, Schedule::Tuned);
+        let plan = model.plan(&options).unwrap();
+        let schedule = format!("{isa:?}: {}", plan.text(Stage::Schedule).unwrap());
+        assert!(schedule.contains(expected(isa)), "{schedule}");
+        // Code is generated even for a level that cannot run here.
+        plan.write(tempfile::tempdir().unwrap().path()).unwrap();
+        let native = if isa <= Isa::host() { run(model, inputs, &options) } else { Vec::new() };
+        for result in native.into_iter().chain([Ok(plan.interpret(inputs).unwrap())]) {
+            assert_close(&result.unwrap(), &reference, F32_TOLERANCE, &schedule);
+        }
+    }
+    if Isa::host() < Isa::Avx512Bf16 {
+        skip("this processor lacks some instruction sets, which were only interpreted");
+    }
+}
+
+/// A node of no inputs, which products take for weights. It has every value of an integer `dtype`.
+fn weights(case: &mut Case, name: &str, dtype: DType, shape: &[usize]) -> TensorRef {
+    case.task.map(name, shape, |i| {
+        let place = i.iter().zip(shape).fold(Index::from(0), |at, (i, &n)| at * n as i64 + i);
+        let scrambled = Expr::from((place * 7919 + 13) % 65521 % 256);
+        match dtype {
+            DType::F32 => (scrambled.cast(dtype) - 128.0) / 128.0,
+            _ => scrambled.cast(dtype),
+        }
+    })
+}
+
+fn bytes(shape: &[usize], dtype: DType, seed: u64) -> Tensor {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let bytes: Vec<u8> = (0..shape.iter().product()).map(|_| random.u8(..)).collect();
+    Tensor::from_bytes(dtype, shape, bytes).unwrap()
+}
+
+/// A convolution with channels last, and a residual and a ReLU after it.
+fn conv(
+    [images, height, width]: [usize; 3],
+    [groups, depth, filters]: [usize; 3],
+    [stride, dilation, padding]: [usize; 3],
+) -> (Model, Tensors) {
+    let mut case = Case::new("conv");
+    let x = case.random("x", &[images, height, width, groups * depth]);
+    let w = weights(&mut case, "w", DType::F32, &[groups * filters, depth, 3, 3]);
+    let [tall, wide] = [height, width].map(|n| (n + 2 * padding - 2 * dilation - 1) / stride + 1);
+    let shape = [images, tall, wide, groups * filters];
+    let residual = case.random("residual", &shape);
+    let sum = case.task.reduce("sum", &shape, Sum, &[depth, 3, 3], |i, k| {
+        let place = |n: usize| &i[n] * stride as i64 + &k[n] * dilation as i64 - padding as i64;
+        let channel = &i[3] / filters as i64 * depth as i64 + &k[0];
+        x.at_or([&i[0], &place(1), &place(2), &channel], 0.0) * w.at([&i[3], &k[0], &k[1], &k[2]])
+    });
+    let out = case.task.map("out", &shape, |i| (sum.at(i) + residual.at(i)).max(0.0));
+    case.finish(&[&out])
+}
+
+#[test]
+fn winograd_at_odd_sizes() {
+    for (image, channels, padding, patch) in [
+        ([1, 15, 11], [1, 48, 61], 1, "patches of 4 x 4"),
+        ([3, 17, 14], [1, 48, 48], 0, "patches of 4 x 4"),
+        ([1, 9, 10], [2, 48, 48], 2, "patches of 4 x 4"),
+        ([2, 6, 7], [1, 64, 64], 1, "patches of 2 x 4"),
+        ([24, 2, 2], [1, 64, 64], 1, "patches of 2 x 2"),
+    ] {
+        let expected = |isa| if isa == Isa::Avx2 { patch } else { "Winograd" };
+        check_levels(&conv(image, channels, [1, 1, padding]), None, expected);
+    }
+}
+
+#[test]
+fn windows_that_skip_pixels_are_direct() {
+    for window in [[2, 1, 1], [1, 2, 2]] {
+        check_levels(&conv([1, 13, 12], [1, 48, 48], window), None, |_| "blocks of");
+    }
+}
+
+#[test]
+fn few_channels_have_an_interior_and_a_border() {
+    check_levels(&conv([2, 9, 31], [1, 3, 21], [2, 1, 1]), None, |_| "blocks of");
+    for (channels, window) in [(64, [1, 1, 1]), (48, [2, 1, 1]), (19, [1, 2, 3])] {
+        check_levels(&conv([2, 7, 9], [channels, 1, 1], window), None, |_| "map");
+    }
+}
+
+#[test]
+fn a_pool_keeps_its_padding_out_of_the_border() {
+    let mut case = Case::new("pool");
+    let x = case.random("x", &[7, 6, 32]);
+    let out = case.task.reduce("out", &[4, 3, 32], Max, &[3, 3], |i, k| {
+        x.at_or([&(&i[0] * 2 + &k[0] - 1), &(&i[1] * 2 + &k[1] - 1), &i[2]], f64::NEG_INFINITY)
+    });
+    check_levels(&case.finish(&[&out]), None, |_| "map");
+}
+
+#[test]
+fn a_concatenation_takes_each_vector_from_its_own_piece() {
+    for (shape, axis) in [([3, 2, 64], 0), ([3, 2, 64], 1), ([3, 2, 16], 2), ([3, 5, 7], 2)] {
+        let inputs: Tensors = ["a", "b", "c"]
+            .into_iter()
+            .zip(1..)
+            .map(|(name, seed)| (name.into(), random(&shape, seed)))
+            .collect();
+        let ports = ["a", "b", "c"].map(|name| format!("{name}: f32{shape:?}")).join(", ");
+        let text =
+            format!("graph join({ports}) -> y {{ y = concat(a, b * 2.0, c, axis = {axis}) }}");
+        let model = Model::from_text("join.kn", &text, &dimensions_of(&inputs)).unwrap();
+        check_levels(&(model, inputs), None, |_| "map");
+    }
+}
+
+/// Has a zero point for each row, and for each column.
+fn quantised(
+    [rows, depth, columns]: [usize; 3],
+    [left, right]: [DType; 2],
+    has_weights: bool,
+) -> (Model, Tensors) {
+    let mut case = Case::new("quantised");
+    let a = case.input("a", bytes(&[rows, depth], left, 1));
+    let a_zero = case.input("a_zero", bytes(&[rows], left, 2));
+    let [b, b_zero] = [("b", &[depth, columns][..]), ("b_zero", &[columns])].map(
+        |(name, shape)| match has_weights {
+            true => weights(&mut case, name, right, shape),
+            false => case.input(name, bytes(shape, right, 3)),
+        },
+    );
+    let centred = |x: Expr, zero: Expr| x.cast(DType::I32) - zero.cast(DType::I32);
+    let out = case.task.reduce("out", &[rows, columns], Sum, &[depth], |i, k| {
+        centred(a.at([&i[0], &k[0]]), a_zero.at([&i[0]]))
+            * centred(b.at([&k[0], &i[1]]), b_zero.at([&i[1]]))
+    });
+    case.finish(&[&out])
+}
+
+fn integer_instruction(isa: Isa) -> &'static str {
+    if isa >= Isa::Avx512Vnni { "fours of bytes" } else { "pairs of i16" }
+}
+
+#[test]
+fn integer_products_are_exact() {
+    use DType::{I8, U8};
+    for (sizes, types) in [
+        ([13, 67, 37], [U8, I8]),
+        ([1, 5, 70], [I8, I8]),
+        ([7, 130, 3], [U8, U8]),
+        ([70, 6, 19], [I8, U8]),
+        ([3, 4806, 70], [U8, I8]),
+    ] {
+        check_levels(&quantised(sizes, types, true), None, integer_instruction);
+        check_levels(&quantised(sizes, types, false), None, |_| "pairs of i16");
+    }
+}
+
+#[test]
+fn an_integer_convolution_pads_with_its_zero_point() {
+    let mut case = Case::new("conv");
+    let x = case.input("x", bytes(&[6, 5, 7], DType::U8, 1));
+    let zero = case.input("zero", bytes(&[1], DType::U8, 2));
+    let w = weights(&mut case, "w", DType::I8, &[21, 7, 3, 3]);
+    let centred = case
+        .task
+        .map("centred", &[6, 5, 7], |i| x.at(i).cast(DType::I32) - zero.at([0]).cast(DType::I32));
+    let out = case.task.reduce("out", &[6, 5, 21], Sum, &[7, 3, 3], |i, k| {
+        centred.at_or([&(&i[0] + &k[1] - 1), &(&i[1] + &k[2] - 1), &k[0]], 0)
+            * w.at([&i[2], &k[0], &k[1], &k[2]]).cast(DType::I32)
+    });
+    check_levels(&case.finish(&[&out]), None, integer_instruction);
+}
+
+/// With inputs that bf16 holds exactly, only the order of the sum can differ.
+#[test]
+fn bf16_products_take_pairs() {
+    let instruction = |isa| if isa == Isa::Avx512Bf16 { "pairs of bf16" } else { "blocks of" };
+    for (depth, stored, has_weights) in
+        [(66, DType::Bf16, true), (67, DType::Bf16, true), (35, DType::F32, false)]
+    {
+        let mut case = Case::new("matmul");
+        let mut rounded = |name, shape: &[usize]| {
+            case.input(name, convert(&convert(&random(shape, 1), DType::Bf16), stored))
+        };
+        let (a, b) = (rounded("a", &[13, depth]), rounded("b", &[depth, 37]));
+        let b = if has_weights { weights(&mut case, "w", DType::F32, &[depth, 37]) } else { b };
+        let out = case.task.reduce("out", &[13, 37], Sum, &[depth], |i, k| {
+            a.at([&i[0], &k[0]]) * b.at([&k[0], &i[1]])
+        });
+        check_levels(&case.finish(&[&out]), Some(Precision::Bf16), instruction);
+    }
+
+    let mut case = Case::new("conv");
+    let x = case.input("x", convert(&random(&[5, 7, 6], 1), DType::Bf16));
+    let w = weights(&mut case, "w", DType::F32, &[21, 6, 3, 3]);
+    let out = case.task.reduce("out", &[5, 7, 21], Sum, &[6, 3, 3], |i, k| {
+        x.at_or([&(&i[0] + &k[1] - 1), &(&i[1] + &k[2] - 1), &k[0]], 0.0)
+            * w.at([&i[2], &k[0], &k[1], &k[2]])
+    });
+    check_levels(&case.finish(&[&out]), Some(Precision::Bf16), instruction);
+}
