@@ -107,6 +107,11 @@ impl Model {
         self.graph.inputs.keys().map(String::as_str)
     }
 
+    /// The names of its outputs.
+    pub fn outputs(&self) -> impl Iterator<Item = &str> {
+        self.graph.outputs.keys().map(String::as_str)
+    }
+
     /// What was decided on the user's behalf, such as the size of an open dimension.
     pub fn notes(&self) -> &[String] {
         &self.notes
@@ -123,7 +128,7 @@ impl Model {
     #[doc(hidden)]
     pub fn identity(&self) -> Result<String> {
         let mut text = format!("{} {:?}\n{}", env!("COMPILER_SOURCE_HASH"), self.dims, self.graph);
-        text += &format!("{:?}", self.renames.rules());
+        text += &format!("{:?}{:?}", self.renames.rules(), self.renames.taken);
         for value in self.graph.values() {
             if let Op::Call(task) = &self.graph[value].op {
                 text +=

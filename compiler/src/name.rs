@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use kernym_naming::{IllegalSymbol, Site, Source, Symbol, assign};
+use kernym_naming::{IllegalSymbol, Site, Source, Symbol, assign_after};
 use kernym_runtime::manifest::{self, Work};
 
 use crate::fuse::{FusedTask, TaskGraph};
@@ -72,7 +72,7 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled, renames: &Renames) 
         ));
     }
 
-    let assigned = assign(&sites);
+    let assigned = assign_after(&sites, &renames.taken);
     let describe = |(kernel, (site, helper)): (&Kernel, (usize, Option<usize>))| {
         let (FusedTask { task, origins, .. }, body) =
             (&tasks.tasks[kernel.task], &scheduled.bodies[kernel.body]);

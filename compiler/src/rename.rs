@@ -1,13 +1,18 @@
 //! The user's own names for tasks.
 
+use kernym_naming::Symbol;
 use regex_lite::Regex;
 
 use crate::error::{Result, refuse};
 use crate::model::Model;
 
-/// Rules on layer paths, applied one after another.
 #[derive(Debug, Default)]
-pub(crate) struct Renames(Vec<(Regex, String)>);
+pub(crate) struct Renames {
+    /// Rules on layer paths, applied one after another.
+    rules: Vec<(Regex, String)>,
+    /// Symbols that no kernel may get.
+    pub taken: Vec<Symbol>,
+}
 
 impl Model {
     /// Names tasks by their layer's path with each match of the regular expression `pattern`
@@ -31,8 +36,14 @@ impl Model {
                 );
             }
         }
-        self.renames.0.push((regex, replacement.into()));
+        self.renames.rules.push((regex, replacement.into()));
         Ok(())
+    }
+
+    /// Keeps its symbols apart from `earlier`, those of the other parts of the same network.
+    #[doc(hidden)]
+    pub fn follow(&mut self, earlier: &[Symbol]) {
+        self.renames.taken.extend_from_slice(earlier);
     }
 }
 
@@ -42,10 +53,13 @@ impl Renames {
         let apply = |name: String, (regex, replacement): &(Regex, String)| {
             regex.replace_all(&name, replacement).into_owned()
         };
-        Some(self.0.iter().fold(path.to_string(), apply)).filter(|name| name != path)
+        Some(self.rules.iter().fold(path.to_string(), apply)).filter(|name| name != path)
     }
 
     pub fn rules(&self) -> Vec<(&str, &str)> {
-        self.0.iter().map(|(regex, replacement)| (regex.as_str(), replacement.as_str())).collect()
+        self.rules
+            .iter()
+            .map(|(regex, replacement)| (regex.as_str(), replacement.as_str()))
+            .collect()
     }
 }

@@ -44,14 +44,32 @@ pub struct Assigned {
 /// Sites with the same layer, call and node are numbered in the order given: `add`, `add_2` and
 /// so on. Nothing else depends on the order, and helpers never change a site's own symbol.
 pub fn assign(sites: &[Site]) -> Vec<Assigned> {
+    assign_after(sites, &[])
+}
+
+/// Names one part of a model that is compiled in parts. Numbering skips the symbols that the
+/// `earlier` parts took, so that all are unique.
+///
+/// ```
+/// # use kernym_naming::{Site, assign, assign_after};
+/// let sites = [Site::new("block", "add")];
+/// let first = assign(&sites).remove(0).symbol;
+/// assert_eq!(assign_after(&sites, &[first])[0].symbol.as_str(), "block_compute_add_2");
+/// ```
+pub fn assign_after(sites: &[Site], earlier: &[Symbol]) -> Vec<Assigned> {
+    let earlier: HashSet<_> = earlier.iter().collect();
     let mut repeats = Repeats::default();
     let drafts = sites.iter().map(|Site { layer, alias, call, node, .. }| {
         let call = (*call).max(1);
-        let ordinal = repeats.count((layer, call, node));
         let task = Part::task(alias.as_ref().unwrap_or(layer), call).standing_for(layer);
-        Draft { task, node: Part::node(node, ordinal) }
+        loop {
+            let node = Part::node(node, repeats.count((layer, call, node)));
+            if !earlier.contains(&join(&task, &node)) {
+                break Draft { task, node };
+            }
+        }
     });
-    let symbols = make_unique(drafts.collect(), &HashSet::new());
+    let symbols = make_unique(drafts.collect(), &earlier);
 
     // Helpers come and go with the schedule, so they choose among the symbols that are left.
     let mut repeats = Repeats::default();
@@ -66,7 +84,7 @@ pub fn assign(sites: &[Site]) -> Vec<Assigned> {
             });
         }
     }
-    let mut helpers = make_unique(drafts, &symbols.iter().collect()).into_iter();
+    let mut helpers = make_unique(drafts, &symbols.iter().chain(earlier).collect()).into_iter();
 
     let assigned = sites.iter().zip(symbols).map(|(site, symbol)| Assigned {
         symbol,

@@ -46,7 +46,7 @@ mod part;
 mod symbol;
 mod words;
 
-pub use assign::{Assigned, Site, assign};
+pub use assign::{Assigned, Site, assign, assign_after};
 pub use layer::common_layer;
 pub use origin::{Removed, Source};
 pub use symbol::{IllegalSymbol, MAX_SYMBOL_LEN, Symbol};
