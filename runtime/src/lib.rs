@@ -63,5 +63,12 @@ pub use session::Session;
 pub use tensor::{SizeMismatch, Tensor};
 pub use trace::{Trace, Tracer};
 
+/// What `kernym doctor` asks. This is not a stable API.
+#[doc(hidden)]
+pub mod probe {
+    pub use crate::cuda::probe::{cupti_library, driver_version};
+    pub use crate::tools::nvtx_is_heard;
+}
+
 #[cfg(test)]
 mod tests;

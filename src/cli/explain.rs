@@ -27,30 +27,32 @@ type Reading<'a> = (&'a dyn Fn(&KernelInfo) -> bool, &'a dyn Fn(&Source) -> bool
 impl Explain {
     pub fn execute(self) -> Outcome {
         let (kernels, removed) = self.model.describe()?;
-        let Some((kernels, removed)) = find(&self.what, &kernels, &removed) else {
-            return Err(Failure::Refused(not_found(&self.what, &kernels)));
-        };
+        let (kernels, removed) = answer(&self.what, &kernels, &removed)?;
         if self.json {
             let kernels: Value = kernels.into_iter().map(describe).collect();
             return print_json(&json!({ "kernels": kernels, "removed": removed }));
         }
-        let mut sections: Vec<_> = kernels.into_iter().map(kernel_text).collect();
-        if !removed.is_empty() {
-            let lines = removed
-                .iter()
-                .map(|node| format!("  {}: {}\n", source_text(&node.source), node.reason));
-            sections.push(format!("no kernel for\n{}", lines.collect::<String>()));
-        }
-        print(&printable(&sections.join("\n")))
+        print(&text(&kernels, &removed))
     }
 }
 
+pub fn text(kernels: &[&KernelInfo], removed: &[&Removed]) -> String {
+    let mut sections: Vec<_> = kernels.iter().copied().map(kernel_text).collect();
+    if !removed.is_empty() {
+        let lines = removed
+            .iter()
+            .map(|node| format!("  {}: {}\n", source_text(&node.source), node.reason));
+        sections.push(format!("no kernel for\n{}", lines.collect::<String>()));
+    }
+    printable(&sections.join("\n"))
+}
+
 /// Tries the exact readings of `what` before the loose ones.
-fn find<'a>(
+pub fn answer<'a>(
     what: &str,
     kernels: &'a [KernelInfo],
     removed: &'a [Removed],
-) -> Option<(Vec<&'a KernelInfo>, Vec<&'a Removed>)> {
+) -> Outcome<(Vec<&'a KernelInfo>, Vec<&'a Removed>)> {
     let pasted = what.trim().trim_matches(['"', '\'', '`']);
     let index: Option<usize> = pasted.trim_start_matches('#').parse().ok();
     let is_within = |layer: &str| {
@@ -71,14 +73,18 @@ fn find<'a>(
             false
         }),
     ];
-    readings.into_iter().filter(|_| !pasted.is_empty()).find_map(|(names_kernel, names_source)| {
-        let kernels: Vec<_> = kernels
-            .iter()
-            .filter(|k| names_kernel(k) || k.sources.iter().any(names_source))
-            .collect();
-        let removed: Vec<_> = removed.iter().filter(|node| names_source(&node.source)).collect();
-        (kernels.len() + removed.len() > 0).then_some((kernels, removed))
-    })
+    let found = readings.into_iter().filter(|_| !pasted.is_empty()).find_map(
+        |(names_kernel, names_source)| {
+            let kernels: Vec<_> = kernels
+                .iter()
+                .filter(|k| names_kernel(k) || k.sources.iter().any(names_source))
+                .collect();
+            let removed: Vec<_> =
+                removed.iter().filter(|node| names_source(&node.source)).collect();
+            (kernels.len() + removed.len() > 0).then_some((kernels, removed))
+        },
+    );
+    found.ok_or_else(|| Failure::Refused(not_found(what, kernels)))
 }
 
 /// Profilers cut a name at either end or in the middle, with or without an ellipsis.

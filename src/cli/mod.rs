@@ -4,7 +4,10 @@
 
 mod bench;
 mod compile;
+mod completions;
 mod diff;
+mod doctor;
+pub mod embed;
 mod explain;
 mod forward;
 mod inputs;
@@ -42,10 +45,12 @@ enum Command {
     Run(run::Run),
     Bench(bench::Bench),
     Verify(verify::Verify),
+    Doctor(doctor::Doctor),
+    Completions(completions::Completions),
 }
 
 /// Why a command did not succeed.
-enum Failure {
+pub enum Failure {
     /// Exit status 1.
     Check(String),
     /// Exit status 2: the input was refused, or the machine lacks something.
@@ -74,6 +79,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Run(command) => command.execute(),
         Command::Verify(command) => command.execute(),
         Command::Bench(command) => command.execute(),
+        Command::Doctor(command) => command.execute(),
+        Command::Completions(command) => command.execute(),
     };
     let (status, message) = match outcome {
         Ok(()) => return 0,

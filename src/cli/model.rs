@@ -11,6 +11,7 @@ use kernym::{
 use kernym_runtime::Gpu;
 use kernym_runtime::manifest::{Machine, Manifest};
 
+use super::embed::{Description, Given};
 use super::inputs::{self, Inputs};
 use super::{Failure, Outcome, say};
 
@@ -50,6 +51,9 @@ pub struct ModelArgs {
     /// model's; missing ones are made from a seed
     #[arg(long, value_name = "FILE")]
     inputs: Vec<PathBuf>,
+    /// What comes from a program that holds the command.
+    #[arg(skip)]
+    pub given: Option<Given>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -102,31 +106,28 @@ impl ModelArgs {
             model.map_or(Vec::new(), |model| model.inputs().map(String::from).collect())
         };
         dimensions.inputs = inputs::read(&self.inputs, names)?;
-        let mut model = Model::open(&self.path, &dimensions)?;
+        let Given { inputs, text, taken } = self.given.clone().unwrap_or_default();
+        dimensions.inputs.extend(inputs);
+        let mut model = match text {
+            Some(text) => Model::from_text(&self.path, &text, &dimensions),
+            None => Model::open(&self.path, &dimensions),
+        }?;
+        model.follow(&taken);
         self.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;
         let mut options = Options::default();
         options.target = self.target(gpu)?;
         options.precision = self.precision;
         options.schedule = self.schedule.unwrap_or_default();
-        model.notes().iter().for_each(|note| say(format_args!("note: {note}")));
+        if self.given.is_none() {
+            model.notes().iter().for_each(|note| say(format_args!("note: {note}")));
+        }
         Ok((Opened::Source(Box::new(model), options), dimensions.inputs))
     }
 
     /// The model's kernels, and its source nodes that need none.
     pub fn describe(&self) -> Outcome<(Vec<KernelInfo>, Vec<Removed>)> {
-        match self.open(GpuNeed::None)?.0 {
-            Opened::Source(model, options) => {
-                let plan = model.plan(&options)?;
-                Ok((plan.kernels().to_vec(), plan.removed()))
-            }
-            Opened::Compiled(artifact) => {
-                let Manifest { kernels, removed, .. } = artifact.manifest().clone();
-                Ok((
-                    kernels.into_iter().map(KernelInfo::try_from).collect::<Result<_, _>>()?,
-                    removed,
-                ))
-            }
-        }
+        let Description { kernels, removed, .. } = self.open(GpuNeed::None)?.0.describe()?;
+        Ok((kernels, removed))
     }
 
     fn target(&self, gpu: GpuNeed) -> Outcome<Target> {
@@ -197,6 +198,21 @@ impl ModelArgs {
 }
 
 impl Opened {
+    pub fn describe(&self) -> Outcome<Description> {
+        match self {
+            Self::Source(model, options) => {
+                let plan = model.plan(&options)?;
+                Ok(Description {
+                    inputs: model.inputs().map(String::from).collect(),
+                    outputs: model.outputs().map(String::from).collect(),
+                    kernels: plan.kernels().to_vec(),
+                    removed: plan.removed(),
+                })
+            }
+            Self::Compiled(artifact) => Description::of(artifact.manifest()),
+        }
+    }
+
     pub fn into_artifact(self, cache: &Cache) -> Outcome<Artifact> {
         match self {
             Self::Source(model, options) => Ok(cache.compile(&model, &options)?),

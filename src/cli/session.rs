@@ -47,13 +47,17 @@ impl SessionArgs {
     }
 
     pub fn start(&self, artifact: &Artifact, cache: &Cache) -> Outcome<Session> {
+        Ok(Session::new(artifact, &self.options(cache))?)
+    }
+
+    pub fn options(&self, cache: &Cache) -> SessionOptions {
         let mut options = SessionOptions::default();
         options.threads = self.model.threads;
         options.graph = !self.no_graph;
         options.streams = self.streams;
         options.focus = self.focus.clone();
         options.cache_dir = Some(cache.folder().into());
-        Ok(Session::new(artifact, &options)?)
+        options
     }
 
     /// Sets the given inputs, and makes up the others.

@@ -13,6 +13,7 @@ mod models;
 mod ordered;
 mod products;
 mod reductions;
+mod shell;
 mod stages;
 mod storage;
 mod support;

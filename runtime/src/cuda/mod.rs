@@ -9,6 +9,7 @@ mod device;
 mod function;
 mod graph;
 mod once;
+pub(crate) mod probe;
 mod recorder;
 mod stream;
 

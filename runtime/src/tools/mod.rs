@@ -29,6 +29,11 @@ pub(crate) struct Hooks {
     space: Space,
 }
 
+/// Whether a profiler takes NVTX ranges from this process.
+pub fn nvtx_is_heard() -> bool {
+    Nvtx::attached().is_some()
+}
+
 /// Which way a port's value is copied.
 pub(crate) enum Direction {
     In,

@@ -52,15 +52,21 @@ fn toolkits() -> Vec<PathBuf> {
 /// The folder of packages that this code is installed in, if it is the Python package's module.
 /// No variable leads to a virtual environment that was not activated.
 fn own_packages() -> Option<PathBuf> {
-    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-    // SAFETY: all zeros are a valid `Dl_info`, and a name lives as long as this code is loaded.
-    let file = unsafe {
-        libc::dladdr(own_packages as *const c_void, info.as_mut_ptr());
-        CStr::from_ptr(NonNull::new(info.assume_init().dli_fname.cast_mut())?.as_ptr())
-    };
-    let package = Path::new(OsStr::from_bytes(file.to_bytes())).parent()?;
+    let file = file_of(own_packages as *const c_void)?;
+    let package = file.parent()?;
     let is_installed = package.is_absolute() && package.join("__init__.py").is_file();
     package.parent().filter(|_| is_installed).map(Path::to_owned)
+}
+
+/// The file that `code`, which must stay loaded, came from.
+pub(super) fn file_of(code: *const c_void) -> Option<PathBuf> {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: all zeros are a valid `Dl_info`, and a name lives as long as its file is loaded.
+    let file = unsafe {
+        libc::dladdr(code, info.as_mut_ptr());
+        CStr::from_ptr(NonNull::new(info.assume_init().dli_fname.cast_mut())?.as_ptr())
+    };
+    Some(OsStr::from_bytes(file.to_bytes()).into())
 }
 
 fn python_prefixes() -> Vec<PathBuf> {

@@ -6,6 +6,7 @@ mod locate;
 mod records;
 
 use std::ffi::c_void;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{env, mem, ptr};
@@ -126,6 +127,11 @@ impl Drop for Subscription {
         // Only a trace that was abandoned or has failed already ends here.
         let _ = self.end();
     }
+}
+
+/// Loads CUPTI, and gives its file.
+pub(super) fn library(driver_version: i32) -> Result<PathBuf> {
+    Ok(locate::file_of(Api::load(driver_version)?.subscribe as *const c_void).unwrap_or_default())
 }
 
 /// Removes CUPTI's hooks from the driver, which unsubscribing leaves in place.

@@ -1,0 +1,36 @@
+"""A tensor compiler whose kernels are named for the layers that they compute.
+
+    model = kernym.compile("model.onnx")
+    with kernym.trace() as trace:
+        model(x)
+    print(trace)
+
+For PyTorch, it is also `torch.compile(model, backend="kernym")`.
+"""
+
+from typing import TYPE_CHECKING
+
+from ._native import Error, __version__
+from ._trace import Trace, trace
+
+if TYPE_CHECKING:
+    from ._model import Model, compile
+else:
+
+    def __getattr__(name: str) -> object:
+        """Puts off importing NumPy, which the command does not need."""
+        if name not in ("Model", "compile"):
+            raise AttributeError(f"module 'kernym' has no attribute {name!r}")
+        from . import _model
+
+        return getattr(_model, name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = ["Error", "FallbackWarning", "Model", "Trace", "__version__", "compile", "trace"]
+
+
+class FallbackWarning(UserWarning):
+    """A part of a model that was given to torch.compile runs in PyTorch."""

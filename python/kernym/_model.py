@@ -1,0 +1,177 @@
+"""Models that are called like functions."""
+
+import os
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal
+
+from . import _native, _tensors, _trace
+from ._source import Source
+from ._tensors import Array
+
+# Each shape has its own packed weights. One that is dropped comes back from the cache on disk.
+LOADED_SHAPES = 16
+
+
+class Runner:
+    """A loaded program, with all that a call needs looked up."""
+
+    def __init__(self, program: _native.Program, outputs_like: Sequence[Array]) -> None:
+        self.program = program
+        self._inputs = [(name, dtype) for name, dtype, _, _ in program.inputs]
+        self._allocators = [
+            _tensors.allocator(dtype, shape, like)
+            for (_, dtype, shape, _), like in zip(program.outputs, outputs_like, strict=True)
+        ]
+
+    def __call__(self, inputs: Sequence[Array], on_gpu: bool) -> list[Array]:
+        """Takes the inputs in the program's order. `on_gpu` says whether any tensor is there."""
+        pairs = zip(self._inputs, inputs, strict=True)
+        read = [_tensors.capsule(name, array, dtype) for (name, dtype), array in pairs]
+        outputs = [allocate() for allocate in self._allocators]
+        written = [_tensors.capsule("", array) for array in outputs]
+        stream = _tensors.current_stream() if on_gpu else None
+        self.program.run(read, written, stream, _trace.running)
+        return outputs
+
+
+class Model:
+    """What `compile` returns. Any number of threads may call it at once."""
+
+    def __init__(
+        self,
+        source: Source,
+        options: Mapping[str, object],
+        dims: Mapping[str, int],
+        inputs: Mapping[str, Array],
+    ) -> None:
+        self._source, self._options = source, options
+        first = {**self._options_for(any(map(_tensors.is_on_gpu, inputs.values()))), "dim": dims}
+        self._description = source.ask(_native.Request.describe, first, inputs)
+        self._inputs = self._description.inputs
+        # The inputs whose values decide a shape, and so are compiled in.
+        self._fixed: list[str] = []
+        # The most recently used comes last.
+        self._loaded: dict[Hashable, tuple[Runner, list[str], _native.Description]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the inputs, in the order of positional arguments."""
+        return list(self._inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the outputs, in the order of the results."""
+        return self._description.outputs
+
+    @property
+    def names(self) -> list[str]:
+        """The kernels' symbols in launch order, for the shapes of the latest call."""
+        return self._description.names
+
+    def explain(self, what: str | int | None = None) -> str:
+        """Describes the kernels of a symbol, a layer or a source node; by default, all of them."""
+        return self._description.explain(None if what is None else str(what))
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        """Runs the model, compiling it first if the shapes are new.
+
+        Gives its one output, or else a tuple. They are PyTorch tensors if any input is one.
+        """
+        given = self._bind(arguments, named)
+        tensors = [array for array in given.values() if _tensors.is_torch(array)]
+        like = max(tensors, key=_tensors.is_on_gpu, default=None)
+        on_gpu = like is not None and like.is_cuda
+        with self._lock:
+            key = self._key(given, like)
+            entry = self._loaded.pop(key, None)
+            if entry is None:
+                entry = self._load(given, like, on_gpu)
+                key = self._key(given, like)
+            self._loaded[key] = runner, order, self._description = entry
+        outputs = runner([given[name] for name in order], on_gpu)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def __repr__(self) -> str:
+        inputs, outputs = ", ".join(self.inputs), ", ".join(self.outputs)
+        return f"<kernym.Model ({inputs}) -> ({outputs}), {len(self.names)} kernels>"
+
+    def _bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Array]:
+        if len(arguments) == 1 and isinstance(arguments[0], Mapping):
+            arguments, named = (), {**arguments[0], **named}
+        if len(arguments) > len(self._inputs):
+            raise _native.Error(f"{len(arguments)} inputs were given for {_quoted(self._inputs)}")
+        given = dict(zip(self._inputs, arguments, strict=False))
+        for name in named:
+            if name in given:
+                raise _native.Error(f'input "{name}" is given twice')
+        given.update(named)
+        return {name: _tensors.as_array(value) for name, value in given.items()}
+
+    def _key(self, given: Mapping[str, Array], like: Array) -> Hashable:
+        shapes = frozenset([(name, array.shape) for name, array in given.items()])
+        values = [_tensors.contents(given[name]) for name in self._fixed if name in given]
+        return shapes, None if like is None else like.device, *values
+
+    def _options_for(self, on_gpu: bool) -> dict[str, object]:
+        return {"target": "cuda" if on_gpu else None, **self._options}
+
+    def _load(
+        self, given: Mapping[str, Array], like: Array, on_gpu: bool
+    ) -> tuple[Runner, list[str], _native.Description]:
+        if missing := [name for name in self._inputs if name not in given]:
+            raise _native.Error(f"missing inputs: {_quoted(missing)}")
+        program = self._source.ask(_native.Request.load, self._options_for(on_gpu), given)
+        order = [name for name, *_ in program.inputs]
+        for name in given.keys() - order:
+            raise _native.Error(f'the model has no input "{name}"; its inputs are {_quoted(order)}')
+        self._fixed = [name for name, _, _, is_fixed in program.inputs if is_fixed]
+        if len(self._loaded) >= LOADED_SHAPES:
+            del self._loaded[next(iter(self._loaded))]
+        return Runner(program, [like] * len(program.outputs)), order, program.describe()
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return "[" + ", ".join(f'"{name}"' for name in names) + "]"
+
+
+def share_of_cores() -> int | None:
+    """Under torchrun, the workers of a machine divide its cores."""
+    workers = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if not workers.isdecimal() or int(workers) < 2:
+        return None
+    return max(len(os.sched_getaffinity(0)) // int(workers), 1)
+
+
+def compile(
+    model: Any,
+    *,
+    target: Literal["cpu", "cuda"] | None = None,
+    precision: Literal["f32", "tf32", "f16", "bf16"] | None = None,
+    threads: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Model:
+    """Reads a model and names its kernels. Their code is made by the first call with each shape.
+
+    Args:
+        model: The path of an ONNX model, a `.kn` program or an artifact; a program's text; an
+            ONNX `ModelProto` or its bytes; or what `torch.onnx.export` returns.
+        target: Where kernels run. The default is the GPU for a call with a tensor on it.
+        precision: Storage and the operands of products. The default is the model's own types.
+        threads: How many run CPU kernels. The default is one for each core.
+        dims: The sizes of open dimensions, for `names` and `explain` before the first call.
+        inputs: Example inputs, for the same purpose. Those that decide a shape must be given.
+        options: The command's other options, such as `schedule="generic"`, `tune=True`,
+            `streams=4` or `rename={r"^model\\.": ""}`.
+
+    Raises:
+        Error: The model or an option is refused, with the message that the command gives.
+    """
+    threads = share_of_cores() if threads is None else threads
+    options.update(target=target, precision=precision, threads=threads)
+    options = {name: value for name, value in options.items() if value is not None}
+    arrays = {name: _tensors.as_array(value) for name, value in (inputs or {}).items()}
+    return Model(Source(model), options, dims or {}, arrays)

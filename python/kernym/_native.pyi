@@ -1,0 +1,79 @@
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias, final
+
+__all__ = [
+    "ALIGNMENT",
+    "Description",
+    "Error",
+    "Program",
+    "Recorded",
+    "Request",
+    "Tracer",
+    "__version__",
+    "check_snapshot",
+    "main",
+]
+__version__: str
+ALIGNMENT: int
+
+# A DLPack capsule.
+_Capsule: TypeAlias = object
+# A name, a type, a shape, and whether its values were compiled in.
+_Port: TypeAlias = tuple[str, str, list[int], bool]
+
+class Error(Exception): ...
+
+def main(arguments: list[str]) -> int: ...
+def check_snapshot(path: str | PathLike[str], symbols: list[str], update: bool) -> list[str]: ...
+
+@final
+class Request:
+    def __new__(
+        cls,
+        arguments: list[str],
+        inputs: list[tuple[str, _Capsule]],
+        text: str | None,
+        taken: list[str],
+    ) -> Request: ...
+    def describe(self) -> Description: ...
+    def load(self) -> Program: ...
+
+@final
+class Description:
+    @property
+    def inputs(self) -> list[str]: ...
+    @property
+    def outputs(self) -> list[str]: ...
+    @property
+    def names(self) -> list[str]: ...
+    def explain(self, what: str | None) -> str: ...
+
+@final
+class Program:
+    @property
+    def inputs(self) -> list[_Port]: ...
+    @property
+    def outputs(self) -> list[_Port]: ...
+    def describe(self) -> Description: ...
+    def run(
+        self,
+        inputs: list[_Capsule],
+        outputs: list[_Capsule],
+        stream: int | None,
+        tracer: Tracer | None,
+    ) -> None: ...
+
+@final
+class Tracer:
+    def stop(self) -> Recorded: ...
+
+@final
+class Recorded:
+    @property
+    def names(self) -> list[str]: ...
+    @property
+    def dropped(self) -> int: ...
+    def save(self, path: str) -> Path: ...
+    def table(self, depth: int | None, layer: str | None, top: int | None) -> str: ...
+    def html(self) -> str: ...

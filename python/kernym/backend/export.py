@@ -1,0 +1,230 @@
+"""From a static graph to our kernels, by way of ONNX."""
+
+import contextlib
+import functools
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.onnx._constants import ONNX_DEFAULT_OPSET as OPSET
+from torch.onnx._internal.exporter import _core, _registration
+
+from .. import _native
+from .._model import Runner
+from .._source import MODEL_NAME, Source
+from .._tensors import TYPES
+from .static import Static, Unsupported, layer, storage, value
+
+# Makes a result from the graph's arguments and the kernels' outputs.
+Maker = Callable[[Sequence[Any], list[Any]], Any]
+
+
+@dataclass
+class Compiler:
+    """The options for one graph, and the symbols that it has used and must not use."""
+
+    options: Mapping[str, object]
+    taken: Sequence[str]
+    symbols: list[str] = field(default_factory=list)
+
+    def check(self, static: Static) -> None:
+        """Raises what `compile` would, without making code."""
+        Function(static).export().ask(_native.Request.describe, {}, {})
+
+    def compile(self, static: Static) -> Callable[..., list[Any]]:
+        function = Function(static)
+        if function.outputs:
+            defaults = {"threads": torch.get_num_threads(), "target": function.target}
+            options, taken = {**defaults, **self.options}, [*self.taken, *self.symbols]
+            function.bind(function.export().ask(_native.Request.load, options, {}, taken))
+            self.symbols += function.symbols
+        return function
+
+
+class Function:
+    """Does what a static graph does, with kernels that only read inputs and write new outputs.
+
+    An argument that the graph writes to is an output too, and is copied back. A result that is a
+    view of an argument, or of another result, is made again from that.
+    """
+
+    def __init__(self, static: Static) -> None:
+        self._static: Static | None = static
+        placeholders, results = static.placeholders, static.results
+        tensors = {node: value(node) for node in placeholders if node.users}
+        for node in [*tensors, *(result for result in results if isinstance(result, fx.Node))]:
+            if not isinstance(value(node), torch.Tensor):
+                raise Unsupported(f"`{node.name}` is a {type(value(node)).__name__}, not a tensor")
+        written = set().union(*static.writes.values())
+        self._written = [node for node, x in tensors.items() if storage(x) in written]
+        self._inputs = [n for n in tensors if n not in static.weights or n in self._written]
+        self.outputs = list(self._written)
+        owners = {storage(x): node for node, x in tensors.items()}
+        if any(owners[storage(value(node))] is not node for node in tensors) and self._written:
+            raise Unsupported("it writes to tensors that share memory")
+
+        nodes = [result for result in results if isinstance(result, fx.Node)]
+        wholes = {storage(value(node)): node for node in reversed(nodes) if _is_whole(value(node))}
+
+        def maker(result: Any) -> Maker:
+            if not isinstance(result, fx.Node):
+                return lambda *_: result
+            if owner := owners.get(storage(value(result))):
+                position = placeholders.index(owner)
+                return _view(lambda arguments, _: arguments[position], value(owner), value(result))
+            base = wholes.get(storage(value(result)), result)
+            if base not in self.outputs:
+                self.outputs.append(base)
+            return _view(_output(self.outputs.index(base), value(base)), value(base), value(result))
+
+        self._results = [maker(result) for result in results]
+        self._read = [placeholders.index(node) for node in self._inputs]
+        self._copied_back = [
+            (placeholders.index(node), _output(position, value(node)))
+            for position, node in enumerate(self._written)
+        ]
+        self._on_gpu = any(value(n).device.type == "cuda" for n in self._inputs + self.outputs)
+        self.target = "cuda" if self._on_gpu else "cpu"
+        self._runner: Runner | None = None
+        self.symbols: list[str] = []
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        inputs = [arguments[position] for position in self._read]
+        outputs = self._runner(inputs, self._on_gpu) if self._runner else []
+        for position, output in self._copied_back:
+            arguments[position].copy_(output(arguments, outputs))
+        return [result(arguments, outputs) for result in self._results]
+
+    def bind(self, program: _native.Program) -> None:
+        expected = [value(node).permute(_memory_order(value(node))) for node in self.outputs]
+        wanted = [(str(x.dtype), list(x.shape)) for x in expected]
+        found = [(f"torch.{TYPES[dtype]}", shape) for _, dtype, shape, _ in program.outputs]
+        if found != wanted or len(program.inputs) != len(self._inputs):
+            raise Unsupported(f"its ONNX export gives {found}, where PyTorch gives {wanted}")
+        self._runner, self.symbols = Runner(program, expected), program.describe().names
+        self._static = None
+
+    def export(self) -> Source:
+        examples = tuple(_example(value(node)) for node in self._inputs)
+        with _quiet(), torch.inference_mode(False), torch.no_grad():
+            exported = torch.export.export(self._module(), examples, strict=False)
+            model = _core.export(exported, registry=_registry(), opset_version=OPSET, verbose=False)
+        assert model.exported_program is not None
+        signature = model.exported_program.graph_signature
+        if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
+            raise Unsupported("it updates running statistics; call model.eval() first")
+        return Source(model)
+
+    def _module(self) -> fx.GraphModule:
+        """The graph as a module that owns its weights, with each node in its layer."""
+        assert self._static is not None
+        static, graph = self._static, fx.Graph()
+        copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(self._inputs)}
+        attributes: dict[str, Any] = {}
+        for node in static.graph.nodes:
+            if node in self._written:
+                copies[node] = _within(graph.call_method("clone", (copies[node],)), node)
+            elif node in static.weights and node.users:
+                # The importer takes a weight's module from its name.
+                module = layer(next(iter(node.users))) or "model"
+                name = f"{module}.weight_{len(attributes)}"
+                attributes[name], copies[node] = static.weights[node].detach(), graph.get_attr(name)
+            elif node.op not in ("placeholder", "output"):
+                copies[node] = _within(graph.node_copy(node, copies.__getitem__), node)
+                if node.op in ("get_attr", "call_module"):
+                    attributes[node.target] = fx.graph_module._get_attr(static.root, node.target)
+
+        def in_memory_order(node: fx.Node) -> fx.Node:
+            order = _memory_order(value(node))
+            if order == sorted(order):
+                return copies[node]
+            return _within(graph.call_method("permute", (copies[node], order)), node)
+
+        graph.output([in_memory_order(node) for node in self.outputs])
+        return fx.GraphModule(attributes, graph).eval()
+
+
+@functools.cache
+def _registry() -> _registration.ONNXRegistry:
+    """`torch.onnx.export` would make this for every graph, which is most of a small one's time."""
+    return _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
+
+
+def _within(node: fx.Node, original: fx.Node) -> fx.Node:
+    """Gives `node` what the exporter records of where `original` came from."""
+    stack = {f"L__self__{path}": (path, nn.Module) for path in ("", layer(original))}
+    node.meta = {"nn_module_stack": stack, "stack_trace": original.meta["stack_trace"]}
+    return node
+
+
+def _example(fake: torch.Tensor) -> torch.Tensor:
+    """It keeps the strides, on which it depends whether a `view` is allowed."""
+    with torch.inference_mode(False):
+        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes from the outermost in, so that a result has the strides that PyTorch's has."""
+    axes = list(range(tensor.dim()))
+    order = sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else axes
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it covers its storage, so that any other view can be made from it."""
+    is_dense = tensor.permute(_memory_order(tensor)).is_contiguous()
+    return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _output(position: int, like: torch.Tensor) -> Maker:
+    order = _memory_order(like)
+    if order == sorted(order):
+        return lambda _, outputs: outputs[position]
+    back = [order.index(axis) for axis in range(len(order))]
+    return lambda _, outputs: outputs[position].permute(back)
+
+
+def _view(make_base: Maker, base: torch.Tensor, view: torch.Tensor) -> Maker:
+    if view.dtype != base.dtype:
+        raise Unsupported("it returns the same memory as another type")
+    shape, strides, offset = (
+        view.shape,
+        view.stride(),
+        view.storage_offset() - base.storage_offset(),
+    )
+    if (shape, strides, offset) == (base.shape, base.stride(), 0):
+        return make_base
+
+    def make(arguments: Sequence[Any], outputs: list[Any]) -> Any:
+        given = make_base(arguments, outputs)
+        return given.as_strided(shape, strides, given.storage_offset() + offset)
+
+    return make
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's remarks are about a file that the user never asked for."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def reason(error: BaseException) -> str:
+    """One line. The exporter wraps the cause in pages of advice."""
+    while error.__cause__ is not None and not isinstance(error, Unsupported):
+        error = error.__cause__
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if missing := re.match(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", line):
+        return f"PyTorch cannot export {missing[1]} to ONNX"
+    return line.removeprefix(f"{MODEL_NAME}: ")

@@ -1,0 +1,172 @@
+"""One of dynamo's graphs, compiled for each module, set of weights and shape that it meets."""
+
+import operator
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from .. import FallbackWarning, _native
+from .._model import LOADED_SHAPES
+from . import partition
+from .export import Compiler, reason
+from .scopes import Layers, Network, Position, running_module
+from .static import is_number_in_a_tensor, specialize
+
+# A weight that is new in this many calls in a row is an input in all but name.
+RESTLESS_CALLS = 2
+# Above `_fall_back`, `_compile`, `_admit`, `run` and dynamo's wrapper.
+USERS_FRAME = 6
+
+_version = operator.attrgetter("_version")
+# Neither the exporter nor the tables of symbols may be used by two threads at once.
+_compiling = threading.RLock()
+
+
+def _stamp(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Changes when a weight is replaced or written to."""
+    try:
+        return (*map(torch.Tensor.data_ptr, weights), *map(_version, weights))
+    except RuntimeError:
+        # Tensors that were made under inference mode count no versions.
+        versions = (0 if weight.is_inference() else weight._version for weight in weights)
+        return (*map(torch.Tensor.data_ptr, weights), *versions)
+
+
+class Entry:
+    """A compiled callable, and the weights that are in it."""
+
+    def __init__(self, run: Callable[..., Any], weights: Mapping[int, torch.Tensor]) -> None:
+        self.run, self.calls = run, 0
+        # Holding the memory keeps another tensor from getting the same stamp.
+        self._weights = {
+            position: (weakref.ref(weight), _stamp([weight]), weight.untyped_storage())
+            for position, weight in weights.items()
+        }
+
+    def changed(self) -> set[int]:
+        """The positions of the weights that are gone, or are not what they were."""
+        now = ((position, ref(), stamp) for position, (ref, stamp, _) in self._weights.items())
+        return {at for at, weight, stamp in now if weight is None or _stamp([weight]) != stamp}
+
+
+@dataclass
+class Instance:
+    """The graph's state for one module."""
+
+    # The positions of the arguments that are compiled in.
+    weights: list[int]
+    entries: dict[Hashable, Entry] = field(default_factory=dict)
+    restless_calls: int = 0
+
+
+class Graph:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        options: Mapping[str, object],
+        strict: bool,
+    ) -> None:
+        self._module, self._options, self._strict = module, options, strict
+        self._weights: list[int] = []
+        self._tensors: list[int] = []
+        self._numbers: list[int] = []
+        placeholders = module.graph.find_nodes(op="placeholder", sort=False)
+        for position, (node, example) in enumerate(zip(placeholders, examples, strict=True)):
+            if is_number_in_a_tensor(node) or isinstance(example, torch.SymInt | torch.SymFloat):
+                self._numbers.append(position)
+            elif type(example) is nn.Parameter or (
+                type(example) is torch.Tensor and "_buffers_" in node.name
+            ):
+                self._weights.append(position)
+            elif isinstance(example, torch.Tensor):
+                self._tensors.append(position)
+        self._layers = Layers(module.graph, [examples[position] for position in self._weights])
+        # Dynamo makes a new graph of the same code for new shapes. That one keeps the symbols.
+        code = InstructionTranslator.current_tx().f_code
+        self._code = code.co_filename, code.co_name, code.co_firstlineno, code.co_code
+        self._instances: weakref.WeakKeyDictionary[Any, Instance] = weakref.WeakKeyDictionary()
+
+    def run(self, *arguments: Any) -> Any:
+        owner = running_module()
+        owner = self if owner is None else owner
+        instance = self._instances.get(owner)
+        if instance is None:
+            instance = self._instances[owner] = Instance(list(self._weights))
+        entry = instance.entries.get(self._key(instance, arguments))
+        if entry is None:
+            with _compiling:
+                entry = self._admit(instance, arguments)
+        entry.calls += 1
+        return entry.run(*arguments)
+
+    def _key(self, instance: Instance, arguments: Sequence[Any]) -> Hashable:
+        """Dynamo's guards have checked types, devices, strides and modes."""
+        return (
+            _stamp([arguments[position] for position in instance.weights]),
+            *[arguments[position].shape for position in self._tensors],
+            *[float(arguments[position]) for position in self._numbers],
+        )
+
+    def _admit(self, instance: Instance, arguments: Sequence[Any]) -> Entry:
+        entries = instance.entries
+        if entry := entries.get(self._key(instance, arguments)):
+            return entry
+        stale = {key: changed for key, entry in entries.items() if (changed := entry.changed())}
+        used_once = [changed for key, changed in stale.items() if entries.pop(key).calls == 1]
+        instance.restless_calls = instance.restless_calls + 1 if used_once else 0
+        if instance.restless_calls >= RESTLESS_CALLS:
+            instance.weights = [at for at in instance.weights if at not in used_once[-1]]
+            entries.clear()
+        if len(entries) >= LOADED_SHAPES:
+            del entries[next(iter(entries))]
+        weights = {position: arguments[position] for position in instance.weights}
+        entry = Entry(self._compile(arguments, instance.weights), weights)
+        entries[self._key(instance, arguments)] = entry
+        return entry
+
+    def _compile(self, arguments: Sequence[Any], weights: Sequence[int]) -> Callable[..., Any]:
+        here = Position()
+        layers = self._layers.at(here, [arguments[position] for position in self._weights])
+        operators = (path for node, path in layers.items() if node.op.startswith("call_"))
+        place = self._code, here.path, frozenset(operators) - {here.path}
+        compiler = Compiler(self._options, here.network.taken_before(place))
+        whole = f"the graph of {here.path or 'the root module'}"
+        try:
+            static = specialize(self._module, arguments, weights, layers)
+        except Exception as error:
+            self._fall_back(here.network, [f"{whole}: {reason(error)}"], error)
+            return self._module.forward
+        try:
+            run = compiler.compile(static)
+        except Exception as error:
+            refused = partition.refused_operators(static, compiler)
+            lines, run = partition.describe(refused), self._module.forward
+            try:
+                if not refused:
+                    raise error
+                if not self._strict:
+                    run = partition.around(static, refused, compiler)
+            except Exception as last:
+                lines.append(f"{whole}: {reason(last)}")
+            self._fall_back(here.network, lines, error)
+        known = here.network.symbols[place]
+        known += [symbol for symbol in compiler.symbols if symbol not in known]
+        return run
+
+    def _fall_back(self, network: Network, lines: Sequence[str], cause: Exception) -> None:
+        """Each line is a place and a reason. A model is warned of each reason once."""
+        if self._strict:
+            raise _native.Error("kernym cannot compile " + "; ".join(lines)) from cause
+        reasons = {line.partition(": ")[2] for line in lines}
+        if not reasons <= network.warned:
+            network.warned |= reasons
+            message = "kernym leaves to PyTorch " + "; ".join(lines)
+            warnings.warn(message, FallbackWarning, stacklevel=USERS_FRAME)

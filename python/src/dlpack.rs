@@ -1,0 +1,146 @@
+//! Tensors in DLPack capsules.
+//!
+//! A capsule is only read, never consumed: its tensor lives for as long as the caller holds it.
+
+use std::ffi::c_void;
+use std::{ptr, slice};
+
+use kernym::{DType, Tensor};
+use kernym_runtime::Address;
+use kernym_runtime::manifest::Port;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::{Error, raise};
+
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const PINNED: i32 = 3;
+
+/// `DLTensor`, with which a `DLManagedTensor` starts.
+#[repr(C)]
+struct Raw {
+    data: *mut c_void,
+    device_type: i32,
+    device_id: i32,
+    rank: i32,
+    type_code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Raw,
+}
+
+/// A dense, row-major tensor of someone else's.
+pub struct View {
+    dtype: DType,
+    shape: Vec<usize>,
+    address: Address,
+}
+
+impl View {
+    /// Reads the capsule that was given for the port called `name`.
+    pub fn new(name: &str, capsule: &Bound<'_, PyCapsule>) -> PyResult<Self> {
+        let refuse = |problem: &str| Error::new_err(format!("input {name:?} {problem}"));
+        // SAFETY: DLPack gives capsules of these names these contents, with `rank` sizes and strides.
+        let (raw, sizes, strides) = unsafe {
+            let raw = if capsule.is_valid_checked(Some(c"dltensor")) {
+                capsule.pointer_checked(Some(c"dltensor"))?.cast::<Raw>().as_ref()
+            } else {
+                let versioned = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
+                match versioned.cast::<Versioned>().as_ref() {
+                    Versioned { major: 1, tensor, .. } => tensor,
+                    _ => return Err(refuse("comes in a newer DLPack than version 1")),
+                }
+            };
+            let list = |first: *const i64| {
+                if first.is_null() { &[] } else { slice::from_raw_parts(first, raw.rank as usize) }
+            };
+            (raw, list(raw.shape), list(raw.strides))
+        };
+        let mut dense_stride = 1;
+        for (&size, &stride) in sizes.iter().zip(strides).rev() {
+            if size > 1 && stride != dense_stride && !sizes.contains(&0) {
+                return Err(refuse("is not contiguous"));
+            }
+            dense_stride *= size;
+        }
+        let start = raw.data.expose_provenance() as u64 + raw.byte_offset;
+        let address = match (raw.device_type, raw.device_id) {
+            (CPU | PINNED, _) => Address::Host(start),
+            (CUDA, 0) => Address::Gpu(start),
+            (CUDA, other) => {
+                return Err(refuse(&format!(
+                    "is on GPU {other}, but kernym uses GPU 0; choose it with CUDA_VISIBLE_DEVICES"
+                )));
+            }
+            _ => return Err(refuse("is neither in host memory nor on an NVIDIA GPU")),
+        };
+        let dtype = dtype(raw).ok_or_else(|| refuse("has a type that kernym does not support"))?;
+        Ok(Self { dtype, shape: sizes.iter().map(|&size| size as usize).collect(), address })
+    }
+
+    /// Its address, if it can stand for `port` in a model on that target.
+    pub fn address_for(self, port: &Port, on_gpu: bool) -> PyResult<Address> {
+        let name = || port.name.clone();
+        if self.shape != port.shape {
+            let (expected, found) = (port.shape.clone(), self.shape);
+            Err(raise(kernym_runtime::Error::InputShape { name: name(), expected, found }))
+        } else if self.dtype != port.dtype {
+            let (expected, found) = (port.dtype, self.dtype);
+            Err(raise(kernym_runtime::Error::InputType { name: name(), expected, found }))
+        } else if matches!(self.address, Address::Gpu(_)) && !on_gpu {
+            let problem = "is on the GPU, but the model was compiled for the CPU";
+            Err(Error::new_err(format!("input {:?} {problem}", port.name)))
+        } else {
+            Ok(self.address)
+        }
+    }
+
+    /// A copy of the tensor in `capsule`, which must be in host memory.
+    pub fn copy(name: &str, capsule: &Bound<'_, PyCapsule>) -> PyResult<Tensor> {
+        let Self { dtype, shape, address: Address::Host(start) } = Self::new(name, capsule)? else {
+            return Err(Error::new_err(format!("input {name:?} is not in host memory")));
+        };
+        let bytes = match shape.iter().product::<usize>() * dtype.size() {
+            0 => &[],
+            // SAFETY: the tensor is dense, and the capsule keeps it alive.
+            length => unsafe {
+                slice::from_raw_parts(ptr::with_exposed_provenance::<u8>(start as usize), length)
+            },
+        };
+        Tensor::from_bytes(dtype, &shape, bytes.to_vec()).map_err(raise)
+    }
+}
+
+fn dtype(raw: &Raw) -> Option<DType> {
+    const INT: u8 = 0;
+    const UNSIGNED: u8 = 1;
+    const FLOAT: u8 = 2;
+    const BFLOAT: u8 = 4;
+    const BOOL: u8 = 6;
+    let candidates: &[DType] = match raw.type_code {
+        INT => &[DType::I8, DType::I16, DType::I32, DType::I64],
+        UNSIGNED => &[DType::U8, DType::U16, DType::U32, DType::U64],
+        FLOAT => &[DType::F16, DType::F32, DType::F64],
+        BFLOAT => &[DType::Bf16],
+        BOOL => &[DType::Bool],
+        _ => &[],
+    };
+    candidates
+        .iter()
+        .copied()
+        .find(|dtype| raw.lanes == 1 && dtype.size() * 8 == usize::from(raw.bits))
+}

@@ -1,0 +1,82 @@
+//! Traces, and the reports on them.
+
+use std::path::PathBuf;
+
+use kernym::Trace;
+use kernym::cli::Failure;
+use kernym_report::{Options, Profile, Report, Style};
+use kernym_runtime::manifest::Manifest;
+use kernym_runtime::trace::SharedTracer;
+use pyo3::prelude::*;
+
+use crate::raise;
+
+/// Records the runs that it is passed to.
+#[pyclass(frozen, module = "kernym._native")]
+pub struct Tracer(pub SharedTracer);
+
+#[pymethods]
+impl Tracer {
+    #[new]
+    fn new() -> Self {
+        Self(SharedTracer::start())
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<Recorded> {
+        let (trace, manifests) = py.detach(|| self.0.stop()).map_err(raise)?;
+        Ok(Recorded { trace, manifests })
+    }
+}
+
+/// What a tracer saw.
+#[pyclass(frozen, module = "kernym._native")]
+pub struct Recorded {
+    trace: Trace,
+    manifests: Vec<Manifest>,
+}
+
+#[pymethods]
+impl Recorded {
+    #[getter]
+    fn names(&self) -> Vec<&str> {
+        self.trace.names().collect()
+    }
+
+    #[getter]
+    fn dropped(&self) -> u64 {
+        self.trace.dropped
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<PathBuf> {
+        py.detach(|| self.trace.save(&self.manifests, &path)).map_err(raise)
+    }
+
+    fn table(
+        &self,
+        py: Python<'_>,
+        depth: Option<usize>,
+        layer: Option<String>,
+        top: Option<usize>,
+    ) -> PyResult<String> {
+        let mut options = Options::default();
+        (options.depth, options.layer, options.top) = (depth, layer, top);
+        py.detach(|| self.report(options, |report| report.table(&Style::default()))).map_err(raise)
+    }
+
+    fn html(&self, py: Python<'_>) -> PyResult<String> {
+        py.detach(|| self.report(Options::default(), |report| report.html())).map_err(raise)
+    }
+}
+
+impl Recorded {
+    fn report(
+        &self,
+        mut options: Options,
+        show: impl FnOnce(&Report) -> String,
+    ) -> Result<String, Failure> {
+        let mut json = Vec::new();
+        self.trace.write_kineto_of(&self.manifests, &mut json)?;
+        self.manifests.iter().for_each(|manifest| options.origins.add_manifest(manifest));
+        Ok(show(&Report::new(&Profile::from_json(&json)?, &options)?))
+    }
+}

@@ -1,0 +1,24 @@
+//! What this machine has of CUDA, for `kernym doctor`.
+
+use std::path::PathBuf;
+
+use cudarc::driver::sys;
+
+use super::cupti::{self, Subscription};
+use super::device::{Device, output};
+use crate::{Gpu, Result};
+
+/// The CUDA version that the driver supports, such as 13000, if one is installed.
+pub fn driver_version() -> Option<i32> {
+    // SAFETY: the driver's initialisers have no preconditions, and the call writes one integer.
+    unsafe { sys::is_culib_present().then(|| output(|v| sys::cuDriverGetVersion(v)).ok())? }
+}
+
+/// The CUPTI that a trace would load. If there is a GPU, it has just made an empty recording.
+pub fn cupti_library() -> Result<PathBuf> {
+    if let Ok(gpu) = Gpu::detect() {
+        let device = Device::open(&gpu.arch)?;
+        Subscription::start(device.driver_version, 0)?.stop()?;
+    }
+    cupti::library(driver_version().unwrap_or(i32::MAX))
+}

@@ -1,0 +1,249 @@
+"""torch.compile(model, backend="kernym")."""
+
+import copy
+import sys
+import warnings
+
+import command
+import kernym
+import networks
+import pytest
+import torch
+from networks import assert_same
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("error::kernym.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def inference(monkeypatch):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad():
+        yield
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="kernym", options=options)
+
+
+def launched(model, *arguments, **named):
+    """Our kernels in one call, whose result is compared with PyTorch's."""
+    ours = compiled(model)
+    ours(*arguments, **named)
+    with kernym.trace() as trace:
+        found = ours(*arguments, **named)
+    assert_same(found, model(*arguments, **named))
+    return [name for name in trace.names if "_compute_" in name]
+
+
+@pytest.mark.parametrize("name", ["resnet", "bert", "gpt2"])
+def test_pytorchs_results_with_the_symbols_of_the_onnx_export(name, device):
+    model, inputs = networks.build(name, device)
+    symbols = launched(model, **inputs)
+    exported = torch.onnx.export(model, kwargs=inputs, dynamo=True, verbose=False)
+    direct = kernym.compile(exported)
+    assert_same(direct(**inputs), model(**inputs))
+    assert symbols == direct.names
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.body(x)
+
+    def body(self, x):
+        y = self.up(x * x)
+        torch._dynamo.graph_break()
+        z = y * y
+        torch._dynamo.graph_break()
+        return self.down(z)
+
+
+class Stack(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(count)), nn.Linear(8, 2)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x).tanh()
+        return self.head(x)
+
+
+def block_symbols(path):
+    kernels = ["compute_mul", "up_compute_matmul_add", "compute_mul_2", "down_compute_matmul_add"]
+    return [f"{path}_{kernel}" for kernel in kernels]
+
+
+def test_symbols_are_unique_across_breaks_and_stay_for_new_shapes(device):
+    model = Stack(2).to(device)
+    for rows in (4, 6):
+        symbols = launched(model, torch.randn(rows, 8, device=device))
+        assert [s for s in symbols if s.startswith("blocks")] == [
+            *block_symbols("blocks_0"),
+            *block_symbols("blocks_1"),
+        ]
+        assert len(set(symbols)) == len(symbols)
+
+
+def test_a_layer_that_is_entered_by_another_method_is_known_by_its_weights():
+    class Direct(Stack):
+        def forward(self, x):
+            return self.blocks[1].body(self.blocks[0].body(x))
+
+    symbols = launched(Direct(2), torch.randn(4, 8))
+    assert {"blocks_0_down_compute_matmul_add", "blocks_1_down_compute_matmul_add"} <= set(symbols)
+
+
+def test_paths_are_the_whole_models_however_it_is_compiled():
+    def make():
+        return nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 4), nn.ReLU()))
+
+    def function_of(model):
+        return compiled(lambda x: model(x))
+
+    def in_parts(model):
+        return nn.Sequential(compiled(model[0]), compiled(model[1]))
+
+    for way in (compiled, function_of, in_parts):
+        model = way(make())
+        with kernym.trace() as trace:
+            model(torch.randn(2, 8))
+        assert trace.names == ["m0_compute_matmul_add", "m1_0_compute_matmul_add_relu"], way
+
+
+def test_new_weights_are_noticed_and_each_instance_has_its_own():
+    first, second, x = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(2, 8)
+    ours = compiled(first)
+    for change in (
+        lambda: None,
+        lambda: first.load_state_dict(nn.Linear(8, 8).state_dict()),
+        lambda: setattr(first.bias, "data", torch.randn(8)),
+    ):
+        change()
+        assert_same([ours(x), ours(x)], [first(x)] * 2)
+    assert_same(compiled(second)(x), second(x))
+
+
+def test_a_buffer_that_changes_in_every_call_stops_being_compiled_in(tmp_path, monkeypatch):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return 2 * self.total
+
+    monkeypatch.setenv("KERNYM_CACHE_DIR", str(tmp_path))
+    ours = compiled(Counter())
+    assert [ours(torch.ones(4))[0].item() for _ in range(8)] == [2, 4, 6, 8, 10, 12, 14, 16]
+    assert len(list((tmp_path / "artifacts").iterdir())) == 3
+
+
+def test_writes_views_strides_and_numbers_are_as_in_pytorch(device):
+    def function(x, cache, scale):
+        cache[1] = x[0] * scale
+        y = (x + cache[1]).t()
+        return y, y[1:], x[1], x.shape[0] * 2
+
+    ours = torch.compile(function, backend="kernym", dynamic=True)
+    for rows, scale in ((3, 0.5), (5, 1.5)):
+        x, cache = torch.randn(rows, 4, device=device), torch.zeros(2, 4, device=device)
+        theirs = cache.clone()
+        found, expected = ours(x, cache, scale), function(x, theirs, scale)
+        assert_same([found, cache], [expected, theirs])
+        assert found[0].stride() == expected[0].stride()
+        assert found[1].data_ptr() == found[0][1].data_ptr()
+        assert found[2].data_ptr() == x[1].data_ptr()
+
+
+def test_inference_mode_and_half_precision(device):
+    with torch.inference_mode():
+        model = nn.Sequential(nn.Linear(64, 64), nn.GELU()).to(device)
+        x = torch.randn(16, 64, device=device)
+        exact = model(x)
+        assert_same(compiled(model)(x), exact)
+        allowed = 3 * (copy.deepcopy(model).half()(x.half()) - exact).norm()
+        assert 0 < (compiled(model, precision="f16")(x) - exact).norm() < allowed
+        with torch.autocast(device, torch.bfloat16):
+            found, theirs = compiled(model)(x), model(x)
+        assert found.dtype == theirs.dtype
+        assert (found - exact).norm() < 3 * (theirs - exact).norm()
+
+
+class Awkward(nn.Module):
+    """PyTorch cannot export `i0e`, and kernym cannot compile what `det` becomes."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        x = torch.special.i0e(self.first(x))
+        return self.third(torch.linalg.det(self.second(x)) * x)
+
+
+def test_what_is_refused_runs_in_pytorch_with_one_warning(device):
+    model = Awkward().to(device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        symbols = [launched(model, torch.randn(4, 4, device=device)) for _ in range(2)]
+    (warning,) = [w for w in caught if w.category is kernym.FallbackWarning]
+    assert "`special_i0e` in the root module: PyTorch cannot export" in str(warning.message)
+    assert "`linalg_det` in the root module: unsupported operators: Det" in str(warning.message)
+    assert warning.filename == __file__
+    for layer in ("first", "second", "third"):
+        assert f"{layer}_compute_matmul_add" in symbols[1]
+
+
+def test_strict_mode_fails_instead():
+    with pytest.raises(kernym.Error, match="cannot compile `special_i0e` in the root module"):
+        compiled(lambda x: torch.special.i0e(x) + 1, strict=True)(torch.ones(2))
+
+
+def test_training_is_left_to_pytorch():
+    model, x = Stack(1), torch.randn(4, 8)
+    with torch.enable_grad(), pytest.warns(kernym.FallbackWarning, match="no_grad") as caught:
+        compiled(model)(x.requires_grad_()).sum().backward()
+    assert len([w for w in caught if w.category is kernym.FallbackWarning]) == 1
+    assert model.blocks[0].up.weight.grad is not None
+
+
+def test_modules_in_training_mode_keep_their_effects():
+    norm, theirs, x = nn.BatchNorm1d(4), nn.BatchNorm1d(4), torch.randn(64, 4)
+    with pytest.warns(kernym.FallbackWarning, match="`batch_norm` .* call model.eval"):
+        assert_same([compiled(norm)(x), norm.state_dict()], [theirs(x), theirs.state_dict()])
+    dropout = compiled(nn.Dropout())
+    with pytest.warns(kernym.FallbackWarning, match="`dropout`"):
+        assert not torch.equal(dropout(x), dropout(x))
+
+
+def test_a_wrong_option_is_an_error():
+    with pytest.raises(Exception, match="invalid value 'f17'"):
+        compiled(nn.ReLU(), precision="f17")(torch.ones(2))
+
+
+PROFILE = """
+import torch
+from torch import nn
+torch.set_grad_enabled(False)
+model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)).cuda()
+model, x = torch.compile(model, backend="kernym"), torch.randn(4, 64, device="cuda")
+model(x)
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    model(x)
+    torch.cuda.synchronize()
+print(*(event.name for event in profile.events() if event.device_type.name == "CUDA"))
+"""
+
+
+@pytest.mark.gpu
+def test_torch_profiler_shows_our_names_and_nothing_else():
+    shown = command.output_of(sys.executable, "-c", PROFILE).split()
+    assert shown == ["m0_compute_matmul_add_gelu", "m2_compute_matmul_add"]
