@@ -33,12 +33,12 @@
       ["shapes", kernel.shapes],
       ["schedule", kernel.schedule],
     ]);
+    const nodes = sources ? [element("h3", {}, "Source nodes"), element("ul", {}, ...sources.map(sourceItem))] : [];
+    const program = task ? [element("h3", {}, "In the compute language"), element("pre", {}, task)] : [];
     $("details").replaceChildren(
       element("h2", { className: "name" }, swatch(kernel.family), kernel.symbol),
-      element("dl", {}, ...facts.flat()),
-      ...(sources ? [element("h3", {}, "Source nodes"), element("ul", {}, ...sources.map(sourceItem))] : []),
-      ...(task ? [element("h3", {}, "In the compute language"), element("pre", {}, task)] : []),
-      ...(ncu ? command("Profile it in Nsight Compute", ncu) : []),
+      element("div", {}, element("dl", {}, ...facts.flat()), ...nodes),
+      element("div", {}, ...program, ...(ncu ? command("Profile it in Nsight Compute", ncu) : [])),
     );
   });
 }

@@ -2,6 +2,8 @@
 //!
 //! Names reach the page only as JSON, and its scripts show them only as text.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 use crate::layer::Layer;
@@ -43,13 +45,19 @@ impl Report<'_> {
     }
 
     fn kernels_for_page(&self) -> Vec<Value> {
+        // Samples come in no order, so the model's is better where it is known.
+        let mut names: Vec<_> = self.profile.symbols().collect();
+        names.sort_by_key(|name| {
+            self.options.origins.kernels.get_index_of(*name).unwrap_or(usize::MAX)
+        });
+        let order: HashMap<_, _> = names.into_iter().zip(0..).collect();
         let mut records = self.records(View::Kernel);
         for (row, record) in self.rows(View::Kernel).iter().zip(&mut records) {
             let kernel = row.kernels[0];
             record["lineage"] = kernel.layer.lineage().iter().map(Layer::name).collect();
             record["task"] = json!(kernel.origin.and_then(|origin| origin.task.as_ref()));
             record["ncu"] = json!(self.ncu_command(kernel.name, kernel.layer.is_foreign()));
-            record["order"] = json!(self.profile.kernels.get_index_of(kernel.name));
+            record["order"] = json!(order[kernel.name]);
             record["rank_us"] = self.per_rank_run_ns(row).into_iter().map(micros).collect();
         }
         records

@@ -1,6 +1,6 @@
 // Each kernel's rate against its FLOPs for each byte, under the machine's two limits.
 {
-  const [WIDTH, HEIGHT, LEFT, BOTTOM, EDGE] = [454, 230, 46, 32, 10];
+  const [WIDTH, HEIGHT, LEFT, BOTTOM, EDGE] = [404, 280, 42, 32, 10];
   const points = kernels.filter((kernel) => kernel.flops_per_s > 0 && kernel.bytes > 0);
   const intensity = (kernel) => kernel.flops / kernel.bytes;
   const roof = data.roofline;
@@ -15,10 +15,11 @@
   /** A logarithmic axis that holds `values`, from pixel `start` to `end`. */
   function axis(values, start, end) {
     const logs = values.map(Math.log10);
-    const low = Math.floor(logs.reduce((a, b) => Math.min(a, b)) - 0.05);
-    const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b)) + 0.15);
-    const ticks = Array.from({ length: high - low + 1 }, (_, step) => 10 ** (low + step));
-    return { ticks, at: (value) => start + ((Math.log10(value) - low) / (high - low)) * (end - start) };
+    const low = logs.reduce((a, b) => Math.min(a, b)) - 0.55;
+    const high = logs.reduce((a, b) => Math.max(a, b)) + 0.45;
+    const ticks = Array.from({ length: Math.floor(high) - Math.floor(low) }, (_, step) => 10 ** (Math.floor(low) + 1 + step));
+    const at = (value) => start + ((Math.log10(value) - low) / (high - low)) * (end - start);
+    return { ticks, at, least: 10 ** low, most: 10 ** high };
   }
 
   function plot() {
@@ -37,7 +38,7 @@
     }
     svg.append(label("FLOP/s against FLOPs for each byte; area is time", (LEFT + WIDTH) / 2, HEIGHT - 3, "middle"));
     if (roof) {
-      const corners = [Math.max(x.ticks[0], y.ticks[0] / roof.bytes_per_s), ridge, x.ticks.at(-1)];
+      const corners = [Math.max(x.least, y.least / roof.bytes_per_s), ridge, x.most];
       const limit = (at) => Math.min(roof.flops_per_s, at * roof.bytes_per_s);
       svg.append(shape("polyline", { points: corners.map((at) => `${x.at(at)},${y.at(limit(at))}`).join(" ") }));
     }

@@ -4,7 +4,7 @@
   const micros = (us) => us.toFixed(us < 100 ? 2 : 1);
   const columns = [
     { title: "kernel", value: (kernel) => kernel.symbol },
-    { title: "#", value: (kernel) => kernel.order + 1, text: String, hint: "order of the first launch" },
+    { title: "#", value: (kernel) => kernel.order + 1, text: String, hint: "launch order" },
     { title: data.runs ? "µs/run" : "total µs", value: (kernel) => perRun(kernel.total_us), text: micros },
     { title: "share", value: (kernel) => kernel.share, text: percent, full: kernels[0].share },
     ...data.ranks.map((rank, index) => ({ title: `rank ${rank}`, value: (kernel) => kernel.rank_us[index], text: micros })),

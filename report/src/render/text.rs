@@ -5,7 +5,7 @@ use super::{Style, printable, scaled, share};
 use crate::layer::Layer;
 use crate::report::{Effort, Row};
 use crate::tally::quantiles;
-use crate::{Origin, Report, View};
+use crate::{Report, View};
 
 const BAR: usize = 8;
 
@@ -136,9 +136,12 @@ impl Report<'_> {
 fn lines(view: View, rows: &[Row]) -> Vec<Line> {
     let mut parents: Vec<&str> = Vec::new();
     let line = |row: &'_ Row| {
-        let origin = row.kernels[0].origin.filter(|_| view != View::Module);
         let ink = if row.kernels[0].layer.is_foreign() { DIM } else { PLAIN };
-        Line { name: row.name.clone(), ink, details: origin.map(details).unwrap_or_default() }
+        Line {
+            name: row.name.clone(),
+            ink,
+            details: details(row).filter(|_| view != View::Module).unwrap_or_default(),
+        }
     };
     let mut lines: Vec<_> = rows.iter().map(line).collect();
     if lines.iter().all(|line| line.ink == DIM) {
@@ -154,10 +157,11 @@ fn lines(view: View, rows: &[Row]) -> Vec<Line> {
 }
 
 /// The source nodes and the shapes of a row's slowest kernel.
-fn details(origin: &Origin) -> Vec<String> {
+fn details(row: &Row) -> Option<Vec<String>> {
     const LISTED: usize = 4;
     const LAYOUT: [&str; 7] =
         ["Reshape", "Transpose", "Unsqueeze", "Squeeze", "Slice", "Expand", "Cast"];
+    let (symbol, origin) = (row.kernels[0].name, row.kernels[0].origin?);
     let mut sources: Vec<_> = origin.sources.iter().collect();
     sources.sort_by_key(|source| LAYOUT.contains(&&*source.op));
     let nodes =
@@ -166,7 +170,11 @@ fn details(origin: &Origin) -> Vec<String> {
         (origin.sources.len() > LISTED).then(|| format!("+{}", origin.sources.len() - LISTED));
     let line =
         origin.location().map(|location| location.rsplit('/').next().unwrap_or(location).into());
-    vec![line.into_iter().chain(nodes).chain(more).collect::<Vec<_>>().join(", "), origin.shapes()]
+    let mut nodes = line.into_iter().chain(nodes).chain(more).collect::<Vec<_>>().join(", ");
+    if let (Some((_, node)), several @ 2..) = (symbol.split_once("_compute_"), row.kernels.len()) {
+        nodes = format!("slowest of {several} is {node}: {nodes}");
+    }
+    Some(vec![nodes, origin.shapes()])
 }
 
 pub(super) fn time(ns: f64) -> String {
