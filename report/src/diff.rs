@@ -16,7 +16,6 @@ const FLOOR_ON_GPU: Floor = Floor { of_row: 0.05, of_whole: 0.0, ns: 300.0 };
 const FLOOR_ON_CPU: Floor = Floor { of_row: 0.10, of_whole: 0.001, ns: 5000.0 };
 /// With fewer runs, the spread is too rough to go by.
 const ENOUGH_RUNS: u64 = 5;
-const MANY_ROWS: usize = 8;
 
 struct Floor {
     of_row: f64,
@@ -109,13 +108,8 @@ impl Diff {
         changes.iter_mut().for_each(|change| change.set_noise(floor.of_row, least_ns));
         changes.sort_by(|a, b| b.delta_ns().total_cmp(&a.delta_ns()));
         notes.extend(caveats(old, new));
-        let moved = changes
-            .iter()
-            .filter(|change| matches!(change.verdict(), Verdict::Slower | Verdict::Faster));
-        if moved.count() > MANY_ROWS.max(changes.len() / 3) && old.format == new.format {
-            notes.push(
-                "many rows moved; if their code did not, the machine was busier on one side".into(),
-            );
+        if old.format == new.format {
+            notes.extend(signs_of_a_busy_machine(&changes));
         }
         Ok(Self { changes, whole, is_per_run, notes })
     }
@@ -159,6 +153,26 @@ fn layers_to_join<'k>(sides: &'k [Vec<Kernel>; 2], options: &Options) -> HashSet
     unmatched.map(|kernel| &kernel.layer).filter(shared).collect()
 }
 
+fn signs_of_a_busy_machine(changes: &[Change]) -> Option<String> {
+    const MANY_ROWS: usize = 8;
+    const WIDE_NOISE: f64 = 0.5;
+    let both: Vec<_> =
+        changes.iter().filter(|c| c.old.time.ns > 0.0 && c.new.time.ns > 0.0).collect();
+    let sum = |ns: fn(&Change) -> f64| both.iter().map(|change| ns(change)).sum::<f64>();
+    let noise = sum(|change| change.spread_ns()) * DEVIATIONS / sum(|change| change.old.time.ns);
+    let moved = both.iter().filter(|change| change.verdict() != Verdict::Same).count();
+    if noise > WIDE_NOISE {
+        Some(format!(
+            "runs vary so much that a change of under {:.0}% is mostly taken for noise",
+            noise * 100.0
+        ))
+    } else {
+        (moved > MANY_ROWS.max(both.len() / 3)).then(|| {
+            "many rows moved; if their code did not, the machine was busier on one side".into()
+        })
+    }
+}
+
 fn caveats(old: &Profile, new: &Profile) -> impl Iterator<Item = String> {
     let runs = match old.runs.zip(new.runs).map(|(old, new)| old.min(new)) {
         None => Some("runs are not counted in both, so whole profiles are compared; they must hold the same work".into()),
@@ -191,9 +205,12 @@ impl Side {
 
 impl Change {
     fn set_noise(&mut self, least_share: f64, least_ns: f64) {
-        let (old, new) = (self.old.time, self.new.time);
-        let spread = DEVIATIONS * old.spread_ns.hypot(new.spread_ns);
-        self.noise_ns = spread.max(least_share * old.ns.min(new.ns)).max(least_ns);
+        let least_ns = least_ns.max(least_share * self.old.time.ns.min(self.new.time.ns));
+        self.noise_ns = least_ns.max(DEVIATIONS * self.spread_ns());
+    }
+
+    fn spread_ns(&self) -> f64 {
+        self.old.time.spread_ns.hypot(self.new.time.spread_ns)
     }
 
     pub(crate) fn delta_ns(&self) -> f64 {

@@ -57,6 +57,11 @@ def test_the_spread_between_runs_decides(trace):
         )
 
 
+def test_noise_that_would_hide_a_change_is_pointed_out(trace):
+    old, new = (trace({"a_compute_x": 100}, noise=0.3) for _ in range(2))
+    assert "taken for noise" in kernym("diff", old, new).stderr
+
+
 def test_more_runs_are_not_a_change(trace):
     assert changes(trace({"a_compute_x": 100}), trace({"a_compute_x": 100}, runs=70)) == {}
 

@@ -91,6 +91,7 @@ fn products(precision: Precision, arch: &str, multiprocessors: u32) -> Probe {
         mov.u32 %round, 0;
         {start}{before}
         again:
+        .pragma \"nounroll\";
         {step}
         add.u32 %round, %round, 1;
         setp.lt.u32 %more, %round, {rounds};
