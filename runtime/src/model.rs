@@ -29,6 +29,10 @@ pub struct SessionOptions {
     /// Shows profilers and tools only the kernels with this symbol or within this layer, where
     /// `*` stands for any text. If there are none, it picks those whose names contain the pattern.
     pub focus: Option<String>,
+    /// CUDA: lets a kernel start before the last has ended even in a trace, whose times then
+    /// include waiting. It is for the tuner.
+    #[doc(hidden)]
+    pub overlaps_when_traced: bool,
 }
 
 impl Default for SessionOptions {
@@ -39,6 +43,7 @@ impl Default for SessionOptions {
             streams: NonZeroUsize::MIN,
             cache_dir: None,
             focus: None,
+            overlaps_when_traced: false,
         }
     }
 }

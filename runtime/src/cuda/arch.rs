@@ -21,8 +21,11 @@ enum Reach {
 }
 
 impl Arch {
+    /// What is best compiled for on such a GPU.
     pub(super) fn of_device(major: u32, minor: u32) -> Self {
-        Self { number: major * 10 + minor, reach: Reach::AllLater }
+        let number = major * 10 + minor;
+        // Hopper's fastest tensor instructions are its alone.
+        Self { number, reach: if number == 90 { Reach::NoOther } else { Reach::AllLater } }
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
@@ -69,8 +72,8 @@ mod tests {
             let code = Arch::parse(code).unwrap();
             gpus.iter().filter(|&&gpu| code.runs_on(gpu)).map(Arch::to_string).collect()
         };
-        assert_eq!(hosts("sm_90"), ["sm_90", "sm_100", "sm_103", "sm_120"]);
-        assert_eq!(hosts("sm_90a"), ["sm_90"]);
+        assert_eq!(hosts("sm_90"), ["sm_90a", "sm_100", "sm_103", "sm_120"]);
+        assert_eq!(hosts("sm_90a"), ["sm_90a"]);
         assert_eq!(hosts("sm_100f"), ["sm_100", "sm_103"]);
     }
 }

@@ -65,10 +65,13 @@ impl CudaBackend {
     /// CUPTI instruments graphs. A new one as a trace starts and ends makes sure that every node
     /// is recorded, and that later runs do not pay for it.
     fn renew_graph(&mut self) -> Result<()> {
-        let CudaCode { device, functions, use_graphs, .. } = &*self.code;
+        let CudaCode { device, functions, use_graphs, overlaps_when_traced, .. } = &*self.code;
         self.graph_epoch = cupti::epoch();
         if *use_graphs {
-            self.graph = Some(Graph::new(device, functions, &self.arguments, &self.order)?);
+            // The time of a kernel that starts early would include its wait for the one before.
+            let overlaps = *overlaps_when_traced || !cupti::is_watched();
+            self.graph =
+                Some(Graph::new(device, functions, &self.arguments, &self.order, overlaps)?);
         }
         Ok(())
     }

@@ -27,6 +27,8 @@ pub(super) struct Cubin {
     placeholders: Vec<usize>,
     /// Where a body with line tables keeps its PTX, for a profiler to show.
     listing: Range<usize>,
+    /// Whether it waits for the kernel before it by itself, and so may be started early.
+    pub(super) awaits_inputs: bool,
 }
 
 impl Cubin {
@@ -34,7 +36,8 @@ impl Cubin {
         let windows = image.windows(PTX_ENTRY.len()).enumerate();
         let placeholders = windows.filter(|(_, text)| *text == PTX_ENTRY.as_bytes());
         let placeholders = placeholders.map(|(at, _)| at).collect();
-        Self { placeholders, listing: find_listing(&image).unwrap_or_default(), image }
+        let listing = find_listing(&image).unwrap_or_default();
+        Self { placeholders, listing, image, awaits_inputs: false }
     }
 
     /// A copy whose kernel is called `symbol`. Padding with NULs keeps every offset valid.
@@ -92,8 +95,10 @@ pub(super) fn assemble_bodies(
 fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result<Cubin> {
     let ptx = fs::read(path).map_err(Error::io(path))?;
     let ptx = CString::new(ptx).map_err(|_| Error::damaged(path, "it is not text"))?;
+    let awaits_inputs =
+        ptx.to_string_lossy().lines().any(|line| line.trim() == "griddepcontrol.wait;");
     if let Some(image) = cache.and_then(|cache| cache.get(ptx.as_bytes())) {
-        return Ok(Cubin::new(image));
+        return Ok(Cubin { awaits_inputs, ..Cubin::new(image) });
     }
 
     device.bind()?;
@@ -103,7 +108,7 @@ fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result
         let reason = format!("{}\n{log}", describe(error)).trim_end().to_owned();
         Error::Cuda { action: format!("assemble {}", path.display()), reason }
     })?;
-    let cubin = Cubin::new(image);
+    let cubin = Cubin { awaits_inputs, ..Cubin::new(image) };
     if cubin.placeholders.is_empty() {
         return Err(Error::damaged(path, "its entry does not have the placeholder name"));
     }

@@ -20,7 +20,7 @@ const OLDEST_DRIVER: i32 = 12_000;
 pub struct Gpu {
     /// The product's name.
     pub name: String,
-    /// Its architecture, such as `sm_90`.
+    /// The architecture to compile for, such as `sm_80` or `sm_90a`.
     pub arch: String,
     /// How many streaming multiprocessors it has.
     pub multiprocessors: u32,

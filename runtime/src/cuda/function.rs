@@ -1,6 +1,7 @@
 //! A kernel that is set up once and launched many times, by any thread.
 
 use std::ffi::{CString, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr;
 
 use cudarc::driver::sys::{
@@ -9,6 +10,7 @@ use cudarc::driver::sys::{
 };
 
 use super::cubin::Cubin;
+use super::cupti;
 use super::device::{Device, During, Owned, output};
 use super::once::OnceHandle;
 use super::stream::Stream;
@@ -21,8 +23,11 @@ pub(super) struct Function {
     blocks: u32,
     threads: u32,
     shared_bytes: u32,
+    pub(super) awaits_inputs: bool,
     handle: OnceHandle<CUfunc_st>,
-    module: Owned<CUmodule>,
+    module: ManuallyDrop<Owned<CUmodule>>,
+    /// The [`cupti::epoch`] in which it was loaded.
+    epoch: u64,
 }
 
 /// What one session passes to a [`Function`].
@@ -42,6 +47,17 @@ impl Arguments {
     }
 }
 
+impl Drop for Function {
+    /// CUPTI remembers a traced kernel's name, and would give it to a later kernel that took its
+    /// place. So one that may have been traced stays loaded.
+    fn drop(&mut self) {
+        if !cupti::has_recorded_since(self.epoch) {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.module) };
+        }
+    }
+}
+
 impl Function {
     pub(super) fn load(device: &Device, kernel: &Kernel, body: &Cubin) -> Result<Self> {
         let Launch::Cuda { blocks, threads, shared_bytes } = kernel.launch else {
@@ -54,7 +70,9 @@ impl Function {
         }
         .during(format_args!("load {}", kernel.symbol))?;
         let symbol = CString::new(kernel.symbol.as_str()).expect("a legal symbol has no NUL");
-        Ok(Self { symbol, blocks, threads, shared_bytes, handle: OnceHandle::new(), module })
+        let (awaits_inputs, handle) = (body.awaits_inputs, OnceHandle::new());
+        let (module, epoch) = (ManuallyDrop::new(module), cupti::epoch());
+        Ok(Self { symbol, blocks, threads, shared_bytes, awaits_inputs, handle, module, epoch })
     }
 
     pub(super) fn symbol(&self) -> &str {

@@ -1,12 +1,24 @@
 //! A whole run in a single launch.
 
-use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUgraphNode};
+use cudarc::driver::sys::{
+    self, CUgraph, CUgraphDependencyType, CUgraphEdgeData, CUgraphExec, CUgraphNode,
+};
 
 use super::device::{Device, During, Owned, output};
 use super::function::{Arguments, Function};
 use super::stream::Stream;
 use crate::Result;
 use crate::order::Order;
+
+/// CUDA 12.3, from which an edge can let a kernel start before the last has ended.
+const TYPED_EDGES: i32 = 12_030;
+/// An edge that is crossed once every block of the earlier kernel has admitted the next.
+const EARLY: CUgraphEdgeData = CUgraphEdgeData {
+    from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+    to_port: 0,
+    type_: CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+    reserved: [0; 5],
+};
 
 pub(super) struct Graph {
     executable: Owned<CUgraphExec>,
@@ -20,6 +32,7 @@ unsafe impl Send for Graph {}
 
 impl Graph {
     /// Joins the kernels exactly as `order` joins its streams, so that one memory plan serves both.
+    /// If it `overlaps`, a kernel that waits for its inputs by itself is started early.
     ///
     /// Nodes are added one by one. Capturing a stream would fail if another thread synchronised.
     pub(super) fn new(
@@ -27,14 +40,17 @@ impl Graph {
         functions: &[Function],
         arguments: &[Arguments],
         order: &Order,
+        overlaps: bool,
     ) -> Result<Self> {
+        let overlaps = overlaps && order.streams.len() == 1 && device.driver_version >= TYPED_EDGES;
         // SAFETY: the two functions are a pair.
         let graph = unsafe { device.own(|g| sys::cuGraphCreate(g, 0), sys::cuGraphDestroy) }
             .during("create a graph")?;
         let mut nodes: Vec<CUgraphNode> = Vec::new();
         for ((function, arguments), slot) in functions.iter().zip(arguments).zip(&order.slots) {
-            let after: Vec<_> =
-                slot.follows.iter().chain(&slot.awaits).map(|&s| nodes[s]).collect();
+            let overlapped = slot.follows.filter(|_| overlaps && function.awaits_inputs);
+            let finished = slot.follows.iter().filter(|_| overlapped.is_none()).chain(&slot.awaits);
+            let after: Vec<_> = finished.map(|&step| nodes[step]).collect();
             let first = after.first().map_or(std::ptr::null(), |_| after.as_ptr());
             let launch = function.node(arguments)?;
             // SAFETY: `after` holds nodes of this graph, and the driver copies the parameters.
@@ -43,7 +59,15 @@ impl Graph {
                     sys::cuGraphAddKernelNode_v2(n, graph.get(), first, after.len(), &launch)
                 })
             };
-            nodes.push(node.during(format_args!("add {} to a graph", function.symbol()))?);
+            let node = node.during(format_args!("add {} to a graph", function.symbol()))?;
+            if let Some(last) = overlapped {
+                // SAFETY: both nodes are this graph's, and the driver copies the edge.
+                unsafe {
+                    sys::cuGraphAddDependencies_v2(graph.get(), &nodes[last], &node, &EARLY, 1)
+                }
+                .during(format_args!("let {} start early", function.symbol()))?;
+            }
+            nodes.push(node);
         }
         // SAFETY: the two functions are a pair.
         let executable = unsafe {

@@ -45,6 +45,7 @@ pub(crate) struct CudaCode {
     functions: Vec<Function>,
     weights: Memory,
     use_graphs: bool,
+    overlaps_when_traced: bool,
     device: Device,
 }
 
@@ -56,7 +57,8 @@ impl CudaCode {
         let kernels = artifact.manifest().kernels.iter();
         let functions = kernels.map(|k| Function::load(&device, k, &bodies[&k.body]));
         let functions = functions.collect::<Result<_>>()?;
-        Ok(Self { functions, weights, use_graphs: options.graph, device })
+        let SessionOptions { graph: use_graphs, overlaps_when_traced, .. } = *options;
+        Ok(Self { functions, weights, use_graphs, overlaps_when_traced, device })
     }
 }
 

@@ -9,7 +9,7 @@ use super::fixture::*;
 use super::lend::assert_runs_on_host_memory;
 use super::process::{in_process_with, is_child, rerun};
 use super::trace::trace;
-use crate::manifest::{Launch, Machine, PTX_ENTRY, ptx_file};
+use crate::manifest::{Kernel, Launch, Machine, PTX_ENTRY, ptx_file};
 use crate::trace::SharedTracer;
 use crate::{Error, Gpu, LoadedModel, Session, SessionOptions, Tracer};
 
@@ -124,6 +124,21 @@ fn a_warm_cache_serves_a_model_with_other_names() {
     assert_computes(&mut session, 4.0);
     assert_eq!(fs::read_dir(&cache).unwrap().count(), 2);
     assert_eq!(trace(&mut session, 1).check(&fixture.manifest), Ok(()));
+}
+
+#[test]
+fn a_model_does_not_inherit_the_names_of_one_that_was_unloaded() {
+    let Some(_gpu) = gpu() else { return };
+    for round in 0..12 {
+        let mut fixture = model();
+        let layer = fixture.manifest.kernels.pop().unwrap();
+        fixture.manifest.kernels.extend((0..50).map(|n| Kernel {
+            symbol: format!("round_{round}_layer_{n}_compute_add"),
+            ..layer.clone()
+        }));
+        let options = &with_and_without_graph()[round / 6];
+        assert_eq!(trace(&mut fixture.ready(options), 2).check(&fixture.manifest), Ok(()));
+    }
 }
 
 #[test]

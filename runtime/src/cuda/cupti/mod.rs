@@ -32,9 +32,23 @@ const TOOL_VARIABLES: [(&str, &str); 5] = [
 
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// A number that changes whenever a recording starts or ends.
+/// A number that is odd during a recording, and changes whenever one starts or ends.
 pub(super) fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
+}
+
+fn other_profiler() -> Option<&'static str> {
+    let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+    TOOL_VARIABLES.iter().find(|(name, _)| is_set(name)).map(|&(_, tool)| tool)
+}
+
+pub(super) fn has_recorded_since(then: u64) -> bool {
+    then % 2 == 1 || epoch() != then
+}
+
+/// Whether kernels are being timed, by our tracer or by one of NVIDIA's tools.
+pub(super) fn is_watched() -> bool {
+    has_recorded_since(epoch()) || other_profiler().is_some()
 }
 
 /// Being CUPTI's one client, with its records on.
@@ -51,8 +65,7 @@ unsafe impl Send for Subscription {}
 impl Subscription {
     pub(crate) fn start(driver_version: i32, limit: usize) -> Result<Self> {
         // Under nsys, subscribing can succeed and take its records, so CUPTI is not even loaded.
-        let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
-        if let Some(&(_, tool)) = TOOL_VARIABLES.iter().find(|(name, _)| is_set(name)) {
+        if let Some(tool) = other_profiler() {
             return Err(Error::OtherProfiler { tool });
         }
         let turn = Turn::take(limit)?;
@@ -69,6 +82,7 @@ impl Subscription {
             status => api.check("cuptiSubscribe", status)?,
         }
         let subscription = Self { api, subscriber, _turn: turn };
+        EPOCH.fetch_add(1, Ordering::Relaxed);
 
         // SAFETY: the callbacks keep CUPTI's contract for buffers, and are valid for ever.
         let status = unsafe { (api.register_callbacks)(buffers::on_request, buffers::on_complete) };
@@ -77,7 +91,6 @@ impl Subscription {
             // SAFETY: the call takes no pointers.
             api.check("cuptiActivityEnable", unsafe { (api.enable)(kind) })?;
         }
-        EPOCH.fetch_add(1, Ordering::Relaxed);
         Ok(subscription)
     }
 
