@@ -13,7 +13,7 @@ use crate::kir::Function;
 use crate::model::Model;
 use crate::name::{KernelInfo, name};
 use crate::rewrite::rewrite;
-use crate::schedule::{Body, Options, Scheduled, schedule};
+use crate::schedule::{Body, Decision, Options, Scheduled, schedule};
 use crate::target::Target;
 use crate::{artifact, llvm};
 
@@ -56,7 +56,7 @@ impl Model {
     pub fn plan(&self, options: &Options) -> Result<Plan<'_>> {
         let graph = rewrite(&self.graph)?;
         let tasks = fuse(graph)?;
-        let scheduled = schedule(&tasks, *options)?;
+        let scheduled = schedule(&tasks, *options, &self.choices)?;
         let names = name(&tasks, &scheduled, &self.renames);
         Ok(Plan { model: self, options: *options, tasks, scheduled, names })
     }
@@ -84,6 +84,12 @@ impl Plan<'_> {
     #[doc(hidden)]
     pub fn task_texts(&self) -> impl Iterator<Item = String> {
         self.scheduled.kernels.iter().map(|kernel| self.tasks.tasks[kernel.task].task.to_string())
+    }
+
+    /// Where its templates had a choice.
+    #[doc(hidden)]
+    pub fn decisions(&self) -> &[Decision] {
+        &self.scheduled.decisions
     }
 
     /// The source nodes that no kernel computes.

@@ -32,6 +32,12 @@ pub use import::Dimensions;
 pub use model::Model;
 pub use name::KernelInfo;
 pub use schedule::Options;
+#[doc(hidden)]
+pub use schedule::{Choices, Decision};
 pub use target::{Arch, Isa, Target};
 #[doc(hidden)]
 pub use verify::Comparison;
+
+/// Differs between any two versions of the compiler's source.
+#[doc(hidden)]
+pub const SOURCE_HASH: &str = env!("COMPILER_SOURCE_HASH");

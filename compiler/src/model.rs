@@ -15,6 +15,7 @@ use crate::import::{Dimensions, Imported, import_onnx};
 use crate::ops::Op;
 use crate::parse::{SourceFile, import_program};
 use crate::rename::Renames;
+use crate::schedule::Choices;
 
 /// A model or program whose shapes are fixed.
 #[derive(Debug)]
@@ -23,6 +24,7 @@ pub struct Model {
     pub(crate) dims: IndexMap<String, usize>,
     pub(crate) bound_inputs: IndexMap<String, Tensor>,
     pub(crate) renames: Renames,
+    pub(crate) choices: Choices,
     notes: Vec<String>,
     files: Vec<PathBuf>,
     pub(crate) listing: Option<Box<Listing>>,
@@ -123,12 +125,18 @@ impl Model {
         Ok(self.graph.outputs.keys().cloned().zip(outputs).collect())
     }
 
+    /// Has later plans take `choices` in place of the cost models' own.
+    #[doc(hidden)]
+    pub fn choose(&mut self, choices: Choices) {
+        self.choices = choices;
+    }
+
     /// Text that differs between any two models, or builds of the compiler, that could
     /// give different artifacts.
     #[doc(hidden)]
     pub fn identity(&self) -> Result<String> {
-        let mut text = format!("{} {:?}\n{}", env!("COMPILER_SOURCE_HASH"), self.dims, self.graph);
-        text += &format!("{:?}{:?}", self.renames.rules(), self.renames.taken);
+        let mut text = format!("{} {:?}\n{}", crate::SOURCE_HASH, self.dims, self.graph);
+        text += &format!("{:?}{:?}{:?}", self.renames.rules(), self.renames.taken, self.choices);
         for value in self.graph.values() {
             if let Op::Call(task) = &self.graph[value].op {
                 text +=
@@ -154,6 +162,7 @@ impl Model {
             dims: IndexMap::new(),
             bound_inputs: IndexMap::new(),
             renames: Renames::default(),
+            choices: Choices::new(),
             notes: Vec::new(),
             files: Vec::new(),
             listing: None,

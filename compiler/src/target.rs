@@ -35,8 +35,14 @@ pub enum Isa {
 }
 
 /// A CUDA architecture, `sm_80` or later.
+///
+/// Code for `sm_90a` uses Hopper's fastest tensor instructions, and runs on no later GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Arch(u32);
+pub struct Arch {
+    number: u32,
+    /// The suffix `a`.
+    is_specific: bool,
+}
 
 impl Target {
     pub(crate) fn dialect(self) -> Dialect {
@@ -44,6 +50,11 @@ impl Target {
             Self::Cpu(isa) => Dialect::Cpu { converts_f16: isa != Isa::Portable },
             Self::Cuda(_) => Dialect::Gpu,
         }
+    }
+
+    /// Whether a kernel may start while the one before it still runs.
+    pub(crate) fn overlaps_launches(self) -> bool {
+        matches!(self, Self::Cuda(arch) if arch.has_clusters())
     }
 
     /// How an artifact's manifest describes it.
@@ -125,17 +136,41 @@ impl FromStr for Isa {
 
 impl Arch {
     /// The oldest architecture that kernym supports, whose code runs on all the others.
-    pub const OLDEST: Self = Self(80);
+    pub const OLDEST: Self = Self { number: 80, is_specific: false };
+    /// `sm_90a`.
+    pub const HOPPER: Self = Self { number: 90, is_specific: true };
 
     /// The newest architecture that LLVM knows and that this one includes, with its PTX version.
-    pub(crate) fn ptx_target(self) -> (u32, u32) {
-        let known = [(120, 87), (100, 86), (90, 78), (89, 78), (86, 71)];
-        known.into_iter().find(|known| known.0 <= self.0).unwrap_or((80, 70))
+    pub(crate) fn ptx_target(self) -> (Self, u32) {
+        let known = [(120, 87), (100, 86), (90, 80), (89, 78), (86, 71)];
+        let (number, ptx) = known.into_iter().find(|it| it.0 <= self.number).unwrap_or((80, 70));
+        (Self { number, ..self }, ptx)
+    }
+
+    /// Whether blocks can form clusters, and a kernel can start before the last has finished.
+    pub(crate) fn has_clusters(self) -> bool {
+        self.number >= 90
+    }
+
+    pub(crate) fn has_warpgroup_products(self) -> bool {
+        self == Self::HOPPER
+    }
+
+    /// A multiprocessor's shared memory, on every GPU that runs code for this architecture.
+    fn shared_bytes(self) -> usize {
+        if self == Self::HOPPER { 228 << 10 } else { 100 << 10 }
+    }
+
+    /// The most that each of `blocks` may have if they are to share a multiprocessor.
+    pub(crate) fn shared_bytes_per_block(self, blocks: usize) -> usize {
+        /// What the system takes for each block.
+        const RESERVED: usize = 1 << 10;
+        self.shared_bytes() / blocks - RESERVED
     }
 
     /// How many multiprocessors a large GPU of this architecture has.
     pub(crate) fn multiprocessors(self) -> usize {
-        match self.0 {
+        match self.number {
             80 => 108,
             ..90 => 84,
             _ => 132,
@@ -149,7 +184,9 @@ impl FromStr for Arch {
     fn from_str(text: &str) -> Result<Self> {
         let digits = text.strip_prefix("sm_").map(|rest| rest.strip_suffix('a').unwrap_or(rest));
         match digits.and_then(|digits| digits.parse().ok()) {
-            Some(number @ 80..1000) => Ok(Self(number)),
+            Some(90) if text.ends_with('a') => Ok(Self::HOPPER),
+            // No other architecture has instructions of its own that kernym uses.
+            Some(number @ 80..1000) => Ok(Self { number, is_specific: false }),
             Some(..80) => refuse!("{text} is too old: kernym needs sm_80 or later"),
             _ => refuse!("`{text}` is not a CUDA architecture, such as sm_90"),
         }
@@ -158,6 +195,6 @@ impl FromStr for Arch {
 
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sm_{}", self.0)
+        write!(f, "sm_{}{}", self.number, if self.is_specific { "a" } else { "" })
     }
 }

@@ -4,6 +4,7 @@ use kernym::dsl::Reduction::{Max, Sum};
 use kernym::{DType, Model, Precision, Schedule, Tensor};
 
 use crate::support::*;
+use crate::tilings::check_candidates;
 
 /// Two heads. The mask has a row for each query.
 fn attention(
@@ -70,12 +71,13 @@ fn fully_masked_rows_match_the_reference() {
     }
 }
 
-/// The weights are rounded to the half type, by at most one part in 2^11 or 2^8.
+/// The weights are rounded too, by at most one part in 2^11 or 2^8.
 #[test]
 fn attention_on_tensor_cores() {
     for (precision, dtype, rounding) in [
         (Precision::F16, DType::F16, 0.5f64.powi(11)),
         (Precision::Bf16, DType::Bf16, 0.5f64.powi(8)),
+        (Precision::Tf32, DType::F16, 0.5f64.powi(11)),
     ] {
         for sizes in [[37, 200, 32, 32], [5, 9, 20, 12], [16, 64, 64, 128]] {
             let (model, inputs) =
@@ -87,6 +89,17 @@ fn attention_on_tensor_cores() {
                 rounding + F32_TOLERANCE,
             );
         }
+    }
+}
+
+#[test]
+fn warps_that_share_the_keys_merge_their_softmaxes() {
+    for (dtype, sizes, rounding) in
+        [(DType::F16, [19, 290, 64, 64], 0.5f64.powi(11)), (DType::F32, [5, 70, 8, 20], 0.0)]
+    {
+        let build = || attention(sizes, mask(sizes[0], sizes[1], f32::NEG_INFINITY), true, dtype);
+        let tried = check_candidates(build, HOPPER, None, rounding + F32_TOLERANCE);
+        assert!(tried.contains("warps [1, 4]") && tried.contains("warps [4, 1]"), "{tried}");
     }
 }
 

@@ -17,4 +17,5 @@ mod shell;
 mod stages;
 mod storage;
 mod support;
+mod tilings;
 mod timeline;

@@ -95,6 +95,26 @@ fn half_precision_products_accumulate_in_f32() {
     }
 }
 
+/// Against inputs that were rounded beforehand, only the order of the sum can differ.
+#[test]
+fn tf32_rounds_both_factors_to_eleven_bits() {
+    for (model, inputs) in [matmul(2, 37, 200, 72), conv(true, 16, 1, 1)] {
+        let mut rounded = inputs.clone();
+        // In -1..1, all but the smallest numbers have the same eleven bits as halves.
+        for (_, factor) in rounded.iter_mut().filter(|(name, _)| *name != "bias") {
+            *factor = convert(&convert(factor, DType::F16), DType::F32);
+        }
+        let expected = model.evaluate(&rounded).unwrap();
+        for target in [CUDA, HOPPER] {
+            for result in
+                run(&model, &inputs, &options(target, Some(Precision::Tf32), Schedule::Tuned))
+            {
+                assert_close(&result.unwrap(), &expected, F32_TOLERANCE, "tf32");
+            }
+        }
+    }
+}
+
 /// Stored halves are copied asynchronously. The sizes are large enough for several tilings and
 /// for the ring of stages to wrap around.
 #[test]

@@ -19,6 +19,7 @@ pub type Tensors = IndexMap<String, Tensor>;
 /// The design's accuracy for f32, as a share of the largest output.
 pub const F32_TOLERANCE: f64 = 1e-4;
 pub const CUDA: Target = Target::Cuda(Arch::OLDEST);
+pub const HOPPER: Target = Target::Cuda(Arch::HOPPER);
 
 /// Says so even when the test's output is captured.
 pub fn skip(why: &str) {
@@ -27,8 +28,19 @@ pub fn skip(why: &str) {
 }
 
 pub fn has_gpu() -> bool {
-    static PRESENT: OnceLock<bool> = OnceLock::new();
-    *PRESENT.get_or_init(|| Gpu::detect().is_ok())
+    gpu_target().is_some()
+}
+
+/// What is best compiled for on this machine's GPU.
+pub fn gpu_target() -> Option<Target> {
+    static PRESENT: OnceLock<Option<Target>> = OnceLock::new();
+    *PRESENT.get_or_init(|| Some(Target::Cuda(Gpu::detect().ok()?.arch.parse().unwrap())))
+}
+
+pub fn runs_here(target: Target) -> bool {
+    matches!(target, Target::Cpu(_))
+        || (has_gpu() && target == CUDA)
+        || gpu_target() == Some(target)
 }
 
 /// What `scripts/test` provides, through the variable `name`.
@@ -67,13 +79,13 @@ pub fn symbols(model: &Model, options: &Options) -> Vec<String> {
     model.plan(options).unwrap().kernels().iter().map(|kernel| kernel.symbol.to_string()).collect()
 }
 
-/// Each width of vector that this processor has, and CUDA.
+/// Each width of vector that this processor has, and CUDA with and without Hopper's instructions.
 pub fn targets() -> Vec<Target> {
     // The levels above AVX-512 differ from it only in products, so the best stands for them.
     let mut levels =
         [Isa::Portable, Isa::Avx2, Isa::Avx512Bf16].map(|isa| isa.min(Isa::host())).to_vec();
     levels.dedup();
-    levels.into_iter().map(Target::Cpu).chain([CUDA]).collect()
+    levels.into_iter().map(Target::Cpu).chain([CUDA, HOPPER]).collect()
 }
 
 /// Uniform in -1..1, and different for each `seed`.
@@ -115,7 +127,7 @@ pub fn run(model: &Model, inputs: &Tensors, options: &Options) -> Vec<Result<Ten
         assemble(folder.path());
         results.push(plan.interpret(inputs).map_err(|error| error.to_string()));
     }
-    if matches!(options.target, Target::Cpu(_)) || has_gpu() {
+    if runs_here(options.target) {
         results.push(natively().map_err(|error| error.to_string()));
     }
     results
@@ -127,8 +139,10 @@ pub fn assemble(artifact: &Path) {
     let Some(ptxas) = PTXAS.get_or_init(|| provided("KERNYM_TEST_PTXAS")) else { return };
     let files = fs::read_dir(artifact).unwrap().map(|file| file.unwrap().path());
     for ptx in files.filter(|path| path.extension().is_some_and(|extension| extension == "ptx")) {
+        let text = fs::read_to_string(&ptx).unwrap();
+        let arch = text.lines().find_map(|line| line.strip_prefix(".target ")).unwrap();
         let output = Command::new(ptxas)
-            .args(["-arch=sm_80", "-O1", "-o", "/dev/null"])
+            .args(["-arch", arch.split(',').next().unwrap(), "-O1", "-o", "/dev/null"])
             .arg(&ptx)
             .output()
             .unwrap();

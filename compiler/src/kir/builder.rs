@@ -10,7 +10,8 @@ use kernym_runtime::DType;
 use kernym_runtime::manifest::Launch;
 
 use super::{
-    Access, Builtin, Element, Function, Local, Op, Space, Statement, Type, Value, ValueInfo,
+    Access, Builtin, Directives, Element, Function, Local, Op, Space, Statement, Type, Value,
+    ValueInfo,
 };
 use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
 
@@ -23,6 +24,7 @@ pub(crate) enum Dialect {
 
 pub(crate) struct Builder {
     pub dialect: Dialect,
+    pub directives: Cell<Directives>,
     values: RefCell<Vec<ValueInfo>>,
     locals: RefCell<Vec<Type>>,
     block: RefCell<Vec<Statement>>,
@@ -53,7 +55,7 @@ pub(crate) struct Val<'b> {
 #[derive(Clone, Copy)]
 pub(crate) struct Variable<'b> {
     builder: &'b Builder,
-    local: Local,
+    pub(super) local: Local,
 }
 
 /// A value, or a number that takes its type from `like`.
@@ -84,6 +86,7 @@ impl Builder {
     pub fn new(dialect: Dialect) -> Self {
         Self {
             dialect,
+            directives: Cell::default(),
             values: RefCell::default(),
             locals: RefCell::default(),
             block: RefCell::default(),
@@ -99,7 +102,7 @@ impl Builder {
 
     pub fn finish(&self, arguments: usize, launch: Launch) -> Function {
         let (values, locals, body) = (self.values.take(), self.locals.take(), self.block.take());
-        Function { arguments, launch, values, locals, body }
+        Function { arguments, launch, directives: self.directives.get(), values, locals, body }
     }
 
     pub fn constant(&self, value: Scalar, ty: Type) -> Val<'_> {
@@ -185,7 +188,7 @@ impl Builder {
         self.push(Statement::WaitCopies(unfinished_groups));
     }
 
-    fn push(&self, statement: Statement) {
+    pub(super) fn push(&self, statement: Statement) {
         let (mut block, line) = (self.block.borrow_mut(), self.line.get());
         if self.named_line.replace(line) != line {
             block.extend(line.map(Statement::Line));

@@ -7,6 +7,7 @@
 mod builder;
 mod convert;
 mod dot;
+pub(crate) mod hopper;
 pub(crate) mod interpret;
 pub(crate) mod math;
 mod text;
@@ -19,6 +20,7 @@ pub(crate) use builder::{Builder, Dialect, Val, Variable};
 pub(crate) use dot::Dot;
 pub(crate) use verify::verify;
 
+use self::hopper::Hopper;
 use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
 
 pub(crate) const WARP: usize = 32;
@@ -103,6 +105,8 @@ pub(crate) enum Op {
         access: Access,
         constant: bool,
     },
+    /// Four floats from the shared memory of the cluster's block with this number.
+    LoadFromPeer(Value, usize),
     /// The value of the thread whose place in the warp differs in these bits.
     Exchange(Value, usize),
     /// Four 8 × 8 fragments of halves; each thread of the warp points at one row.
@@ -110,7 +114,8 @@ pub(crate) enum Op {
         row: Value,
         transposed: bool,
     },
-    /// The warp's `a` (16 × 16) times `b` (16 × 8), plus `sum`, in PTX's `mma` layout.
+    /// The warp's `a` (16 × 16) times `b` (16 × 8), plus `sum`, in PTX's `mma` layout. Factors of
+    /// `f32` are half as deep, and are rounded to `tf32`.
     MatrixMulAdd {
         a: Value,
         b: Value,
@@ -143,6 +148,7 @@ pub(crate) enum Statement {
     CommitCopies,
     /// Waits until at most this many of the thread's groups are unfinished.
     WaitCopies(usize),
+    Hopper(Hopper),
     /// The statements that follow in its block are for this line of the program.
     Line(Line),
 }
@@ -154,11 +160,23 @@ pub(crate) struct ValueInfo {
     pub constant: Option<Scalar>,
 }
 
+/// What a kernel asks of the GPU's assembler and scheduler.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Directives {
+    /// This many consecutive blocks run at once, and can read each other's shared memory.
+    pub cluster: Option<usize>,
+    /// Registers are rationed so that this many blocks fit on a multiprocessor.
+    pub resident: Option<usize>,
+    /// Its loops are long already, and fetching copies of them would cost more than it saved.
+    pub keeps_loops: bool,
+}
+
 /// A kernel's body, which has no name. Its last argument is the word where it reports a fault.
 #[derive(Clone, Debug)]
 pub(crate) struct Function {
     pub arguments: usize,
     pub launch: Launch,
+    pub directives: Directives,
     pub values: Vec<ValueInfo>,
     pub locals: Vec<Type>,
     pub body: Vec<Statement>,
@@ -199,6 +217,7 @@ impl Op {
             | Self::Cast(a)
             | Self::Bitcast(a)
             | Self::Pick(a, _)
+            | Self::LoadFromPeer(a, _)
             | Self::Exchange(a, _)
             | Self::LoadFragments { row: a, .. } => vec![*a],
             Self::Binary(_, a, b) | Self::Offset(a, b, _) => vec![*a, *b],
@@ -221,6 +240,7 @@ impl Statement {
             Self::Store(access, value) => [access.operands(), vec![*value]].concat(),
             Self::For { start, end, .. } => vec![*start, *end],
             Self::CopyAsync { to, from, valid } => vec![*to, *from, *valid],
+            Self::Hopper(instruction) => instruction.operands(),
             Self::Barrier | Self::CommitCopies | Self::WaitCopies(_) | Self::Line(_) => Vec::new(),
         }
     }

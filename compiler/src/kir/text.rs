@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::hopper::Hopper;
 use super::{Access, Element, Function, Op, Space, Statement, Type, Value};
 
 impl Display for Type {
@@ -18,7 +19,13 @@ impl Display for Type {
 
 impl Display for Function {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "kernel of {} arguments on {:?} {{", self.arguments, self.launch)?;
+        let cluster = self.directives.cluster.map(|size| format!(" in clusters of {size}"));
+        let Self { arguments, launch, .. } = self;
+        writeln!(
+            f,
+            "kernel of {arguments} arguments on {launch:?}{} {{",
+            cluster.unwrap_or_default()
+        )?;
         self.write_block(f, &self.body, "  ")?;
         write!(f, "}}")
     }
@@ -48,6 +55,7 @@ impl Function {
             Op::Load { access, .. } => return format!("load {}", self.place(access)),
             Op::Pick(_, lanes) => return format!("{operands}{lanes:?}"),
             Op::Offset(.., size) => return format!("offset {operands} x {size} bytes"),
+            Op::LoadFromPeer(_, peer) => return format!("load [{operands}] of block {peer}"),
             Op::Exchange(_, bits) => return format!("exchange {operands} xor {bits}"),
             Op::Unary(op, _) => &op.to_string(),
             Op::Binary(op, ..) => &op.to_string(),
@@ -87,6 +95,7 @@ impl Function {
                 Statement::CopyAsync { .. } => format!("copy_async {operands}"),
                 Statement::CommitCopies => "commit_copies".into(),
                 Statement::WaitCopies(groups) => format!("wait_copies {groups}"),
+                Statement::Hopper(instruction) => hopper_text(instruction, &operands),
             };
             writeln!(f, "{indent}{line}")?;
             if let Statement::For { body, .. } | Statement::If(_, body) = statement {
@@ -95,5 +104,20 @@ impl Function {
             }
         }
         Ok(())
+    }
+}
+
+fn hopper_text(instruction: &Hopper, operands: &str) -> String {
+    match instruction {
+        Hopper::AwaitInputs { .. } => "await_inputs".into(),
+        Hopper::AdmitNext => "admit_next".into(),
+        Hopper::ClusterBarrier => "cluster_barrier".into(),
+        Hopper::PublishShared => "publish_shared".into(),
+        Hopper::Multiply(product) => {
+            let sums = || product.slabs.iter().flat_map(|slab| &slab.sums).map(|sum| sum.0);
+            let [first, last] = [sums().min(), sums().max()].map(Option::unwrap_or_default);
+            format!("${first} to ${last} += multiply_tiles {operands}")
+        }
+        Hopper::WaitProducts { unfinished, .. } => format!("wait_products {unfinished}"),
     }
 }

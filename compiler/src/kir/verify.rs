@@ -2,7 +2,8 @@
 
 use kernym_runtime::DType;
 
-use super::{Element, Function, Op, Statement, Type, Value};
+use super::hopper::Hopper;
+use super::{Element, Function, Op, Space, Statement, Type, Value};
 use crate::error::{Error, Result};
 
 pub(crate) fn verify(function: &Function) -> Result<()> {
@@ -72,6 +73,12 @@ fn is_well_typed(function: &Function, statement: &Statement) -> bool {
         Statement::For { start, end, .. } => ty(start) == Type::INDEX && ty(end) == Type::INDEX,
         Statement::If(condition, _) | Statement::CopyAsync { valid: condition, .. } => {
             is_mask(condition, 1)
+        }
+        Statement::Hopper(instruction @ Hopper::Multiply(product)) => {
+            let is_shared = |tile: &Value| ty(tile).element == Element::Pointer(Space::Shared);
+            let mut sums = product.slabs.iter().flat_map(|slab| &slab.sums);
+            instruction.operands().iter().all(is_shared)
+                && sums.all(|sum| function.locals[sum.0] == Type::data(DType::F32, 1))
         }
         _ => true,
     }

@@ -15,7 +15,9 @@ use kernym_runtime::manifest::{Launch, PTX_ENTRY};
 
 use super::lines::Locations;
 use crate::dsl::Scalar;
-use crate::kir::{Access, Builtin, Element, Function, Op, Space, Statement, Type, Value};
+use crate::kir::{
+    Access, Builtin, Directives, Element, Function, Op, Space, Statement, Type, Value,
+};
 
 pub(super) type Lowered<T> = Result<T, BuilderError>;
 
@@ -28,7 +30,7 @@ pub(super) struct Lowering<'a, 'c> {
     pub function: &'a Function,
     entry: FunctionValue<'c>,
     values: Vec<Option<BasicValueEnum<'c>>>,
-    locals: Vec<PointerValue<'c>>,
+    pub locals: Vec<PointerValue<'c>>,
     locations: Option<Locations<'c>>,
 }
 
@@ -69,11 +71,16 @@ fn declare<'c>(
                 ("tune-cpu", "generic".into()),
             ],
         ),
-        Launch::Cuda { threads, .. } => (
-            PTX_ENTRY,
-            vec![pointer(1); function.arguments],
-            vec![("nvvm.maxntid", threads.to_string())],
-        ),
+        Launch::Cuda { threads, .. } => {
+            let Directives { cluster, resident, keeps_loops } = function.directives;
+            if keeps_loops {
+                module.set_inline_assembly(".pragma \"nounroll\";");
+            }
+            let mut attributes = vec![("nvvm.maxntid", threads.to_string())];
+            attributes.extend(cluster.map(|size| ("nvvm.cluster_dim", format!("{size},1,1"))));
+            attributes.extend(resident.map(|blocks| ("nvvm.minctasm", blocks.to_string())));
+            (PTX_ENTRY, vec![pointer(1); function.arguments], attributes)
+        }
     };
     let entry = module.add_function(name, context.void_type().fn_type(&parameters, false), None);
     for (key, value) in attributes {
@@ -206,6 +213,9 @@ impl<'c> Lowering<'_, 'c> {
                 self.builder.build_unconditional_branch(after)?;
                 self.builder.position_at_end(after);
             }
+            Statement::Prefetch(pointer) if self.is_gpu() => {
+                self.instruction("prefetch.global.L2 [$0];", "l,", &[self.get(*pointer)])?
+            }
             Statement::Prefetch(pointer) => {
                 let pointer = self.get(*pointer);
                 let [read, second_level, data] = [0, 2, 1].map(|flag| self.int32(flag));
@@ -220,6 +230,7 @@ impl<'c> Lowering<'_, 'c> {
                     self.builder.set_current_debug_location(locations.at(self.context, *line));
                 }
             }
+            Statement::Hopper(instruction) => self.hopper(instruction)?,
             Statement::Barrier => self.instruction("bar.sync 0;", "", &[])?,
             Statement::CopyAsync { to, from, valid } => self.copy_async(*to, *from, *valid)?,
             Statement::CommitCopies => self.instruction("cp.async.commit_group;", "", &[])?,
@@ -280,6 +291,7 @@ impl<'c> Lowering<'_, 'c> {
             Op::Load { access, constant } => self.load(access, ty, *constant),
             Op::FastExp2(value) => self.each_lane("ex2.approx.ftz.f32", *value),
             Op::FastReciprocal(value) => self.each_lane("rcp.approx.ftz.f32", *value),
+            Op::LoadFromPeer(pointer, peer) => self.load_from_peer(*pointer, *peer),
             Op::Exchange(value, bits) => self.exchange(*value, *bits),
             Op::LoadFragments { row, transposed } => self.load_fragments(*row, *transposed, ty),
             Op::MatrixMulAdd { a, b, sum } => self.matrix_mul_add(*a, *b, *sum),

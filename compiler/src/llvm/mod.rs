@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod elf;
+mod hopper;
 mod lines;
 mod lower;
 mod ptx;
@@ -98,7 +99,7 @@ fn target_machine(target: Target) -> Result<TargetMachine> {
         }
         Target::Cuda(arch) => {
             let (sm, ptx) = arch.ptx_target();
-            ("nvptx64-nvidia-cuda", format!("sm_{sm}"), format!("+ptx{ptx}"))
+            ("nvptx64-nvidia-cuda", sm.to_string(), format!("+ptx{ptx}"))
         }
     };
     let triple = TargetTriple::create(triple);

@@ -7,6 +7,7 @@ use inkwell::values::{BasicValueEnum, FunctionValue};
 use kernym_runtime::DType;
 
 use super::lower::{Lowered, Lowering, flag};
+use crate::kir::hopper::SWIZZLE_ALIGNMENT;
 use crate::kir::{Builtin, CHUNK_BYTES, Type, Value};
 
 const SHARED_MEMORY: &str = "shared_memory";
@@ -26,7 +27,7 @@ impl<'c> Lowering<'_, 'c> {
                     let bytes = self.context.i8_type().array_type(0);
                     let global =
                         self.module.add_global(bytes, Some(AddressSpace::from(3)), SHARED_MEMORY);
-                    global.set_alignment(128);
+                    global.set_alignment(SWIZZLE_ALIGNMENT as u32);
                     global
                 });
                 Ok(global.as_pointer_value().into())
@@ -112,13 +113,22 @@ impl<'c> Lowering<'_, 'c> {
     }
 
     pub fn matrix_mul_add(&self, a: Value, b: Value, sum: Value) -> Lowered<BasicValueEnum<'c>> {
-        let half = if self.function.ty(a).dtype() == DType::Bf16 { "bf16" } else { "f16" };
+        let (depth, kind) = match self.function.ty(a).dtype() {
+            DType::F32 => (8, "tf32"),
+            DType::Bf16 => (16, "bf16"),
+            _ => (16, "f16"),
+        };
         let text = format!(
-            "mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 \
+            "mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 \
              {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"
         );
+        // Tensor cores would cut the spare bits off, which shrinks every product a little.
+        let factor = |value| match kind {
+            "tf32" => self.each_lane("cvt.rna.tf32.f32", value),
+            _ => Ok(self.get(value)),
+        };
         let operands =
-            [self.words(self.get(a), 4)?, self.words(self.get(b), 2)?, self.unpack(self.get(sum))?];
+            [self.words(factor(a)?, 4)?, self.words(factor(b)?, 2)?, self.unpack(self.get(sum))?];
         let results = [self.context.f32_type().into(); 4];
         self.pack(&self.assembly(
             &text,
@@ -136,12 +146,12 @@ impl<'c> Lowering<'_, 'c> {
         )?)
     }
 
-    fn shared_address(&self, pointer: Value) -> Lowered<BasicValueEnum<'c>> {
+    pub fn shared_address(&self, pointer: Value) -> Lowered<BasicValueEnum<'c>> {
         let pointer = self.get(pointer).into_pointer_value();
         Ok(self.builder.build_ptr_to_int(pointer, self.context.i32_type(), "")?.into())
     }
 
-    fn assembly(
+    pub fn assembly(
         &self,
         text: &str,
         constraints: &str,

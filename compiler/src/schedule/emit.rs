@@ -17,6 +17,7 @@ use crate::dsl::{
     Atom, BinaryOp, Expr, Guard, Index, Kind, Load, Reduce, Reduction, Scalar, TensorId, Var,
     VarSet,
 };
+use crate::kir::hopper::Hopper;
 use crate::kir::{Builder, Builtin, Dialect, Element, Type, Val, math};
 
 /// A reduction of at most this many terms, such as a 3 × 3 window, is written out.
@@ -24,6 +25,9 @@ const UNROLLED_TERMS: usize = 9;
 
 pub(super) struct Emitter<'b> {
     pub builder: &'b Builder,
+    /// Whether the kernel may start while the one before it still runs.
+    overlaps: bool,
+    operands: &'b [Operand],
     tensors: HashMap<TensorId, (Val<'b>, &'b Operand)>,
     /// The tensors that the kernel both writes and reads.
     kept: RefCell<HashMap<TensorId, (Val<'b>, Operand)>>,
@@ -47,7 +51,7 @@ pub(super) struct Scope<'b> {
 }
 
 impl<'b> Emitter<'b> {
-    pub fn new(builder: &'b Builder, operands: &'b [Operand]) -> Self {
+    pub fn new(builder: &'b Builder, operands: &'b [Operand], overlaps: bool) -> Self {
         let argument = |position| builder.builtin(Builtin::Argument(position));
         let tensors = operands
             .iter()
@@ -55,7 +59,17 @@ impl<'b> Emitter<'b> {
             .map(|(n, operand)| (operand.tensor, (argument(n), operand)))
             .collect();
         let (kept, faults) = Default::default();
-        Self { builder, tensors, kept, fault_word: argument(operands.len()), faults }
+        let fault_word = argument(operands.len());
+        Self { builder, overlaps, operands, tensors, kept, fault_word, faults }
+    }
+
+    /// Comes before the first use of anything but weights. From here the next kernel may start.
+    pub fn await_inputs(&self) {
+        if self.overlaps {
+            let weights = (0..self.operands.len()).filter(|&n| self.operands[n].is_weight);
+            self.builder.hopper(Hopper::AwaitInputs { weights: weights.collect() });
+            self.builder.hopper(Hopper::AdmitNext);
+        }
     }
 
     /// From here on, expressions find a tensor of the kernel's own at `pointer`.
@@ -115,6 +129,11 @@ impl<'b> Scope<'b> {
         Self { live: self.live & value.lt(var.extent), ..self.with(var, value.min(var.extent - 1)) }
     }
 
+    /// Stores nothing unless `condition` holds.
+    pub fn only_if(&self, condition: Val<'b>) -> Self {
+        Self { live: self.live & condition, ..self.clone() }
+    }
+
     /// Moves to vector `step`, below `limit`, for expressions that `strip` was applied to.
     pub fn at_vector(&self, strip: Strip, step: Val<'b>, limit: usize) -> Self {
         let Strip { axis, lanes } = strip;
@@ -141,10 +160,27 @@ impl<'b> Scope<'b> {
 
     /// Issues the loads of `expr` now, so that they overlap whatever comes before its use.
     pub fn preload(&mut self, expr: &Expr) {
-        for part in expr.parts().into_iter().filter(|part| part.as_load().is_some()) {
-            if !part.parts().contains(&&hole()) {
-                self.value(part);
-            }
+        self.preload_from(expr, |_| true);
+    }
+
+    /// Issues those loads of `expr` that may come before [`Emitter::await_inputs`].
+    pub fn preload_weights(&mut self, expr: &Expr) {
+        let kernel = self.kernel;
+        self.preload_from(expr, |part| match part.kind() {
+            Kind::Load(load) => kernel.find(load.tensor).1.is_weight,
+            kind => !matches!(kind, Kind::Checked { .. }),
+        });
+    }
+
+    /// Issues the loads that wait for no sum, and all of whose parts are `ready`.
+    fn preload_from(&mut self, expr: &Expr, ready: impl Fn(&Expr) -> bool) {
+        let is_ready = |part: &&Expr| **part != hole() && part.as_reduce().is_none() && ready(part);
+        let bound = VarSet::of(&self.vars.iter().map(|var| Var::new(var.0, 1)).collect::<Vec<_>>());
+        let is_bound = |part: &Expr| part.free().without(bound) == VarSet::default();
+        let loads =
+            expr.parts().into_iter().filter(|part| part.as_load().is_some() && is_bound(part));
+        for load in loads.filter(|load| load.parts().iter().all(is_ready)).collect::<Vec<_>>() {
+            self.value(load);
         }
     }
 
@@ -282,7 +318,9 @@ impl<'b> Scope<'b> {
     fn load(&mut self, load: &Load) -> Val<'b> {
         let (builder, operand, offset) =
             (self.kernel.builder, self.kernel.find(load.tensor).1, &load.index[0]);
-        let constant = !self.kernel.kept.borrow().contains_key(&load.tensor);
+        // Under overlap the last kernel writes while this one runs, and the load must stay put.
+        let is_settled = operand.is_weight || !self.kernel.overlaps;
+        let constant = is_settled && !self.kernel.kept.borrow().contains_key(&load.tensor);
         let ty = |lanes| Type::data(builder.dialect.storage_type(operand.dtype), lanes);
         let scalar = |pointer: Val<'b>| pointer.load(ty(1), operand.dtype.size(), None, constant);
         let inside = self.inside(&load.guards);

@@ -5,6 +5,7 @@
 //! Nothing here makes a symbol, generates code or reads a weight.
 
 mod buffers;
+mod choice;
 mod cpu;
 mod cuda;
 mod emit;
@@ -20,6 +21,7 @@ mod template;
 pub(crate) mod work;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use indexmap::IndexSet;
 use kernym_runtime::DType;
@@ -27,6 +29,7 @@ use kernym_runtime::manifest::{Precision, Schedule};
 use petgraph::graph::NodeIndex;
 
 pub(crate) use buffers::{Buffer, BufferId};
+pub use choice::{Choices, Decision};
 pub(crate) use template::Body;
 
 use crate::dsl::TensorId;
@@ -71,6 +74,7 @@ pub(crate) struct Scheduled {
     pub results: HashMap<ValueId, (BufferId, DType, Vec<usize>)>,
     /// For a buffer whose elements index tables, the length of the shortest.
     pub index_bounds: HashMap<BufferId, usize>,
+    pub decisions: Vec<Decision>,
 }
 
 /// What is known of the tasks so far.
@@ -83,9 +87,15 @@ struct Scheduler<'a> {
     kernels: Vec<Kernel>,
     bodies: IndexSet<Body>,
     index_bounds: HashMap<BufferId, usize>,
+    choices: Arc<Choices>,
+    decisions: Vec<Decision>,
 }
 
-pub(crate) fn schedule(tasks: &TaskGraph, options: Options) -> Result<Scheduled> {
+pub(crate) fn schedule(
+    tasks: &TaskGraph,
+    options: Options,
+    choices: &Choices,
+) -> Result<Scheduled> {
     let mut scheduler = Scheduler {
         tasks,
         options,
@@ -95,6 +105,8 @@ pub(crate) fn schedule(tasks: &TaskGraph, options: Options) -> Result<Scheduled>
         kernels: Vec::new(),
         bodies: IndexSet::new(),
         index_bounds: HashMap::new(),
+        choices: Arc::new(choices.clone()),
+        decisions: Vec::new(),
     };
     let inputs = tasks.graph.inputs.values().map(|&input| scheduler.buffer(input)).collect();
     tasks.tasks.node_indices().try_for_each(|task| task::schedule(&mut scheduler, task))?;
@@ -105,7 +117,7 @@ pub(crate) fn schedule(tasks: &TaskGraph, options: Options) -> Result<Scheduled>
         (value, (scheduler.buffers.id(&stored), stored.dtype, stored.strides))
     };
     let results = written.map(locate).collect();
-    let Scheduler { kernels, bodies, buffers, index_bounds, .. } = scheduler;
+    let Scheduler { kernels, bodies, buffers, index_bounds, decisions, .. } = scheduler;
     Ok(Scheduled {
         kernels,
         bodies,
@@ -114,6 +126,7 @@ pub(crate) fn schedule(tasks: &TaskGraph, options: Options) -> Result<Scheduled>
         outputs,
         results,
         index_bounds,
+        decisions,
     })
 }
 

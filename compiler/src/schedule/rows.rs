@@ -108,6 +108,15 @@ impl Rows {
     fn one_row<'b>(&self, kernel: &'b Emitter<'b>, row: Val<'b>, member: Val<'b>) {
         let builder = kernel.builder;
         let mut scope = kernel.scope().with(self.row, row);
+        let last_strip = self.strip(self.column);
+        let assignment = self.assignment.map(|expr| last_strip.apply(expr));
+        // A short last pass is entered now, so that its weights are on their way.
+        let mut entered = Vec::new();
+        if self.team > 1 && last_strip.steps() <= GPU_UNROLL * self.team {
+            self.pass(&scope, last_strip, member, |scope| entered.push(scope));
+            entered.iter_mut().for_each(|scope| scope.preload_weights(&assignment.value));
+        }
+        kernel.await_inputs();
         for part in self.assignment.value.reductions() {
             let _line = builder.on_line(part.line());
             let reduce = part.as_reduce().expect("it is a reduction");
@@ -121,14 +130,16 @@ impl Rows {
                 let term = scope.value(&term);
                 total.set(total.get().binary(op, scope.or_else(term, identity)));
             });
-            scope.define(
-                part,
-                self.across_team(total.get().fold_lanes(|a, b| a.binary(op, b)), op, member),
-            );
+            let total =
+                self.across_team(total.get().fold_lanes(|a, b| a.binary(op, b)), op, member);
+            entered.iter_mut().chain([&mut scope]).for_each(|scope| scope.define(part, total));
         }
-        let strip = self.strip(self.column);
-        let assignment = self.assignment.map(|expr| strip.apply(expr));
-        self.pass(&scope, strip, member, |mut scope| scope.assign(&assignment));
+        if entered.is_empty() {
+            return self.pass(&scope, last_strip, member, |mut scope| scope.assign(&assignment));
+        }
+        // With no store among them, the loads are those of the earlier passes.
+        entered.iter_mut().for_each(|scope| scope.preload(&assignment.value));
+        entered.iter_mut().for_each(|scope| scope.assign(&assignment));
     }
 
     /// Combines a value from each member, and gives the result to all.
@@ -152,6 +163,10 @@ impl Rows {
 impl Emit for Rows {
     fn reads(&self) -> Vec<TensorId> {
         tensors_of([&self.assignment.value])
+    }
+
+    fn awaits_inputs_itself(&self) -> bool {
+        true
     }
 
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {

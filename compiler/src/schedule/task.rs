@@ -1,6 +1,8 @@
 //! Turns one task into kernels.
 
 use std::collections::HashSet;
+use std::fmt::Display;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -9,6 +11,7 @@ use kernym_runtime::manifest::{Precision, Schedule};
 use petgraph::graph::NodeIndex;
 
 use super::buffers::Stored;
+use super::choice::{self, Choices, Decision};
 use super::inline::{Formula, inline};
 use super::ordered::{OrderedTemplate, WORKSPACE};
 use super::structure::{self, Structure};
@@ -23,6 +26,8 @@ use crate::graph::{Constant, Derive};
 pub(super) struct Tensors {
     stored: Vec<Option<Stored>>,
     precision: Option<Precision>,
+    choices: Arc<Choices>,
+    decisions: Vec<Decision>,
 }
 
 struct TaskScheduler<'a, 'b> {
@@ -39,7 +44,9 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
     for (input, &value) in fused.task.inputs().zip(&fused.inputs) {
         stored[input.0] = Some(shared.stored(value));
     }
-    let tensors = Tensors { stored, precision: shared.options.precision };
+    let (precision, choices) = (shared.options.precision, shared.choices.clone());
+    let tensors = Tensors { stored, precision, choices, decisions: Vec::new() };
+    let first_kernel = shared.kernels.len();
     let product_operands = storage::product_operands(&fused.task);
     let mut scheduler = TaskScheduler { shared, index, fused, tensors, product_operands };
 
@@ -55,6 +62,10 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
         }
         wanted.retain(|node| scheduler.tensors.stored[node.0].is_none());
     }
+    // A choice may add helpers or change a layout, so it answers for the whole task.
+    let (decisions, kernels) = (scheduler.tensors.decisions, first_kernel..shared.kernels.len());
+    let decided = decisions.into_iter().map(|made| Decision { kernels: kernels.clone(), ..made });
+    shared.decisions.extend(decided);
     Ok(())
 }
 
@@ -157,12 +168,14 @@ impl TaskScheduler<'_, '_> {
             tensor: *id,
             dtype: stored(id).dtype,
             elements: stored(id).elements,
+            is_weight: stored(id).as_constant().is_some(),
         };
         let lines = template.lines(values, self.line(node));
         let mut body = Body { template, operands: ids.iter().map(operand).collect(), lines };
         let workspace = (workspace_bytes > 0).then(|| {
             let (tensor, dtype, elements) = (WORKSPACE, DType::U8, workspace_bytes);
-            body.operands.insert(ids.len() - 1, Operand { tensor, dtype, elements });
+            body.operands
+                .insert(ids.len() - 1, Operand { tensor, dtype, elements, is_weight: false });
             let stored = self.shared.buffers.allocate(&TensorType::new(dtype, &[elements]), None);
             self.shared.buffers.id(&stored)
         });
@@ -240,6 +253,18 @@ impl Tensors {
             Kind::Load(load) => self.get(load.tensor).as_constant().is_some(),
             kind => !matches!(kind, Kind::Reduce(_)),
         })
+    }
+
+    /// Takes the first of `candidates`, unless tuning found a faster one for this `problem`.
+    /// The problem is all that their speed depends on, and each one's text must be its own.
+    pub fn choose<T: Display>(&mut self, problem: &impl Hash, candidates: Vec<T>) -> T {
+        let (taken, decision) = choice::choose(&self.choices, problem, candidates);
+        self.decisions.push(decision);
+        taken
+    }
+
+    pub fn allows_tf32(&self) -> bool {
+        self.precision == Some(Precision::Tf32)
     }
 
     /// What a product of `factors` rounds them to.

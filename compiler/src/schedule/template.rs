@@ -36,6 +36,7 @@ pub(super) struct Operand {
     pub tensor: TensorId,
     pub dtype: DType,
     pub elements: usize,
+    pub is_weight: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -118,6 +119,11 @@ pub(super) trait Emit: fmt::Display {
     /// The tensors that it reads, in a fixed order.
     fn reads(&self) -> Vec<TensorId>;
 
+    /// Whether it calls [`Emitter::await_inputs`], after work that needs only weights.
+    fn awaits_inputs_itself(&self) -> bool {
+        false
+    }
+
     /// Writes the kernel, and says how to launch it.
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch;
 }
@@ -131,7 +137,10 @@ impl Body {
     pub fn lower(&self, target: Target) -> Result<(Function, Vec<String>)> {
         let builder = Builder::new(target.dialect());
         let _line = builder.on_line(self.lines.first().copied());
-        let kernel = Emitter::new(&builder, &self.operands);
+        let kernel = Emitter::new(&builder, &self.operands, target.overlaps_launches());
+        if !self.template.emitter().awaits_inputs_itself() {
+            kernel.await_inputs();
+        }
         let launch = self.template.emitter().emit(&kernel);
         let function = builder.finish(self.operands.len() + 1, launch);
         kir::verify(&function)?;

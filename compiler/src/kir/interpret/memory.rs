@@ -1,5 +1,6 @@
 //! The memory that an interpreted block sees, with every access checked.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::kir::CHUNK_BYTES;
@@ -29,6 +30,8 @@ struct Use {
     reader: Option<usize>,
     many_readers: bool,
     copy_in_flight: bool,
+    /// How often writes had been published when it was last written.
+    publications: u32,
 }
 
 pub(super) struct Memory<'a> {
@@ -36,17 +39,81 @@ pub(super) struct Memory<'a> {
     scratch: Vec<u8>,
     uses: Vec<Use>,
     phase: usize,
+    /// How often writes have been published, and how often before the last barrier.
+    publications: u32,
+    settled_publications: u32,
+    /// Whether scratch memory was written, and read by a peer, since the cluster's last barrier.
+    written: bool,
+    read_by_peer: bool,
+    /// The arguments that have been used, until the kernel waits for its inputs.
+    used_early: Option<BTreeSet<usize>>,
 }
 
 impl<'a> Memory<'a> {
     pub fn new(arguments: &'a mut [Vec<u8>], scratch_bytes: usize) -> Self {
         // All ones is NaN in every float type, so a byte that nothing wrote spoils the result.
         let scratch = vec![0xff; scratch_bytes];
-        Self { arguments, scratch, uses: vec![Use::default(); scratch_bytes], phase: 0 }
+        Self {
+            arguments,
+            scratch,
+            uses: vec![Use::default(); scratch_bytes],
+            phase: 0,
+            publications: 0,
+            settled_publications: 0,
+            written: false,
+            read_by_peer: false,
+            used_early: Some(BTreeSet::new()),
+        }
     }
 
     pub fn barrier(&mut self) {
         self.phase += 1;
+        self.settled_publications = self.publications;
+    }
+
+    pub fn cluster_barrier(&mut self) {
+        (self.written, self.read_by_peer) = (false, false);
+        self.barrier();
+    }
+
+    pub fn publish(&mut self) {
+        self.publications += 1;
+    }
+
+    pub fn await_inputs(&mut self, weights: &[usize]) -> Result<(), String> {
+        match self.used_early.take().into_iter().flatten().find(|used| !weights.contains(used)) {
+            Some(used) => Err(format!("argument {used} is used while the last kernel may run")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn leave(&self) -> Result<(), String> {
+        if self.read_by_peer {
+            Err("a block leaves while a peer may read it".into())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn read_from_peer(&mut self, thread: usize, address: i64) -> Result<&[u8], String> {
+        if self.written {
+            return Err("a peer is read with no cluster barrier since the last write".into());
+        }
+        self.read_by_peer = true;
+        self.read_chunk(thread, address)
+    }
+
+    /// Reads a chunk as the tensor cores do, apart from every thread.
+    pub fn read_published(&mut self, address: i64) -> Result<&[u8], String> {
+        let range = self.locate(address, CHUNK_BYTES)?.1;
+        let settled = self.settled_publications;
+        if self.uses[range.clone()].iter().any(|byte| byte.publications >= settled) {
+            return Err(format!(
+                "shared byte {} is multiplied before it is published",
+                range.start
+            ));
+        }
+        self.read_chunk(usize::MAX, address)
     }
 
     pub fn read(&mut self, thread: usize, address: i64, length: usize) -> Result<&[u8], String> {
@@ -103,8 +170,13 @@ impl<'a> Memory<'a> {
     ) -> Result<&mut [u8], String> {
         let (argument, range) = self.locate(address, length)?;
         if let Some(argument) = argument {
+            self.used_early.iter_mut().for_each(|used| used.extend([argument]));
             return Ok(&mut self.arguments[argument][range]);
         }
+        if writes && self.read_by_peer {
+            return Err(format!("shared byte {} is written while a peer may read", range.start));
+        }
+        self.written |= writes;
         let other = |who: Option<usize>| who.is_some_and(|who| who != thread);
         for byte in &mut self.uses[range.clone()] {
             if byte.copy_in_flight {
@@ -114,13 +186,15 @@ impl<'a> Memory<'a> {
                 ));
             }
             if byte.phase != self.phase {
-                *byte = Use { phase: self.phase, ..Use::default() };
+                *byte =
+                    Use { phase: self.phase, publications: byte.publications, ..Use::default() };
             }
             if other(byte.writer) || (writes && (byte.many_readers || other(byte.reader))) {
                 return Err(format!("threads race on shared byte {}", range.start));
             }
             if writes {
                 byte.writer = Some(thread);
+                byte.publications = self.publications;
             } else {
                 byte.many_readers |= other(byte.reader);
                 byte.reader = Some(thread);
@@ -152,6 +226,40 @@ mod tests {
         assert!(memory.read(0, SCRATCH_ADDRESS, 1).unwrap_err().contains("in flight"));
         memory.end_copy(0, SCRATCH_ADDRESS, &[3; 16]).unwrap();
         assert_eq!(memory.read(0, SCRATCH_ADDRESS, 1).unwrap(), [3]);
+    }
+
+    #[test]
+    fn tensor_cores_see_a_write_that_was_published_before_a_barrier() {
+        let mut memory = Memory::new(&mut [], 16);
+        memory.write(0, SCRATCH_ADDRESS, &[5; 16]).unwrap();
+        memory.barrier();
+        memory.publish();
+        assert!(memory.read_published(SCRATCH_ADDRESS).unwrap_err().contains("published"));
+        memory.barrier();
+        assert_eq!(memory.read_published(SCRATCH_ADDRESS).unwrap(), [5; 16]);
+    }
+
+    #[test]
+    fn a_peer_is_read_between_two_cluster_barriers() {
+        let mut memory = Memory::new(&mut [], 16);
+        memory.write(0, SCRATCH_ADDRESS, &[5; 16]).unwrap();
+        memory.barrier();
+        assert!(memory.read_from_peer(1, SCRATCH_ADDRESS).unwrap_err().contains("cluster barrier"));
+        memory.cluster_barrier();
+        assert_eq!(memory.read_from_peer(1, SCRATCH_ADDRESS).unwrap(), [5; 16]);
+        assert!(memory.leave().unwrap_err().contains("leaves"));
+        memory.cluster_barrier();
+        memory.leave().unwrap();
+    }
+
+    #[test]
+    fn only_weights_are_used_before_the_inputs_are_awaited() {
+        let mut arguments = [vec![0; 8], vec![0; 8]];
+        for (argument, is_allowed) in [(0, false), (1, true)] {
+            let mut memory = Memory::new(&mut arguments, 0);
+            memory.read(0, argument_address(argument), 4).unwrap();
+            assert_eq!(memory.await_inputs(&[1]).is_ok(), is_allowed);
+        }
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! Runs kernel IR with no machine, so that GPU schedules are tested where there is no GPU.
 //!
 //! The threads of a block take each statement together. [`memory`] makes up for that: it reports
-//! every access that would race on real hardware, or that is out of bounds or misaligned.
+//! every access that would race on real hardware, or that is out of bounds or misaligned. The
+//! blocks of a cluster run as one, with their threads and their shared memory side by side.
 
+mod hopper;
 mod memory;
 mod warp;
 
@@ -12,6 +14,7 @@ use std::rc::Rc;
 use kernym_runtime::DType;
 use kernym_runtime::manifest::Launch;
 
+use super::hopper::SWIZZLE_ALIGNMENT;
 use super::{Access, Builtin, CHUNK_BYTES, Element, Function, Op, Statement, Value};
 use crate::dsl::{BinaryOp, Scalar};
 use memory::Memory;
@@ -30,15 +33,20 @@ pub(crate) fn run(function: &Function, arguments: &mut [Vec<u8>]) -> Result<(), 
             (blocks as usize, threads as usize, shared_bytes as usize)
         }
     };
+    let cluster = function.directives.cluster.unwrap_or(1);
+    let scratch_stride = scratch.next_multiple_of(SWIZZLE_ALIGNMENT);
+    let (threads, scratch) = (threads * cluster, scratch_stride * (cluster - 1) + scratch);
     let constants: Vec<Lanes> = (function.values.iter())
         .map(|info| Rc::new(info.constant.map_or(Vec::new(), |c| vec![c; threads * info.ty.lanes])))
         .collect();
-    for number in 0..blocks {
+    for number in (0..blocks).step_by(cluster) {
         let mut block = Block {
             function,
             number,
             blocks,
             threads,
+            threads_per_block: threads / cluster,
+            scratch_stride,
             memory: Memory::new(arguments, scratch),
             values: constants.clone(),
             locals: function
@@ -47,11 +55,13 @@ pub(crate) fn run(function: &Function, arguments: &mut [Vec<u8>]) -> Result<(), 
                 .map(|ty| Rc::new(vec![Scalar::Int(0); threads * ty.lanes]))
                 .collect(),
             copies: VecDeque::from([Vec::new()]),
+            products: VecDeque::new(),
         };
         if matches!(function.launch, Launch::Cpu { .. }) && scratch >= size_of::<u64>() {
             block.memory.write(0, memory::SCRATCH_ADDRESS, &0u64.to_le_bytes())?;
         }
         let outcome = block.execute(&function.body, &vec![true; threads]);
+        let outcome = outcome.and_then(|()| block.memory.leave());
         outcome.map_err(|problem| format!("{problem} in block {number}"))?;
     }
     Ok(())
@@ -61,12 +71,17 @@ struct Block<'a> {
     function: &'a Function,
     number: usize,
     blocks: usize,
+    /// In the whole cluster.
     threads: usize,
+    threads_per_block: usize,
+    scratch_stride: usize,
     memory: Memory<'a>,
     values: Vec<Lanes>,
     locals: Vec<Lanes>,
     /// Groups of unfinished copies, oldest first; the last is still open.
     copies: VecDeque<Vec<Copy>>,
+    /// Unfinished products, oldest first.
+    products: VecDeque<Vec<hopper::Started>>,
 }
 
 impl Block<'_> {
@@ -120,6 +135,7 @@ impl Block<'_> {
                 }
             }
             Statement::Prefetch(_) | Statement::Line(_) => {}
+            Statement::Hopper(instruction) => self.hopper(instruction, active)?,
             Statement::Barrier | Statement::CommitCopies | Statement::WaitCopies(_)
                 if active.contains(&false) =>
             {
@@ -175,13 +191,14 @@ impl Block<'_> {
     fn builtin(&self, builtin: Builtin, thread: usize) -> i64 {
         let units =
             if let Launch::Cpu { units, .. } = self.function.launch { units as usize } else { 0 };
+        let peer = thread / self.threads_per_block;
         match builtin {
             Builtin::Argument(position) => memory::argument_address(position),
-            Builtin::Scratch => memory::SCRATCH_ADDRESS,
+            Builtin::Scratch => memory::SCRATCH_ADDRESS + (peer * self.scratch_stride) as i64,
             Builtin::FirstUnit => (units * self.number / self.blocks) as i64,
             Builtin::EndUnit => (units * (self.number + 1) / self.blocks) as i64,
-            Builtin::Block => self.number as i64,
-            Builtin::Thread => thread as i64,
+            Builtin::Block => (self.number + peer) as i64,
+            Builtin::Thread => (thread % self.threads_per_block) as i64,
         }
     }
 
@@ -227,6 +244,20 @@ impl Block<'_> {
                 }
                 values
             }
+            Op::LoadFromPeer(_, peer) => {
+                let mut values = vec![Scalar::Float(0.0); self.threads * lanes];
+                for (thread, own) in
+                    values.chunks_mut(lanes).enumerate().filter(|own| active[own.0])
+                {
+                    let away = *peer as i64 - (thread / self.threads_per_block) as i64;
+                    let address = x[0][thread].int() + away * self.scratch_stride as i64;
+                    let bytes = self.memory.read_from_peer(thread, address)?;
+                    own.iter_mut()
+                        .enumerate()
+                        .for_each(|(n, to)| *to = Scalar::read(bytes, n, dtype));
+                }
+                values
+            }
             Op::Exchange(..) | Op::LoadFragments { .. } | Op::MatrixMulAdd { .. }
                 if warp::diverges(active) =>
             {
@@ -236,7 +267,7 @@ impl Block<'_> {
             Op::LoadFragments { transposed, .. } => {
                 warp::load_fragments(&mut self.memory, &x[0], *transposed, dtype, active)?
             }
-            Op::MatrixMulAdd { .. } => warp::matrix_mul_add(&x[0], &x[1], &x[2]),
+            Op::MatrixMulAdd { .. } => warp::matrix_mul_add(&x[0], &x[1], &x[2], from.dtype()),
         }))
     }
 }

@@ -30,17 +30,32 @@ pub(super) fn load_fragments(
     Ok(values)
 }
 
-/// `mma.m16n8k16`, with `a` by rows and `b` by columns.
-pub(super) fn matrix_mul_add(a: &[Scalar], b: &[Scalar], sums: &[Scalar]) -> Vec<Scalar> {
+/// `mma.m16n8k16`, or `m16n8k8` for `f32`, with `a` by rows and `b` by columns.
+pub(super) fn matrix_mul_add(
+    a: &[Scalar],
+    b: &[Scalar],
+    sums: &[Scalar],
+    dtype: DType,
+) -> Vec<Scalar> {
+    // A register holds this many steps of the depth, and a row's are dealt to four threads.
+    let packed = size_of::<u32>() / dtype.size();
+    let rounded =
+        |x: Scalar| if dtype == DType::F32 { to_tf32(x.float() as f32) } else { x.float() };
     let element = |(slot, sum): (usize, &Scalar)| {
         let (thread, first) = (slot / 4, slot / 4 / WARP * WARP);
         let (row, column) = (thread % WARP / 4 + slot % 4 / 2 * 8, thread % 4 * 2 + slot % 2);
         let term = |k: usize| {
-            let left = a[(first + row % 8 * 4 + k % 8 / 2) * 8 + k / 8 * 4 + row / 8 * 2 + k % 2];
-            let right = b[(first + column * 4 + k % 8 / 2) * 4 + k / 8 * 2 + k % 2];
-            left.float() * right.float()
+            let (holder, half, within) = (first + k / packed % 4, k / packed / 4, k % packed);
+            let left = a[((holder + row % 8 * 4) * 4 + half * 2 + row / 8) * packed + within];
+            let right = b[((holder + column * 4) * 2 + half) * packed + within];
+            rounded(left) * rounded(right)
         };
-        Scalar::Float(sum.float() + (0..16).map(term).sum::<f64>()).fit(DType::F32)
+        Scalar::Float(sum.float() + (0..8 * packed).map(term).sum::<f64>()).fit(DType::F32)
     };
     sums.iter().enumerate().map(element).collect()
+}
+
+/// Keeps 10 bits of the fraction, with ties away from zero.
+fn to_tf32(x: f32) -> f64 {
+    if x.is_finite() { f32::from_bits((x.to_bits() + 0x1000) & !0x1fff) } else { x }.into()
 }

@@ -1,18 +1,20 @@
 //! Attention on the GPU, in one kernel.
 //!
 //! Each warp takes 16 queries. Keys and values pass through shared memory a tile at a time, and a
-//! running maximum and sum keep the softmax exact, so the scores never leave their registers.
+//! running maximum and sum keep the softmax exact, so the scores never leave their registers. Where
+//! there are few queries, several warps share out the keys too.
 
 use std::fmt;
 
 use kernym_runtime::DType;
 use kernym_runtime::manifest::Launch;
 
-use super::stage::{Source, TileShape};
-use super::warp::{FRAGMENT, FRAGMENT_COLUMNS, Factor, Sums};
-use super::{MAX_SHARED_BYTES, across_lanes, launch};
+use super::attention_tiling::AttentionTiling;
+use super::stage::Source;
+use super::warp::{Arithmetic, FRAGMENT, FRAGMENT_COLUMNS, Factor, Sums};
+use super::{across_lanes, launch};
 use crate::dsl::TensorId;
-use crate::kir::{Builtin, Val, Variable, WARP, math};
+use crate::kir::{Builtin, Directives, Val, Variable, WARP, math};
 use crate::schedule::emit::{Emitter, Scope};
 use crate::schedule::space::{Assignment, Strip};
 use crate::schedule::structure;
@@ -20,8 +22,6 @@ use crate::schedule::task::Tensors;
 use crate::schedule::template::{Emit, tensors_of};
 use crate::target::Arch;
 
-/// One tile of keys is used while the next arrives.
-const STAGES: usize = 2;
 /// The threads that hold one row of a fragment.
 const QUAD: usize = 4;
 
@@ -29,9 +29,7 @@ const QUAD: usize = 4;
 pub(in crate::schedule) struct Attention {
     shape: structure::Attention,
     result: Assignment,
-    dtype: DType,
-    warps: usize,
-    keys_per_tile: usize,
+    tiling: AttentionTiling,
 }
 
 /// The softmax so far of one of a thread's two rows.
@@ -47,55 +45,22 @@ impl Attention {
         result: Assignment,
         shape: structure::Attention,
         arch: Arch,
-        tensors: &Tensors,
+        tensors: &mut Tensors,
     ) -> Self {
-        let dtype = tensors.operand_type(&[&shape.queries, &shape.keys, &shape.values]);
-        let keys_per_tile = shape
-            .key
-            .extent
-            .next_multiple_of(FRAGMENT)
-            .min(if dtype == DType::F32 { 32 } else { 64 });
-        let mut attention = Self { shape, result, dtype, warps: 4, keys_per_tile };
-        if attention.blocks() < arch.multiprocessors() / 2
-            || attention.shared_bytes() > MAX_SHARED_BYTES
-        {
-            attention.warps = 2;
-        }
-        attention
-    }
-
-    fn row_tiles(&self) -> usize {
-        self.shape.row.extent.div_ceil(self.warps * FRAGMENT)
-    }
-
-    fn blocks(&self) -> usize {
-        self.shape.batch.extent * self.row_tiles()
-    }
-
-    /// Of the queries, the keys and the values.
-    fn tiles(&self) -> [TileShape; 3] {
-        let [depth, columns] = [self.shape.depth, self.shape.column]
-            .map(|axis| axis.extent.next_multiple_of(FRAGMENT));
-        [(self.warps * FRAGMENT, depth), (self.keys_per_tile, depth), (self.keys_per_tile, columns)]
-            .map(|(rows, width)| TileShape { rows, width, dtype: self.dtype })
-    }
-
-    fn shared_bytes(&self) -> usize {
-        let [queries, keys, values] = self.tiles().map(TileShape::bytes);
-        queries + STAGES * (keys + values)
+        let arithmetic =
+            Arithmetic::new(&[&shape.queries, &shape.keys, &shape.values], shape.row, tensors);
+        let candidates = AttentionTiling::candidates(&shape, arithmetic, arch);
+        Self { tiling: tensors.choose(&(&shape, arithmetic), candidates), shape, result }
     }
 
     /// Takes in a tile of one row's scores, two to a fragment. Gives their exponentials, and the
     /// factor by which all that was summed before must shrink.
     fn update<'b>(row: &Running<'b>, scores: &[Val<'b>]) -> (Vec<Val<'b>>, Val<'b>) {
-        // A NaN may be passed over here: it reaches the sum through its own exponential.
-        let greater = |a: Val<'b>, b: Val<'b>| a.gt(b).select(a, b);
         let old = row.max.get();
         let own = scores.iter().fold(old.splat(2), |max, &score| greater(score, max));
         let new = across_lanes(own.fold_lanes(greater), QUAD, greater);
         row.max.set(new);
-        // While every key so far is masked out, nothing is to be subtracted.
-        let shift = new.eq(f64::NEG_INFINITY).select(new.like(0.0), new);
+        let shift = shift_for(new);
         let weights: Vec<_> = scores.iter().map(|&score| math::exp(score - shift)).collect();
         let shrink = math::exp(old - shift);
         let sum = weights[1..].iter().fold(weights[0], |sum, &weight| sum + weight);
@@ -103,30 +68,35 @@ impl Attention {
         (weights, shrink)
     }
 
+    /// Takes in the warp's share of a tile of keys; `share` counts those of all tiles.
     fn key_tile<'b>(
         &self,
         rows: &[Running<'b>; 2],
         mixed: &Sums<'b>,
-        tile: Val<'b>,
+        share: Val<'b>,
         factors: [Factor<'b>; 3],
         arrive: impl FnOnce(),
     ) {
-        let (builder, [queries, keys, values]) = (tile.builder, factors);
+        let (builder, [queries, keys, values]) = (share.builder, factors);
+        let AttentionTiling { key_warps, keys_per_warp, .. } = self.tiling;
         let strip = Strip::new(self.shape.key, 2);
-        let (score, pairs) = (strip.apply(&self.shape.score), self.keys_per_tile / 2);
+        let (score, pairs) = (strip.apply(&self.shape.score), keys_per_warp / 2);
         // The mask is asked for first, so that it arrives with the keys.
         let places = rows.each_ref().map(|row| {
             let enter = |first: usize| {
-                let step = tile * pairs + mixed.place().1 + first;
-                let mut scope =
-                    row.scope.at_vector(strip, step, strip.steps().next_multiple_of(pairs));
+                let step = share * pairs + mixed.place().1 + first;
+                let mut scope = row.scope.at_vector(
+                    strip,
+                    step,
+                    strip.steps().next_multiple_of(key_warps * pairs),
+                );
                 scope.preload(&score);
                 scope
             };
             (0..pairs).step_by(QUAD).map(enter).collect::<Vec<_>>()
         });
         arrive();
-        let products = Sums::zero(builder, FRAGMENT, self.keys_per_tile);
+        let products = Sums::zero(builder, FRAGMENT, keys_per_warp, self.tiling.arithmetic);
         products.add_product(queries, keys, queries.tile.width);
 
         let [(upper, upper_shrink), (lower, lower_shrink)] = [0, 1].map(|half| {
@@ -149,6 +119,80 @@ impl Attention {
             values,
         );
     }
+
+    /// Adds up what the warps that shared the keys found. Each finishes some of the columns.
+    fn merge<'b>(&self, rows: &[Running<'b>; 2], mixed: &Sums<'b>, totals: [Val<'b>; 2]) {
+        let (builder, tiling) = (totals[0].builder, &self.tiling);
+        let (thread, per_part) = (builder.builtin(Builtin::Thread), tiling.row_warps * WARP);
+        let slot = |number: Val<'b>, thread: Val<'b>| {
+            let offset = (number * tiling.threads() + thread) * 4;
+            builder.builtin(Builtin::Scratch).offset(offset, DType::F32)
+        };
+        let fragments = mixed.values().concat();
+        let summary = builder.pack(&[rows[0].max.get(), rows[1].max.get(), totals[0], totals[1]]);
+        builder.barrier();
+        for (number, &value) in fragments.iter().chain([&summary]).enumerate() {
+            slot(builder.index(number), thread).write(value);
+        }
+        builder.barrier();
+
+        let parts = |number| -> Vec<_> {
+            let read = |part| slot(number, thread % per_part + part * per_part).read(DType::F32, 4);
+            (0..tiling.key_warps).map(read).collect()
+        };
+        let summaries = parts(builder.index(fragments.len()));
+        let maxima = || summaries.iter().map(|summary| summary.pick([0, 1]));
+        let shift = shift_for(maxima().reduce(greater).expect("there are parts"));
+        let shrinks: Vec<_> = maxima().map(|max| math::exp(max - shift)).collect();
+        let weighted_sum = |parts: &[Val<'b>], lanes: &[usize], row_of_lane: &[usize]| {
+            let terms = parts.iter().zip(&shrinks);
+            terms.fold(builder.float(0.0, lanes.len()), |sum, (part, shrink)| {
+                part.pick(lanes.to_vec()).mul_add(shrink.pick(row_of_lane.to_vec()), sum)
+            })
+        };
+        let totals = weighted_sum(&summaries, &[2, 3], &[0, 1]);
+        for round in 0..fragments.len().div_ceil(tiling.key_warps) {
+            let number = thread / per_part + round * tiling.key_warps;
+            let sum =
+                weighted_sum(&parts(number.min(fragments.len() - 1)), &[0, 1, 2, 3], &[0, 0, 1, 1]);
+            let limit = (round + 1) * tiling.key_warps * FRAGMENT_COLUMNS;
+            self.finish(
+                rows,
+                number * FRAGMENT_COLUMNS,
+                limit,
+                sum,
+                [0, 1].map(|n| totals.lane(n)),
+            );
+        }
+    }
+
+    /// Stores the fragment whose columns start at `first`, and end before `limit`.
+    fn finish<'b>(
+        &self,
+        rows: &[Running<'b>; 2],
+        first: Val<'b>,
+        limit: usize,
+        sum: Val<'b>,
+        totals: [Val<'b>; 2],
+    ) {
+        let strip = Strip::new(self.shape.column, 2);
+        let result = self.result.map(|expr| strip.apply(expr));
+        let step = first / 2 + first.builder.builtin(Builtin::Thread) % QUAD;
+        for (half, (row, total)) in rows.iter().zip(totals).enumerate() {
+            let value = self.shape.normalise(sum.pick([2 * half, 2 * half + 1]), total);
+            row.scope.at_vector(strip, step, limit / 2).finish(&result, value);
+        }
+    }
+}
+
+/// A NaN may be passed over here: it reaches the sum through its own exponential.
+fn greater<'b>(a: Val<'b>, b: Val<'b>) -> Val<'b> {
+    a.gt(b).select(a, b)
+}
+
+/// What to subtract from scores. While every key so far is masked out, that is nothing.
+fn shift_for(max: Val) -> Val {
+    max.eq(f64::NEG_INFINITY).select(max.like(0.0), max)
 }
 
 impl Emit for Attention {
@@ -158,16 +202,21 @@ impl Emit for Attention {
     }
 
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
-        let (builder, shape, threads) = (kernel.builder, &self.shape, self.warps * WARP);
+        let (builder, Self { shape, tiling, .. }) = (kernel.builder, self);
+        let (threads, stages, row_tiles) =
+            (tiling.threads(), tiling.stages(shape), tiling.row_tiles(shape));
+        builder.directives.set(Directives { keeps_loops: true, ..Directives::default() });
         let [block, thread, shared] =
             [Builtin::Block, Builtin::Thread, Builtin::Scratch].map(|name| builder.builtin(name));
-        let [query_tile, key_tile, value_tile] = self.tiles();
-        let (down, zero) = (block % self.row_tiles(), builder.index(0));
-        let scope = kernel.scope().with(shape.batch, block / self.row_tiles());
-        let key_tiles = shape.key.extent.div_ceil(self.keys_per_tile);
+        let [query_tile, key_tile, value_tile] = tiling.tiles(shape);
+        let (down, zero) = (block % row_tiles, builder.index(0));
+        let scope = kernel.scope().with(shape.batch, block / row_tiles);
+        let key_tiles = tiling.key_tiles(shape);
+        let first_row = thread / WARP % tiling.row_warps * FRAGMENT;
+        let part = thread / (WARP * tiling.row_warps) % tiling.key_warps;
         let stage = |tile: Val<'b>| {
             let keys = shared.offset(
-                tile % STAGES * (key_tile.bytes() + value_tile.bytes()) + query_tile.bytes(),
+                tile % stages * (key_tile.bytes() + value_tile.bytes()) + query_tile.bytes(),
                 DType::U8,
             );
             [keys, keys.offset(key_tile.bytes(), DType::U8)]
@@ -202,63 +251,56 @@ impl Emit for Attention {
             shared,
             threads,
         );
-        builder.repeat(STAGES, 0, fetch);
+        builder.repeat(stages, 0, fetch);
 
-        let mixed = Sums::zero(builder, FRAGMENT, value_tile.width);
-        let (group, pair) = mixed.place();
+        let mixed = Sums::zero(builder, FRAGMENT, value_tile.width, tiling.arithmetic);
+        let group = mixed.place().0;
         let rows = [0, 8].map(|half: usize| {
-            let row = down * query_tile.rows + thread / WARP * FRAGMENT + group + half;
-            let scope = scope.with_clamped(shape.row, row, self.row_tiles() * query_tile.rows);
+            let row = down * query_tile.rows + first_row + group + half;
+            let scope = scope.with_clamped(shape.row, row, row_tiles * query_tile.rows);
             let [max, total] =
                 [f64::NEG_INFINITY, 0.0].map(|start| builder.variable(builder.float(start, 1)));
             Running { scope, max, total }
         });
-        let queries = Factor { start: shared, tile: query_tile, transposed: false }
-            .moved(thread / WARP * FRAGMENT, zero);
+        let queries = Factor::new(shared, query_tile, false).moved(first_row, zero);
         builder.repeat(key_tiles, 0, |tile| {
             let [keys, values] = stage(tile);
-            let keys = Factor { start: keys, tile: key_tile, transposed: false };
-            let values = Factor { start: values, tile: value_tile, transposed: true };
-            self.key_tile(&rows, &mixed, tile, [queries, keys, values], || {
-                builder.wait_copies(STAGES - 1);
+            let keys = Factor::new(keys, key_tile, false).moved(part * tiling.keys_per_warp, zero);
+            let values =
+                Factor::new(values, value_tile, true).moved(zero, part * tiling.keys_per_warp);
+            self.key_tile(
+                &rows,
+                &mixed,
+                tile * tiling.key_warps + part,
+                [queries, keys, values],
+                || {
+                    builder.wait_copies(stages - 1);
+                    builder.barrier();
+                },
+            );
+            if key_tiles > stages {
                 builder.barrier();
-            });
-            if key_tiles > STAGES {
-                builder.barrier();
-                fetch(tile + STAGES);
+                fetch(tile + stages);
             } else {
                 builder.commit_copies();
             }
         });
 
-        let strip = Strip::new(shape.column, 2);
-        let result = self.result.map(|expr| strip.apply(expr));
-        for (half, row) in rows.iter().enumerate() {
-            let total = across_lanes(row.total.get(), QUAD, |a, b| a + b);
-            for (_, column, sum) in
-                mixed.each().filter(|(_, column, _)| *column < shape.column.extent)
-            {
-                let mut scope =
-                    row.scope.at_vector(strip, pair + column / 2, (column + FRAGMENT_COLUMNS) / 2);
-                scope.finish(
-                    &result,
-                    shape.normalise(sum.get().pick([2 * half, 2 * half + 1]), total),
-                );
+        let totals = rows.each_ref().map(|row| across_lanes(row.total.get(), QUAD, |a, b| a + b));
+        if tiling.key_warps > 1 {
+            self.merge(&rows, &mixed, totals);
+        } else {
+            for (_, column, sum) in mixed.each().filter(|it| it.1 < shape.column.extent) {
+                let first = builder.index(column);
+                self.finish(&rows, first, column + FRAGMENT_COLUMNS, sum.get(), totals);
             }
         }
-        launch(self.blocks(), threads, self.shared_bytes())
+        launch(tiling.blocks(shape), threads, tiling.shared_bytes(shape))
     }
 }
 
 impl fmt::Display for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}, {} tiles of {} x {}",
-            self.shape,
-            self.dtype,
-            self.warps * FRAGMENT,
-            self.keys_per_tile
-        )
+        write!(f, "{}, {}", self.shape, self.tiling)
     }
 }

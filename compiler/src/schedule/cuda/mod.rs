@@ -1,10 +1,14 @@
 //! Templates for the GPU.
 
 mod attention;
+mod attention_tiling;
+mod cost;
+mod epilogue;
 mod product;
 mod stage;
 mod tiling;
 mod warp;
+mod warpgroup;
 
 use kernym_runtime::manifest::Launch;
 

@@ -1,33 +1,34 @@
 //! Products and convolutions on the GPU.
 //!
-//! A block takes a tile of the result. Tiles of both factors pass through a ring of stages in
-//! shared memory, copied several steps ahead of the warps that multiply them. The sums then go
-//! through shared memory too, which adds up the warps that shared the depth and lets the epilogue
-//! read and write whole rows.
+//! A block takes a tile of the result, or with others of its cluster a share of that tile's depth.
+//! Tiles of both factors pass through a ring of stages in shared memory, copied several steps ahead
+//! of the warps that multiply them. Weights set out first, while the last kernel may still run.
 
 use std::fmt;
 
 use kernym_runtime::DType;
 use kernym_runtime::manifest::Launch;
 
+use super::cost::Problem;
+use super::epilogue::Epilogue;
 use super::launch;
 use super::stage::Source;
-use super::tiling::Tiling;
-use super::warp::{Factor, Sums};
+use super::tiling::{Engine, Position, Tiling};
+use super::warp::{Arithmetic, Factor, Sums};
+use super::warpgroup::GroupSums;
 use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var};
 use crate::error::Result;
-use crate::kir::{Builtin, CHUNK_BYTES, Val, WARP};
+use crate::kir::hopper::Hopper;
+use crate::kir::{Builtin, CHUNK_BYTES, Directives, Val};
 use crate::schedule::emit::{Emitter, Scope};
-use crate::schedule::space::{Assignment, Strip};
+use crate::schedule::space::Assignment;
 use crate::schedule::structure;
 use crate::schedule::task::Tensors;
 use crate::schedule::template::{Emit, tensors_of};
 use crate::target::Arch;
 
-/// How many results a thread's epilogue takes at a time.
-const EPILOGUE_LANES: usize = 4;
-/// An epilogue of at most this many rounds loads its operands before the product starts.
-const EARLY_ROUNDS: usize = 4;
+/// A gathered factor of at most this many steps is written out, so that its offsets are constants.
+const UNROLLED_STEPS: usize = 4;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(in crate::schedule) struct Product {
@@ -35,7 +36,19 @@ pub(in crate::schedule) struct Product {
     result: Assignment,
     left: Source,
     right: Source,
+    has_weights: bool,
     tiling: Tiling,
+    resident: usize,
+}
+
+/// The ring of stages of one block.
+struct Pipeline<'a, 'b> {
+    product: &'a Product,
+    kernel: &'b Emitter<'b>,
+    scope: &'a Scope<'b>,
+    at: Position<'b>,
+    steps: usize,
+    ahead: usize,
 }
 
 impl Product {
@@ -45,108 +58,28 @@ impl Product {
         arch: Arch,
         tensors: &mut Tensors,
     ) -> Result<Self> {
-        let dtype = tensors.operand_type(&[&shape.left, &shape.right]);
+        let arithmetic = Arithmetic::new(&[&shape.left, &shape.right], shape.row, tensors);
+        let dtype = arithmetic.dtype();
+        let has_weights = tensors.is_constant(&shape.right);
         let left = Source::new(&shape.left, shape.row, shape.depth);
         let right = match Source::new(&shape.right, shape.column, shape.depth) {
-            _ if tensors.is_constant(&shape.right) => pack_weights(&shape, dtype, tensors)?,
+            _ if has_weights => pack_weights(&shape, dtype, tensors)?,
             by_depth if by_depth.streams() => by_depth,
             _ => Source::new(&shape.right, shape.depth, shape.column),
         };
-        Ok(Self { tiling: Tiling::choose(&shape, dtype, arch), shape, result, left, right })
-    }
-
-    fn is_transposed(&self) -> bool {
-        self.right.inner == self.shape.column
-    }
-
-    /// Floats between rows of the sums in shared memory; the extra ones spread them over the banks.
-    fn sums_pitch(&self) -> usize {
-        self.tiling.columns + 8
-    }
-
-    fn main_loop<'b>(
-        &self,
-        kernel: &Emitter<'b>,
-        scope: &Scope<'b>,
-        [down, across]: [Val<'b>; 2],
-        warp: [Val<'b>; 3],
-    ) -> Sums<'b> {
-        let (builder, tiling, transposed) = (kernel.builder, &self.tiling, self.is_transposed());
-        let (steps, ahead) = (tiling.steps(&self.shape), tiling.stages - 1);
-        let factors = |step: Val<'b>| {
-            let start = builder
-                .builtin(Builtin::Scratch)
-                .offset(step % tiling.stages * tiling.stage_bytes(), DType::U8);
-            let right = start.offset(tiling.left().bytes(), DType::U8);
-            (
-                Factor { start, tile: tiling.left(), transposed: false },
-                Factor { start: right, tile: tiling.right(transposed), transposed },
-            )
+        let written = tensors.get(result.place.as_load().expect("a place is a load").tensor);
+        let problem = Problem {
+            product: &shape,
+            arch,
+            arithmetic,
+            has_weights,
+            transposed: right.inner == shape.column,
+            computes_left: !left.is_copied(dtype, |load| tensors.get(load.tensor).dtype),
+            result_lanes: CHUNK_BYTES / written.dtype.size().max(2),
         };
-        let fetch = |step: Val<'b>| {
-            builder.when(step.lt(steps), || {
-                let (left, right) = factors(step);
-                let position = if transposed { [step, across] } else { [across, step] };
-                self.right.stage(
-                    kernel,
-                    scope,
-                    right.tile,
-                    position,
-                    right.start,
-                    tiling.threads(),
-                );
-                self.left.stage(
-                    kernel,
-                    scope,
-                    left.tile,
-                    [down, step],
-                    left.start,
-                    tiling.threads(),
-                );
-            });
-            builder.commit_copies();
-        };
-
-        let [rows, columns, depth] = [
-            tiling.rows / tiling.warps[0],
-            tiling.columns / tiling.warps[1],
-            tiling.depth / tiling.warps[2],
-        ];
-        let sums = Sums::zero(builder, rows, columns);
-        builder.repeat(ahead, 0, fetch);
-        builder.repeat(steps, 0, |step| {
-            builder.wait_copies(ahead - 1);
-            // Past this, the step's tiles are there for all, and the last step's stage is free.
-            builder.barrier();
-            if steps > ahead {
-                fetch(step + ahead);
-            } else {
-                builder.commit_copies();
-            }
-            let (left, right) = factors(step);
-            sums.add_product(
-                left.moved(warp[0] * rows, warp[2] * depth),
-                right.moved(warp[1] * columns, warp[2] * depth),
-                depth,
-            );
-        });
-        sums
-    }
-
-    fn share_sums<'b>(&self, sums: &Sums<'b>, warp: [Val<'b>; 3], shared: Val<'b>) {
-        let (tiling, (group, pair)) = (&self.tiling, sums.place());
-        let row = warp[2] * tiling.rows + warp[0] * (tiling.rows / tiling.warps[0]) + group;
-        let column = warp[1] * (tiling.columns / tiling.warps[1]) + pair * 2;
-        let start = shared.offset(row * self.sums_pitch() + column, DType::F32);
-        shared.builder.barrier();
-        for (row, column, fragment) in sums.each() {
-            for (half, lanes) in [(0, 0..2), (8, 2..4)] {
-                start
-                    .offset((row + half) * self.sums_pitch() + column, DType::F32)
-                    .write(fragment.get().pick(lanes));
-            }
-        }
-        shared.builder.barrier();
+        let tiling = tensors.choose(&problem, problem.candidates());
+        let resident = problem.resident(&tiling);
+        Ok(Self { shape, result, left, right, has_weights, tiling, resident })
     }
 }
 
@@ -167,90 +100,135 @@ fn pack_weights(shape: &structure::Product, dtype: DType, tensors: &mut Tensors)
     Ok(Source::new(&Expr::load(weights, dtype, vec![offset], Vec::new()), column, padded))
 }
 
+impl<'b> Pipeline<'_, 'b> {
+    /// The left and the right tile of the stage that `step` uses.
+    fn factors(&self, step: Val<'b>) -> [Factor<'b>; 2] {
+        let (tiling, shared) = (&self.product.tiling, step.builder.builtin(Builtin::Scratch));
+        let stage = if self.steps <= tiling.stages { step } else { step % tiling.stages };
+        let left = shared.offset(stage * tiling.stage_bytes(), DType::U8);
+        let right = left.offset(tiling.left().bytes(), DType::U8);
+        [
+            Factor::new(left, tiling.left(), false),
+            Factor::new(right, tiling.right(), tiling.transposed),
+        ]
+    }
+
+    fn fetch_left(&self, step: Val<'b>) {
+        let (Product { left, tiling, .. }, at) = (self.product, self.at);
+        let ([to, _], position) = (self.factors(step), [at.down, at.part * self.steps + step]);
+        left.stage(self.kernel, self.scope, to.tile, position, to.start, tiling.threads());
+    }
+
+    fn fetch_right(&self, step: Val<'b>) {
+        let (Product { right, tiling, .. }, at) = (self.product, self.at);
+        let ([_, to], along) = (self.factors(step), at.part * self.steps + step);
+        let position = if tiling.transposed { [along, at.across] } else { [at.across, along] };
+        right.stage(self.kernel, self.scope, to.tile, position, to.start, tiling.threads());
+    }
+
+    /// Fills the first stages with all that is not there yet.
+    fn start_inputs(&self) {
+        let builder = self.kernel.builder;
+        let unroll = if self.product.left.streams() { 0 } else { UNROLLED_STEPS };
+        builder.repeat(self.ahead, unroll, |step| {
+            if !self.product.has_weights {
+                self.fetch_right(step);
+            }
+            self.fetch_left(step);
+            builder.commit_copies();
+        });
+    }
+
+    fn refill(&self, step: Val<'b>) {
+        let (builder, next) = (self.kernel.builder, step + self.ahead);
+        if self.steps > self.ahead {
+            builder.when(next.lt(self.steps), || {
+                self.fetch_right(next);
+                self.fetch_left(next);
+            });
+        }
+        builder.commit_copies();
+    }
+
+    fn multiply_in_warps(&self) -> Vec<Vec<Val<'b>>> {
+        let (builder, at) = (self.kernel.builder, self.at);
+        let [rows, columns, depth] = self.product.tiling.warp_share();
+        let sums = Sums::zero(builder, rows, columns, self.product.tiling.arithmetic);
+        builder.repeat(self.steps, 0, |step| {
+            builder.wait_copies(self.ahead - 1);
+            // Past this, the step's tiles are there for all, and the last step's stage is free.
+            builder.barrier();
+            self.refill(step);
+            let ([left, right], layer) = (self.factors(step), at.layer * depth);
+            sums.add_product(left.moved(at.row, layer), right.moved(at.column, layer), depth);
+        });
+        sums.values()
+    }
+
+    fn multiply_in_warpgroups(&self) -> Vec<Vec<Val<'b>>> {
+        let (Product { shape, tiling, .. }, builder) = (self.product, self.kernel.builder);
+        let ([rows, columns, _], lag) = (tiling.warp_share(), tiling.lag(shape));
+        let sums = GroupSums::zero(builder, rows, columns);
+        builder.repeat(self.steps, 0, |step| {
+            builder.wait_copies(self.ahead - 1);
+            builder.hopper(Hopper::PublishShared);
+            builder.barrier();
+            // Addresses are worked out while a product runs: the last step's, or else this one's.
+            if lag > 0 {
+                self.refill(step);
+            }
+            let [left, right] = self.factors(step);
+            sums.start(left, right, self.at.row, self.at.column);
+            if lag == 0 {
+                self.refill(step);
+            }
+            sums.wait(lag);
+        });
+        sums.finish()
+    }
+}
+
 impl Emit for Product {
     fn reads(&self) -> Vec<TensorId> {
         tensors_of([&self.left.expr, &self.right.expr, &self.result.value])
     }
 
+    fn awaits_inputs_itself(&self) -> bool {
+        true
+    }
+
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
-        let (builder, tiling, shape) = (kernel.builder, &self.tiling, &self.shape);
-        let [block, thread, shared] =
-            [Builtin::Block, Builtin::Thread, Builtin::Scratch].map(|name| builder.builtin(name));
-        let [downs, acrosses] =
-            [shape.row.extent.div_ceil(tiling.rows), shape.column.extent.div_ceil(tiling.columns)];
-        let (down, across) = (block / acrosses % downs, block % acrosses);
-        let [by_row, by_column, by_depth] = tiling.warps;
-        let warp = [
-            thread / WARP % by_row,
-            thread / (WARP * by_row) % by_column,
-            thread / (WARP * by_row * by_column) % by_depth,
-        ];
-        let scope = kernel.scope().with(shape.batch, block / (downs * acrosses));
+        let (builder, Self { shape, tiling, .. }) = (kernel.builder, self);
+        let cluster = Some(tiling.split).filter(|&size| size > 1);
+        builder.directives.set(Directives {
+            cluster,
+            resident: Some(self.resident),
+            keeps_loops: false,
+        });
+        let at = tiling.locate(builder, shape);
+        let scope = &kernel.scope().with(shape.batch, at.batch);
+        let (steps, ahead) = (tiling.steps(shape), tiling.ahead(shape));
+        let pipeline = Pipeline { product: self, kernel, scope, at, steps, ahead };
+        let mut epilogue = Epilogue::new(shape, &self.result, tiling, at, scope);
 
-        let strip = Strip::new(shape.column, EPILOGUE_LANES);
-        let result = self.result.map(|expr| strip.apply(expr));
-        let per_row = tiling.columns / EPILOGUE_LANES;
-        let rows_at_once = tiling.threads() / per_row;
-        let rounds = tiling.rows.div_ceil(rows_at_once);
-        let enter = |round| {
-            let row = thread / per_row + round * rows_at_once;
-            // Threads beyond the tile's last row get a row that does not exist.
-            let limit = shape.row.extent.next_multiple_of(tiling.rows);
-            let (global, limit) = match rows_at_once > tiling.rows {
-                true => (row.lt(tiling.rows).select(down * tiling.rows + row, limit), limit + 1),
-                false => (down * tiling.rows + row, limit),
-            };
-            let scope = scope.with_clamped(shape.row, global, limit);
-            (
-                row % tiling.rows,
-                scope.at_vector(strip, across * per_row + thread % per_row, acrosses * per_row),
-            )
-        };
-        let finish = |(row, mut scope): (Val<'b>, Scope<'b>)| {
-            let start = shared
-                .offset(row * self.sums_pitch() + thread % per_row * EPILOGUE_LANES, DType::F32);
-            let part = |warp| {
-                start
-                    .offset(warp * tiling.rows * self.sums_pitch(), DType::F32)
-                    .read(DType::F32, EPILOGUE_LANES)
-            };
-            scope.finish(&result, (1..by_depth).map(part).fold(part(0), |sum, part| sum + part));
-        };
-
-        let mut early: Vec<_> = (0..rounds)
-            .filter(|_| rounds <= EARLY_ROUNDS)
-            .map(|round| enter(builder.index(round)))
-            .collect();
-        early.iter_mut().for_each(|(_, scope)| scope.preload(&result.value));
-        let sums = self.main_loop(kernel, &scope, [down, across], warp);
-        self.share_sums(&sums, warp, shared);
-        if early.is_empty() {
-            // A few rounds at a time have their loads in flight together.
-            builder.repeat(rounds / EARLY_ROUNDS, 0, |batch| {
-                let mut entered: Vec<_> =
-                    (0..EARLY_ROUNDS).map(|round| enter(batch * EARLY_ROUNDS + round)).collect();
-                entered.iter_mut().for_each(|(_, scope)| scope.preload(&result.value));
-                entered.into_iter().for_each(finish);
-            });
+        if self.has_weights {
+            builder.repeat(ahead, 0, |step| pipeline.fetch_right(step));
         }
-        early.into_iter().for_each(finish);
-
-        let sums_bytes = by_depth * tiling.rows * self.sums_pitch() * size_of::<f32>();
-        launch(
-            tiling.blocks(shape),
-            tiling.threads(),
-            sums_bytes.max(tiling.stages * tiling.stage_bytes()),
-        )
+        epilogue.preload_weights();
+        kernel.await_inputs();
+        pipeline.start_inputs();
+        epilogue.preload();
+        let sums = match tiling.engine {
+            Engine::Warps => pipeline.multiply_in_warps(),
+            Engine::Warpgroups => pipeline.multiply_in_warpgroups(),
+        };
+        epilogue.finish(&sums);
+        launch(tiling.blocks(shape), tiling.threads(), tiling.shared_bytes())
     }
 }
 
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Tiling { rows, columns, depth, warps, stages, dtype } = self.tiling;
-        write!(
-            f,
-            "{}, {dtype} tiles of {rows} x {columns} x {depth}, warps {warps:?}, {stages} stages",
-            self.shape
-        )
+        write!(f, "{}, {}", self.shape, self.tiling)
     }
 }

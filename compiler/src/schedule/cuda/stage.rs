@@ -6,9 +6,14 @@
 use kernym_runtime::DType;
 
 use crate::dsl::{Expr, Load, Var};
+use crate::kir::hopper::SWIZZLED_ROW_BYTES;
 use crate::kir::{Builtin, CHUNK_BYTES, Val};
 use crate::schedule::emit::{Emitter, Scope};
 use crate::schedule::space::{LANE, Strip};
+
+const CHUNKS_PER_PANEL: usize = SWIZZLED_ROW_BYTES / CHUNK_BYTES;
+/// A thread computes at most this many chunks of a tile without a loop.
+const UNROLLED_CHUNKS: usize = 8;
 
 /// A matrix whose rows are staged with their `inner` axis contiguous.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,25 +24,66 @@ pub(super) struct Source {
 }
 
 /// The shape of a tile in shared memory.
+///
+/// Eight rows at one chunk must lie in different banks. Rows of halves that fill whole panels are
+/// swizzled for that, as warpgroups need them; others are an odd number of chunks apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TileShape {
     pub rows: usize,
     pub width: usize,
     pub dtype: DType,
+    /// As a right factor, its rows are shuffled so that each thread gets the sums of this many
+    /// consecutive columns.
+    pub run: usize,
 }
 
 impl TileShape {
+    /// Two is the run that tensor cores give by themselves.
+    pub fn new(rows: usize, width: usize, dtype: DType) -> Self {
+        Self { rows, width, dtype, run: 2 }
+    }
+
     pub fn chunk(self) -> usize {
         CHUNK_BYTES / self.dtype.size()
     }
 
-    /// Rows are an odd number of chunks apart, so eight in a row lie in different banks.
+    pub fn chunks_per_row(self) -> usize {
+        self.width / self.chunk()
+    }
+
+    pub fn is_swizzled(self) -> bool {
+        self.dtype != DType::F32 && self.chunks_per_row().is_multiple_of(CHUNKS_PER_PANEL)
+    }
+
+    /// The elements from one row to the next.
     pub fn pitch(self) -> usize {
-        ((self.width / self.chunk()) | 1) * self.chunk()
+        self.chunk() * if self.is_swizzled() { CHUNKS_PER_PANEL } else { self.chunks_per_row() | 1 }
     }
 
     pub fn bytes(self) -> usize {
-        self.rows * self.pitch() * self.dtype.size()
+        self.rows * self.pitch().max(self.width) * self.dtype.size()
+    }
+
+    /// Where a chunk is, in the tile at `start`.
+    pub fn place<'b>(self, start: Val<'b>, row: Val<'b>, chunk: Val<'b>) -> Val<'b> {
+        let chunk = match self.is_swizzled() {
+            true => {
+                chunk / CHUNKS_PER_PANEL * (self.rows * CHUNKS_PER_PANEL)
+                    + ((chunk % CHUNKS_PER_PANEL) ^ (row % CHUNKS_PER_PANEL))
+            }
+            false => chunk,
+        };
+        start.offset(row * self.pitch() + chunk * self.chunk(), self.dtype)
+    }
+
+    /// The matrix's row that the tile has in `row`. It only moves bits, so it may be applied to
+    /// the high and the low bits apart.
+    fn source_row(self, row: Val) -> Val {
+        if self.run == 2 {
+            return row;
+        }
+        let (group, fragment, pair) = (row / (4 * self.run), row / 8 % (self.run / 2), row / 2 % 4);
+        (group * 4 + pair) * self.run + fragment * 2 + row % 2
     }
 }
 
@@ -51,6 +97,13 @@ impl Source {
         Strip::new(self.inner, 4).streams(&self.expr)
     }
 
+    /// Whether a tile of `dtype` can be copied as it is. `stored` gives each tensor's type.
+    pub fn is_copied(&self, dtype: DType, stored: impl Fn(&Load) -> DType) -> bool {
+        let strip = Strip::new(self.inner, CHUNK_BYTES / dtype.size());
+        let expr = strip.apply(&self.expr);
+        expr.as_load().is_some_and(|load| stored(load) == dtype && is_whole_chunk(load, strip))
+    }
+
     /// Fills the tile at `to` with tile `[down, across]` of the matrix, on all `threads` threads.
     pub fn stage<'b>(
         &self,
@@ -62,48 +115,45 @@ impl Source {
         threads: usize,
     ) {
         let (builder, strip) = (kernel.builder, Strip::new(self.inner, tile.chunk()));
-        let (expr, per_row) = (strip.apply(&self.expr), tile.width / tile.chunk());
-        let copied = expr
-            .as_load()
-            .filter(|load| kernel.dtype(load.tensor) == tile.dtype && is_whole_chunk(load, strip));
+        let (expr, per_row) = (strip.apply(&self.expr), tile.chunks_per_row());
+        let is_copied = self.is_copied(tile.dtype, |load| kernel.dtype(load.tensor));
+        let copied = expr.as_load().filter(|_| is_copied);
         let (thread, chunks) = (builder.builtin(Builtin::Thread), tile.rows * per_row);
-        builder.repeat(
-            chunks.div_ceil(threads),
-            if copied.is_some() { usize::MAX } else { 2 },
-            |round| {
-                let number = round * threads + thread;
-                let (row, chunk) = if threads.is_multiple_of(per_row) {
-                    (round * (threads / per_row) + thread / per_row, thread % per_row)
-                } else {
-                    (number / per_row, number % per_row)
-                };
-                builder.when(
-                    if chunks % threads == 0 { builder.boolean(true) } else { number.lt(chunks) },
-                    || {
-                        let mut scope = scope
-                            .with_clamped(
-                                self.outer,
-                                down * tile.rows + row,
-                                self.outer.extent.next_multiple_of(tile.rows),
-                            )
-                            .at_vector(
-                                strip,
-                                across * per_row + chunk,
-                                strip.steps().next_multiple_of(per_row),
-                            );
-                        let place =
-                            to.offset(row * tile.pitch() + chunk * tile.chunk(), tile.dtype);
-                        match copied {
-                            Some(load) => {
-                                let (from, inside) = scope.address(load);
-                                place.copy_async(from, inside & scope.is_live());
-                            }
-                            None => place.write(scope.padded(&expr).encode(tile.dtype)),
-                        }
-                    },
-                );
-            },
-        );
+        // Where rows are not contiguous, neighbouring threads do better with neighbouring rows.
+        let by_rows = !is_copied && !self.streams();
+        let unroll = if is_copied { usize::MAX } else { UNROLLED_CHUNKS };
+        builder.repeat(chunks.div_ceil(threads), unroll, |round| {
+            let (number, zero) = (round * threads + thread, builder.index(0));
+            // What the round adds is kept apart where it can be, so that it stays a constant.
+            let (rows, chunk) = match by_rows {
+                true if threads.is_multiple_of(tile.rows) => {
+                    let own = if threads == tile.rows { zero } else { thread / tile.rows };
+                    ([zero, thread % tile.rows], round * (threads / tile.rows) + own)
+                }
+                true => ([zero, number % tile.rows], number / tile.rows),
+                false if threads.is_multiple_of(per_row) => {
+                    ([round * (threads / per_row), thread / per_row], thread % per_row)
+                }
+                false => ([zero, number / per_row], number % per_row),
+            };
+            let exists =
+                if chunks % threads == 0 { builder.boolean(true) } else { number.lt(chunks) };
+            builder.when(exists, || {
+                let row = down * tile.rows + tile.source_row(rows[1]) + tile.source_row(rows[0]);
+                let limit = strip.steps().next_multiple_of(per_row);
+                let mut scope = scope
+                    .with_clamped(self.outer, row, self.outer.extent.next_multiple_of(tile.rows))
+                    .at_vector(strip, across * per_row + chunk, limit);
+                let place = tile.place(to, rows[1] + rows[0], chunk);
+                match copied {
+                    Some(load) => {
+                        let (from, inside) = scope.address(load);
+                        place.copy_async(from, inside & scope.is_live());
+                    }
+                    None => place.write(scope.padded(&expr).encode(tile.dtype)),
+                }
+            });
+        });
     }
 }
 

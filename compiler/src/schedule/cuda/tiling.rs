@@ -1,34 +1,16 @@
-//! The cost model that picks a product's tiles on the GPU.
-//!
-//! Large products want large tiles, which read each factor less often. Small ones want enough
-//! blocks to occupy every multiprocessor, and warps that share out the depth.
+//! How a product is cut up among blocks, warps and stages.
 
-use kernym_runtime::DType;
+use std::fmt;
 
-use super::MAX_SHARED_BYTES;
 use super::stage::TileShape;
-use crate::kir::WARP;
+use super::warp::{Arithmetic, FRAGMENT};
+use crate::kir::hopper::{SLAB_ROWS, WARPGROUP};
+use crate::kir::{Builder, Builtin, Val, WARP};
 use crate::schedule::structure::Product;
-use crate::target::Arch;
-
-/// Rows and columns of a block, then warps along rows, columns and depth.
-const SHAPES: [([usize; 2], [usize; 3]); 11] = [
-    ([128, 128], [2, 4, 1]),
-    ([128, 64], [4, 2, 1]),
-    ([64, 128], [2, 4, 1]),
-    ([64, 64], [2, 2, 1]),
-    ([64, 64], [2, 2, 2]),
-    ([64, 32], [2, 2, 1]),
-    ([64, 32], [2, 1, 4]),
-    ([32, 32], [2, 2, 1]),
-    ([32, 32], [1, 2, 4]),
-    ([32, 16], [2, 1, 4]),
-    ([16, 16], [1, 1, 4]),
-];
-const MAX_STAGES: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiling {
+    pub engine: Engine,
     pub rows: usize,
     pub columns: usize,
     /// The depth of one stage.
@@ -36,62 +18,138 @@ pub(super) struct Tiling {
     /// Along rows, columns and depth.
     pub warps: [usize; 3],
     pub stages: usize,
-    pub dtype: DType,
+    /// How many blocks, in one cluster, share a tile's depth.
+    pub split: usize,
+    pub arithmetic: Arithmetic,
+    /// Whether the right factor's tile has a row for each step of the depth.
+    pub transposed: bool,
+    /// If the epilogue works straight from the sums' registers, how many columns at a time.
+    pub run: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Engine {
+    /// Each warp multiplies from its registers.
+    Warps,
+    /// Four warps multiply together, asynchronously, from shared memory.
+    Warpgroups,
+}
+
+/// Where a thread works.
+#[derive(Clone, Copy)]
+pub(super) struct Position<'b> {
+    pub batch: Val<'b>,
+    /// The block's tile, and its share of the depth.
+    pub down: Val<'b>,
+    pub across: Val<'b>,
+    pub part: Val<'b>,
+    /// Within the tile, the first row and column of the warp's fragments.
+    pub row: Val<'b>,
+    pub column: Val<'b>,
+    /// The warp's share of each stage's depth.
+    pub layer: Val<'b>,
 }
 
 impl Tiling {
-    pub fn choose(product: &Product, dtype: DType, arch: Arch) -> Self {
-        let candidates = SHAPES.into_iter().map(|([rows, columns], warps)| {
-            let bytes = if warps[2] == 4 { 256 } else { 128 };
-            let mut tiling =
-                Self { rows, columns, depth: bytes / dtype.size(), warps, stages: 1, dtype };
-            // Several blocks on a multiprocessor hide each other's waits; one needs a deep pipeline.
-            let crowded = tiling.blocks(product) > arch.multiprocessors();
-            let fitting =
-                (MAX_SHARED_BYTES / tiling.stage_bytes()).min(if crowded { 3 } else { MAX_STAGES });
-            tiling.stages = fitting.min(tiling.steps(product) + 1);
-            tiling
-        });
-        candidates
-            .min_by_key(|tiling| tiling.cycles(product, arch) as u64)
-            .expect("there are shapes")
-    }
-
     pub fn threads(&self) -> usize {
         self.warps.iter().product::<usize>() * WARP
     }
 
-    pub fn blocks(&self, product: &Product) -> usize {
-        product.batch.extent
-            * product.row.extent.div_ceil(self.rows)
-            * product.column.extent.div_ceil(self.columns)
+    /// How many tiles there are down the rows, and across the columns.
+    pub fn tiles(&self, product: &Product) -> [usize; 2] {
+        [product.row.extent.div_ceil(self.rows), product.column.extent.div_ceil(self.columns)]
     }
 
+    pub fn blocks(&self, product: &Product) -> usize {
+        product.batch.extent * self.tiles(product).iter().product::<usize>() * self.split
+    }
+
+    /// The steps of one block.
     pub fn steps(&self, product: &Product) -> usize {
-        product.depth.extent.div_ceil(self.depth)
+        product.depth.extent.div_ceil(self.depth) / self.split
+    }
+
+    /// How many products stay running while the next step begins. Each holds on to its stage.
+    pub fn lag(&self, product: &Product) -> usize {
+        let has_room = self.stages >= self.steps(product).min(4);
+        usize::from(self.engine == Engine::Warpgroups && has_room)
+    }
+
+    /// How many steps are fetched before the first is used.
+    pub fn ahead(&self, product: &Product) -> usize {
+        let steps = self.steps(product);
+        if steps <= self.stages { steps } else { self.stages - 1 - self.lag(product) }
+    }
+
+    /// The rows, columns and depth of a stage that one warp takes.
+    pub fn warp_share(&self) -> [usize; 3] {
+        [self.rows / self.warps[0], self.columns / self.warps[1], self.depth / self.warps[2]]
+    }
+
+    /// The rows from one of a warp's fragments to the one below.
+    pub fn fragment_stride(&self) -> usize {
+        if self.engine == Engine::Warpgroups { SLAB_ROWS } else { FRAGMENT }
     }
 
     pub fn left(&self) -> TileShape {
-        TileShape { rows: self.rows, width: self.depth, dtype: self.dtype }
+        TileShape::new(self.rows, self.depth, self.arithmetic.dtype())
     }
 
-    pub fn right(&self, transposed: bool) -> TileShape {
+    pub fn right(&self) -> TileShape {
         let (rows, width) =
-            if transposed { (self.depth, self.columns) } else { (self.columns, self.depth) };
-        TileShape { rows, width, dtype: self.dtype }
+            if self.transposed { (self.depth, self.columns) } else { (self.columns, self.depth) };
+        let plain = TileShape::new(rows, width, self.arithmetic.dtype());
+        TileShape { run: self.run.unwrap_or(plain.run), ..plain }
     }
 
     pub fn stage_bytes(&self) -> usize {
-        self.left().bytes() + self.right(false).bytes().max(self.right(true).bytes())
+        self.left().bytes() + self.right().bytes()
     }
 
-    /// An estimate for the busiest multiprocessor.
-    fn cycles(&self, product: &Product, arch: Arch) -> f64 {
-        let blocks = self.blocks(product).div_ceil(arch.multiprocessors()) as f64;
-        let steps = self.steps(product) as f64;
-        let fetch = ((self.rows + self.columns) * self.depth * self.dtype.size()) as f64 / 40.0;
-        let multiply_adds = (self.rows * self.columns * self.depth) as f64;
-        let multiply = multiply_adds / if self.dtype == DType::F32 { 100.0 } else { 1500.0 };
-        blocks * steps * (fetch + multiply) + steps * 80.0 + blocks * 200.0
+    /// Floats between rows of the sums in shared memory; the extra ones spread them over the banks.
+    pub fn sums_pitch(&self) -> usize {
+        self.columns + 8
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        let sums = self.warps[2] * self.rows * self.sums_pitch() * size_of::<f32>();
+        (self.stages * self.stage_bytes()).max(if self.run.is_some() { 0 } else { sums })
+    }
+
+    pub fn locate<'b>(&self, builder: &'b Builder, product: &Product) -> Position<'b> {
+        let (block, warp) =
+            (builder.builtin(Builtin::Block), builder.builtin(Builtin::Thread) / WARP);
+        let (tile, [downs, acrosses]) = (block / self.split, self.tiles(product));
+        // Neighbouring blocks share a tile of the larger factor, so that it is read from memory once.
+        let (down, across) = match product.row.extent >= product.column.extent {
+            true => (tile / acrosses % downs, tile % acrosses),
+            false => (tile % downs, tile / downs % acrosses),
+        };
+        let ([by_row, by_column, by_depth], [rows, columns, _]) = (self.warps, self.warp_share());
+        let together = if self.engine == Engine::Warpgroups { WARPGROUP / WARP } else { 1 };
+        Position {
+            batch: tile / (downs * acrosses),
+            down,
+            across,
+            part: block % self.split,
+            row: warp % by_row / together * (together * rows) + warp % together * FRAGMENT,
+            column: warp / by_row % by_column * columns,
+            layer: warp / (by_row * by_column) % by_depth,
+        }
+    }
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rows, columns, depth, warps, stages, arithmetic, .. } = self;
+        write!(f, "{arithmetic} tiles of {rows} x {columns} x {depth}, ")?;
+        match self.engine {
+            Engine::Warps => write!(f, "warps {warps:?}"),
+            Engine::Warpgroups => {
+                write!(f, "warpgroups {:?}", [warps[0] * WARP / WARPGROUP, warps[1]])
+            }
+        }?;
+        write!(f, ", {stages} stages")?;
+        if self.split > 1 { write!(f, ", depth split {} ways", self.split) } else { Ok(()) }
     }
 }

@@ -1,17 +1,32 @@
 //! The product that one warp computes from shared memory.
 //!
 //! Sums are kept as tensor cores keep them: in fragments of 16 × 8, of which thread `4g + t` has
-//! columns `2t` and `2t + 1` of rows `g` and `g + 8`. Halves go through `mma`; `f32` uses plain
-//! multiply-adds on the same layout, so the templates around them need not tell the two apart.
+//! columns `2t` and `2t + 1` of rows `g` and `g + 8`. Halves and `tf32` go through `mma`; `f32`
+//! uses plain multiply-adds on the same layout, so the templates need not tell them apart.
+
+use std::fmt;
 
 use kernym_runtime::DType;
 
 use super::stage::TileShape;
+use crate::dsl::{Expr, Var};
 use crate::kir::{Builder, Builtin, Val, Variable, WARP};
+use crate::schedule::task::Tensors;
 
 /// The rows of a fragment, and the depth that one step covers.
 pub(super) const FRAGMENT: usize = 16;
 pub(super) const FRAGMENT_COLUMNS: usize = 8;
+
+/// The depth that one step covers in `tf32`.
+const TF32_DEPTH: usize = 8;
+
+/// What a product rounds its operands to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Arithmetic {
+    Half(DType),
+    Tf32,
+    F32,
+}
 
 /// A factor in shared memory. Its lines are the rows of a left factor or the columns of a right.
 #[derive(Clone, Copy)]
@@ -20,23 +35,72 @@ pub(super) struct Factor<'b> {
     pub tile: TileShape,
     /// Whether the tile has a row for each step of the depth, rather than one for each line.
     pub transposed: bool,
+    /// The row and the column of the tile that it has been moved to.
+    origin: [Val<'b>; 2],
 }
 
 pub(super) struct Sums<'b> {
     /// By fragment row, then fragment column.
     fragments: Vec<Vec<Variable<'b>>>,
     lane: Val<'b>,
+    arithmetic: Arithmetic,
+}
+
+impl Arithmetic {
+    pub fn new(factors: &[&Expr], row: Var, tensors: &Tensors) -> Self {
+        match tensors.operand_type(factors) {
+            // With few rows the time goes on memory, so rounding would gain nothing.
+            DType::F32 if tensors.allows_tf32() && row.extent >= FRAGMENT => Self::Tf32,
+            DType::F32 => Self::F32,
+            half => Self::Half(half),
+        }
+    }
+
+    /// The type of the factors' tiles.
+    pub fn dtype(self) -> DType {
+        if let Self::Half(dtype) = self { dtype } else { DType::F32 }
+    }
+
+    /// About how many multiply-adds the warps of a multiprocessor do in a cycle.
+    pub fn rate(self) -> f64 {
+        match self {
+            Self::Half(_) => 1500.0,
+            Self::Tf32 => 500.0,
+            Self::F32 => 100.0,
+        }
+    }
+}
+
+impl fmt::Display for Arithmetic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::Tf32 { f.write_str("tf32") } else { self.dtype().fmt(f) }
+    }
 }
 
 impl<'b> Factor<'b> {
+    pub fn new(start: Val<'b>, tile: TileShape, transposed: bool) -> Self {
+        Self { start, tile, transposed, origin: [start.builder.index(0); 2] }
+    }
+
     pub fn moved(self, lines: Val<'b>, depth: Val<'b>) -> Self {
         let (row, column) = if self.transposed { (depth, lines) } else { (lines, depth) };
-        Self { start: self.start.offset(row * self.tile.pitch() + column, self.tile.dtype), ..self }
+        Self { origin: [self.origin[0] + row, self.origin[1] + column], ..self }
     }
 
     /// Kept apart from [`moved`](Self::moved), so that the constant ends up in the instruction.
+    /// In a swizzled tile, both must be multiples of eight.
     fn at(self, line: usize, depth: usize) -> Val<'b> {
-        self.moved(self.start.builder.index(line), self.start.builder.index(depth)).start
+        let (Self { start, tile, origin: [row, column], .. }, pitch) = (self, self.tile.pitch());
+        let (down, across) = if self.transposed { (depth, line) } else { (line, depth) };
+        if tile.is_swizzled() {
+            let chunk = column / tile.chunk() + across / tile.chunk();
+            return tile.place(start, row, chunk).offset(down * pitch, tile.dtype);
+        }
+        start.offset(row * pitch + column, tile.dtype).offset(down * pitch + across, tile.dtype)
+    }
+
+    fn float(self, line: usize, depth: usize) -> Val<'b> {
+        self.at(line, depth).read(DType::F32, 1)
     }
 
     /// `lines` consecutive lines, each at `depths` consecutive steps: `[line][depth]`.
@@ -53,7 +117,7 @@ impl<'b> Factor<'b> {
 }
 
 impl<'b> Sums<'b> {
-    pub fn zero(builder: &'b Builder, rows: usize, columns: usize) -> Self {
+    pub fn zero(builder: &'b Builder, rows: usize, columns: usize, arithmetic: Arithmetic) -> Self {
         let line = |_| {
             (0..columns / FRAGMENT_COLUMNS)
                 .map(|_| builder.variable(builder.float(0.0, 4)))
@@ -62,6 +126,7 @@ impl<'b> Sums<'b> {
         Self {
             fragments: (0..rows / FRAGMENT).map(line).collect(),
             lane: builder.builtin(Builtin::Thread) % WARP,
+            arithmetic,
         }
     }
 
@@ -76,6 +141,11 @@ impl<'b> Sums<'b> {
         lines.flat_map(|(i, line)| {
             line.iter().enumerate().map(move |(j, &sum)| (i * FRAGMENT, j * FRAGMENT_COLUMNS, sum))
         })
+    }
+
+    /// The fragments as they are now, by row and then column.
+    pub fn values(&self) -> Vec<Vec<Val<'b>>> {
+        self.fragments.iter().map(|line| line.iter().map(|sum| sum.get()).collect()).collect()
     }
 
     /// Adds `left · right` over `depth`, a multiple of [`FRAGMENT`].
@@ -95,6 +165,18 @@ impl<'b> Sums<'b> {
             return;
         }
         let (group, pair) = self.place();
+        if self.arithmetic == Arithmetic::Tf32 {
+            let (left, right) = (left.moved(group, pair), right.moved(group, pair));
+            for step in (0..depth).step_by(TF32_DEPTH) {
+                let fragment = |i| {
+                    let corners = [(0, 0), (8, 0), (0, 4), (8, 4)];
+                    builder.pack(&corners.map(|(row, k)| left.float(i * FRAGMENT + row, step + k)))
+                };
+                let fragments: Vec<_> = (0..self.fragments.len()).map(fragment).collect();
+                self.add_tf32(&fragments, right, [step, step + 4]);
+            }
+            return;
+        }
         builder.repeat(depth / 4, 2, |step| {
             let (left, right) = (left.moved(group, step * 4), right.moved(pair * 2, step * 4));
             let rows = |i| [0, 8].map(|half| left.floats(i * FRAGMENT + half, 1, 0, 4).remove(0));
@@ -120,7 +202,15 @@ impl<'b> Sums<'b> {
             }
             return;
         }
-        let pair = self.place().1;
+        let (group, pair) = self.place();
+        if self.arithmetic == Arithmetic::Tf32 {
+            // The order of the depth is free, so each thread supplies the two steps that it holds.
+            for (n, fragment) in weights.iter().enumerate() {
+                let steps = [0, 1].map(|next| n * TF32_DEPTH + next);
+                self.add_tf32(&[fragment.pick([0, 2, 1, 3])], right.moved(group, pair * 2), steps);
+            }
+            return;
+        }
         for neighbour in 0..4 {
             let right = right.moved(pair * 2, (pair ^ neighbour) * 2);
             let borrow =
@@ -149,6 +239,17 @@ impl<'b> Sums<'b> {
                 for (sum, lanes) in line[j..].iter().zip([0..4, 4..8]) {
                     sum.set(left.matrix_mul_add(both.pick(lanes), sum.get()));
                 }
+            }
+        }
+    }
+
+    /// `right` has been moved to this thread's column, in which it supplies two `steps`.
+    fn add_tf32(&self, left: &[Val<'b>], right: Factor<'b>, steps: [usize; 2]) {
+        for j in 0..self.fragments[0].len() {
+            let column =
+                self.lane.builder.pack(&steps.map(|k| right.float(j * FRAGMENT_COLUMNS, k)));
+            for (line, left) in self.fragments.iter().zip(left) {
+                line[j].set(left.matrix_mul_add(column, line[j].get()));
             }
         }
     }

@@ -1,0 +1,102 @@
+//! The instructions that came with sm_90: overlapping launches, clusters of blocks, and the
+//! asynchronous products of warpgroups, which only sm_90a has.
+
+use kernym_runtime::DType;
+
+use super::{Builder, Local, Op, Statement, Type, Val, Value, Variable, WARP};
+
+/// The threads that multiply a [`Slab`] together.
+pub(crate) const WARPGROUP: usize = 4 * WARP;
+pub(crate) const SLAB_ROWS: usize = 64;
+/// A swizzled tile is made of panels with rows of this size. Chunk `c` of row `r` is stored in
+/// place `c ^ (r % 8)` of its row, and a panel starts at a multiple of [`SWIZZLE_ALIGNMENT`].
+pub(crate) const SWIZZLED_ROW_BYTES: usize = 128;
+pub(crate) const SWIZZLE_ALIGNMENT: usize = 8 * SWIZZLED_ROW_BYTES;
+/// How many halves a swizzled row holds, which is the depth of a [`TileProduct`].
+pub(crate) const TILE_DEPTH: usize = SWIZZLED_ROW_BYTES / 2;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Hopper {
+    /// Waits until the kernel before this one has finished. Until then only the arguments in
+    /// `weights` may be touched.
+    AwaitInputs { weights: Vec<usize> },
+    /// Lets the next kernel start, and run as far as its own `AwaitInputs`.
+    AdmitNext,
+    /// A barrier for the whole cluster. No block may leave until one has followed the last read
+    /// of its shared memory.
+    ClusterBarrier,
+    /// Shows the thread's writes to shared memory to the products that follow the next barrier.
+    PublishShared,
+    /// Starts a product. Its sums and its factors must be left alone until it is waited for.
+    Multiply(TileProduct),
+    /// Waits until at most `unfinished` products are running, and hands `sums` back.
+    WaitProducts { unfinished: usize, sums: Vec<Local> },
+}
+
+/// Adds each slab's left factor times `right` to its sums. Factors are swizzled tiles of halves.
+#[derive(Clone, Debug)]
+pub(crate) struct TileProduct {
+    pub slabs: Vec<Slab>,
+    pub right: Value,
+    /// Whether `right` has a row for each step of the depth, rather than one for each column.
+    pub transposed: bool,
+    pub dtype: DType,
+}
+
+/// [`SLAB_ROWS`] rows of a product. Warp `w` has the 16 from `16w` on, as fragments of `mma`: four
+/// `sums` for every eight columns.
+#[derive(Clone, Debug)]
+pub(crate) struct Slab {
+    pub left: Value,
+    pub sums: Vec<Local>,
+}
+
+impl Hopper {
+    pub fn operands(&self) -> Vec<Value> {
+        match self {
+            Self::Multiply(TileProduct { slabs, right, .. }) => {
+                slabs.iter().map(|slab| slab.left).chain([*right]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Slab {
+    pub fn columns(&self) -> usize {
+        self.sums.len() * WARPGROUP / SLAB_ROWS
+    }
+}
+
+impl Builder {
+    pub fn hopper(&self, instruction: Hopper) {
+        self.push(Statement::Hopper(instruction));
+    }
+
+    /// `slabs` has each left factor with its sums.
+    pub fn multiply_tiles<'a, 'b: 'a>(
+        &self,
+        slabs: impl Iterator<Item = (Val<'b>, &'a [Variable<'b>])>,
+        right: Val<'b>,
+        transposed: bool,
+        dtype: DType,
+    ) {
+        let slabs = slabs.map(|(left, sums)| Slab { left: left.id, sums: locals(sums) }).collect();
+        self.hopper(Hopper::Multiply(TileProduct { slabs, right: right.id, transposed, dtype }));
+    }
+
+    pub fn wait_products(&self, unfinished: usize, sums: &[Variable]) {
+        self.hopper(Hopper::WaitProducts { unfinished, sums: locals(sums) });
+    }
+}
+
+impl Val<'_> {
+    /// Reads four floats at this place in the shared memory of block `peer` of the cluster.
+    pub fn read_from_peer(self, peer: usize) -> Self {
+        self.builder.define(Type::data(DType::F32, 4), Op::LoadFromPeer(self.id, peer))
+    }
+}
+
+fn locals(variables: &[Variable]) -> Vec<Local> {
+    variables.iter().map(|variable| variable.local).collect()
+}

@@ -1,0 +1,104 @@
+//! Any tiling that the GPU's product template offers may win under `--tune`, so each must be right.
+
+use kernym::dsl::Reduction::Sum;
+use kernym::{DType, Dimensions, Model, Precision, Schedule, Target, Tensor};
+use kernym_compiler::Choices;
+use rayon::prelude::*;
+
+use crate::support::*;
+
+/// The interpreter is slow, so without a GPU at most this many candidates are tried, evenly spaced.
+const INTERPRETED: usize = 10;
+
+/// Checks the candidates of the model's first choice, and gives the text of those that it tried.
+pub fn check_candidates(
+    build: impl Fn() -> (Model, Tensors) + Sync,
+    target: Target,
+    precision: Option<Precision>,
+    tolerance: f64,
+) -> String {
+    let options = options(target, precision, Schedule::Tuned);
+    let decisions = build().0.plan(&options).unwrap().decisions().to_vec();
+    let count = decisions[0].candidates.len();
+    let step = if runs_here(target) { 1 } else { count.div_ceil(INTERPRETED) };
+    let ranks: Vec<_> = (0..count).step_by(step).collect();
+    let tried = ranks.par_iter().map(|&rank| {
+        let (mut model, inputs) = build();
+        let pick = |all: &[String]| all[rank % all.len()].clone();
+        let choices: Choices =
+            decisions.iter().map(|it| (it.problem.clone(), pick(&it.candidates))).collect();
+        model.choose(choices);
+        let schedule = model.plan(&options).unwrap().text(kernym::Stage::Schedule).unwrap();
+        assert!(schedule.contains(&pick(&decisions[0].candidates)), "{schedule}");
+        check_with(&model, &inputs, &options, tolerance);
+        schedule
+    });
+    tried.collect()
+}
+
+/// A product of stored halves with a bias and a residual. `b` is `[depth, columns]` if `transposed`.
+fn product([rows, depth, columns]: [usize; 3], dtype: DType, transposed: bool) -> (Model, Tensors) {
+    let mut case = Case::new("product");
+    let mut halves =
+        |name, shape: &[usize], seed| case.input(name, convert(&random(shape, seed), dtype));
+    let a = halves("a", &[rows, depth], 1);
+    let b = halves("b", &if transposed { [depth, columns] } else { [columns, depth] }, 2);
+    let residual = halves("residual", &[rows, columns], 3);
+    let bias = case.random("bias", &[columns]);
+    let sum = case.task.reduce("sum", &[rows, columns], Sum, &[depth], |i, k| {
+        a.at([&i[0], &k[0]]) * b.at(if transposed { [&k[0], &i[1]] } else { [&i[1], &k[0]] })
+    });
+    let out =
+        case.task.map("out", &[rows, columns], |i| sum.at(i) + bias.at([&i[1]]) + residual.at(i));
+    case.finish(&[&out])
+}
+
+#[test]
+fn a_deep_product_wraps_the_ring_or_is_split_over_a_cluster() {
+    let tried = check_candidates(
+        || product([70, 1528, 40], DType::F16, false),
+        HOPPER,
+        None,
+        F32_TOLERANCE,
+    );
+    assert!(tried.contains("warpgroups") && tried.contains("split"), "{tried}");
+}
+
+#[test]
+fn a_wide_product_fills_large_tiles() {
+    for target in [CUDA, HOPPER] {
+        check_candidates(
+            || product([261, 72, 264], DType::Bf16, false),
+            target,
+            None,
+            F32_TOLERANCE,
+        );
+    }
+}
+
+#[test]
+fn a_right_factor_that_runs_along_its_columns() {
+    let tried =
+        check_candidates(|| product([33, 120, 136], DType::F16, true), HOPPER, None, F32_TOLERANCE);
+    assert!(tried.contains("warpgroups"), "{tried}");
+}
+
+#[test]
+fn floats_and_a_ragged_last_column() {
+    check_candidates(|| product([21, 125, 43], DType::F32, false), HOPPER, None, F32_TOLERANCE);
+}
+
+/// Weights are fetched before the inputs are awaited, and activations are stored as halves.
+#[test]
+fn a_model_with_weights() {
+    let build = || {
+        let mut dimensions = Dimensions::default();
+        dimensions.named = [("batch".into(), 1), ("tokens".into(), 19)].into();
+        let model = Model::open("examples/tiny_encoder.onnx", &dimensions).unwrap();
+        let inputs = [("ids", (0..19).collect()), ("mask", vec![1i64; 19])]
+            .map(|(name, values)| (name.into(), Tensor::from_slice(&[1, 19], &values).unwrap()));
+        (model, inputs.into())
+    };
+    // Half precision keeps 11 bits, and each of the two layers rounds several times.
+    check_candidates(build, HOPPER, Some(Precision::F16), 4e-3);
+}
