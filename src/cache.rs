@@ -35,7 +35,7 @@ impl Cache {
     /// Gives the artifact of `model`, and compiles it if it is missing or damaged.
     pub fn compile(&self, model: &Model, options: &Options) -> Result<Artifact, Error> {
         let key = blake3::hash(format!("{options:?}{}", model.identity()?).as_bytes());
-        let entries = self.folder.join("artifacts");
+        let entries = self.entries();
         let entry = entries.join(&key.to_hex()[..32]);
         if let Ok(artifact) = Artifact::open(&entry) {
             // The time only orders evictions, so a cache that is read-only still serves.
@@ -44,10 +44,7 @@ impl Cache {
         }
 
         let plan = model.plan(options)?;
-        let failed = |source| Error::Cache { path: self.folder.clone(), source };
-        let staging = fs::create_dir_all(&entries)
-            .and_then(|()| tempfile::tempdir_in(&entries))
-            .map_err(failed)?;
+        let (staging, failed) = (self.staging_folder()?, |source| self.failed(source));
         plan.write(staging.path())?;
         // Another process may have made the same entry meanwhile, and may be using it.
         if fs::rename(staging.path(), &entry).is_err() && Artifact::open(&entry).is_err() {
@@ -57,6 +54,21 @@ impl Cache {
         }
         evict(&entries, SIZE_LIMIT, SystemTime::now() - GRACE).map_err(failed)?;
         Ok(Artifact::open_just_written(&entry)?)
+    }
+
+    /// It lies among the entries, so that it is evicted if its process is killed.
+    pub(crate) fn staging_folder(&self) -> Result<tempfile::TempDir, Error> {
+        let entries = self.entries();
+        let made = fs::create_dir_all(&entries).and_then(|()| tempfile::tempdir_in(&entries));
+        made.map_err(|source| self.failed(source))
+    }
+
+    pub(crate) fn failed(&self, source: io::Error) -> Error {
+        Error::Cache { path: self.folder.clone(), source }
+    }
+
+    fn entries(&self) -> PathBuf {
+        self.folder.join("artifacts")
     }
 }
 

@@ -25,6 +25,7 @@ extern crate self as kernym;
 mod cache;
 #[doc(hidden)]
 pub mod cli;
+mod tune;
 
 pub use cache::Cache;
 pub use kernym_compiler::{
@@ -55,6 +56,12 @@ pub enum Error {
     /// It could not be loaded, run or traced.
     #[error(transparent)]
     Run(#[from] kernym_runtime::Error),
+    /// Tuning needs the time of every kernel, but the tracer had none for this one.
+    #[error("cannot tune, since the trace has no launch of {symbol}")]
+    Untimed {
+        /// The kernel's symbol.
+        symbol: String,
+    },
     /// The cache could not be used.
     #[error("cannot use the cache at {}: {source}; KERNYM_CACHE_DIR moves it", path.display())]
     Cache {

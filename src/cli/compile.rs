@@ -12,7 +12,7 @@ use super::{Failure, Outcome, print, print_json, say};
 /// Write an artifact; for CUDA too, with no GPU
 #[derive(Args)]
 #[command(
-    after_help = "Example: kernym compile model.onnx --target cuda --arch sm_90 -o model.kernym"
+    after_help = "Example: kernym compile model.onnx --target cuda --arch sm_90a -o model.kernym"
 )]
 pub struct Compile {
     #[command(flatten)]

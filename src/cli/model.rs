@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use indexmap::IndexMap;
 use kernym::{
     Arch, Artifact, Cache, Dimensions, Isa, KernelInfo, Model, Options, Precision, Removed,
-    Schedule, Target,
+    Schedule, SessionOptions, Target,
 };
 use kernym_runtime::Gpu;
 use kernym_runtime::manifest::{Machine, Manifest};
@@ -23,7 +23,7 @@ pub struct ModelArgs {
     /// Where the kernels run [default: cpu]
     #[arg(long)]
     target: Option<TargetName>,
-    /// The oldest GPU to run on [default: the one that is present, or sm_80]
+    /// The oldest GPU to run on, or sm_90a for Hopper alone [default: the one that is present, or sm_80]
     #[arg(long, value_name = "sm_NN")]
     arch: Option<Arch>,
     /// The CPU's instruction set: portable, avx2, avx512, avx512vnni or avx512bf16 [default: the best that this one has]
@@ -35,6 +35,9 @@ pub struct ModelArgs {
     /// tuned, or generic for plain loops [default: tuned]
     #[arg(long, value_parser = by_name::<Schedule>)]
     schedule: Option<Schedule>,
+    /// Time the likeliest schedules on this machine, and remember the fastest
+    #[arg(long)]
+    tune: bool,
     /// Name tasks by their layer's path with a regular expression replaced, as in '^model\.='
     #[arg(long, value_name = "PATTERN=NAME", value_parser = parse_rename)]
     rename: Vec<(String, String)>,
@@ -115,13 +118,23 @@ impl ModelArgs {
         model.follow(&taken);
         self.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;
         let mut options = Options::default();
-        options.target = self.target(gpu)?;
+        options.target = self.target(if self.tune { GpuNeed::Required } else { gpu })?;
         options.precision = self.precision;
         options.schedule = self.schedule.unwrap_or_default();
         if self.given.is_none() {
             model.notes().iter().for_each(|note| say(format_args!("note: {note}")));
         }
+        if self.tune {
+            self.tune(&mut model, &options)?;
+        }
         Ok((Opened::Source(Box::new(model), options), dimensions.inputs))
+    }
+
+    fn tune(&self, model: &mut Model, options: &Options) -> Outcome {
+        let (cache, mut session) = (Cache::default(), SessionOptions::default());
+        (session.threads, session.cache_dir) = (self.threads, Some(cache.folder().into()));
+        let progress = |done, all| say(format_args!("tuning: round {} of {all}", done + 1));
+        Ok(cache.tune(model, options, &session, progress)?)
     }
 
     /// The model's kernels, and its source nodes that need none.
@@ -183,6 +196,7 @@ impl ModelArgs {
                 self.schedule.is_some_and(|schedule| schedule != manifest.schedule),
                 json(manifest.schedule),
             ),
+            ("--tune", self.tune, "schedules of its own".into()),
             ("--rename", !self.rename.is_empty(), "names of its own".into()),
             ("--dim", self.dim.iter().any(other_dim), json(&manifest.dims)),
             ("--shape", self.shape.iter().any(other_shape), json(shapes)),

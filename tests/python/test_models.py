@@ -101,8 +101,8 @@ def test_a_text_that_is_all_padding(model, target):
     assert_f32_accuracy(model, inputs, "--target", target)
 
 
-def assert_half_accuracy(model, inputs, target, precision):
-    dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[precision]
+def assert_rounded_accuracy(model, inputs, target, precision):
+    dtype = {"f16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32}[precision]
     tensors = [torch.from_numpy(array).to(target) for array in inputs.values()]
     tensors = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
     with torch.no_grad():
@@ -114,7 +114,7 @@ def assert_half_accuracy(model, inputs, target, precision):
         theirs = relative_error(result.float().cpu().numpy(), expected)
         print(f"{model.stem} {name} {precision}: error {ours:.1e}, PyTorch's {theirs:.1e}")
         # A peer with other weights would make any error pass.
-        assert theirs < 20 * torch.finfo(dtype).eps
+        assert theirs < 20 * torch.finfo(torch.float16 if precision == "tf32" else dtype).eps
         assert ours <= 3 * theirs
 
 
@@ -123,7 +123,15 @@ def assert_half_accuracy(model, inputs, target, precision):
 @pytest.mark.parametrize("size", SIZES, ids=str)
 @every_float_model
 def test_half_precision_on_the_gpu(model, precision, size):
-    assert_half_accuracy(model, models.inputs(model.stem, *size), "cuda", precision)
+    assert_rounded_accuracy(model, models.inputs(model.stem, *size), "cuda", precision)
+
+
+@pytest.mark.gpu
+@each_of("minilm", "resnet50", "vit-base-short-legacy", "smollm2-short", "unet-legacy")
+def test_tf32(model, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert_rounded_accuracy(model, models.inputs(model.stem, 3, 37), "cuda", "tf32")
 
 
 # PyTorch's own half precision is slow on a CPU, so only a full run tries every model.
@@ -134,7 +142,7 @@ def test_half_precision_on_the_gpu(model, precision, size):
     else each_of("minilm-hub", "resnet18", "smollm2-short", "decoder-step", "detector")
 )
 def test_half_precision_on_the_cpu(model, precision):
-    assert_half_accuracy(model, models.inputs(model.stem, 1, 37), "cpu", precision)
+    assert_rounded_accuracy(model, models.inputs(model.stem, 1, 37), "cpu", precision)
 
 
 @every_model
@@ -149,6 +157,18 @@ def test_half_precision_on_the_cpu(model, precision):
 def test_trace_reads_back_the_planned_names(model, options):
     trace = command.kernym_json("trace", model, *options.split())
     assert (trace["launched"], trace["dropped"]) == (command.symbols(model), 0)
+
+
+@pytest.mark.gpu
+@each_of("minilm", "resnet18")
+def test_tuning_is_remembered_and_keeps_names_and_results(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNYM_CACHE_DIR", str(tmp_path))
+    options = ["--target", "cuda", "--tune"]
+    names = [command.KERNYM, "names", model, *options]
+    first, again = (subprocess.run(names, capture_output=True, text=True) for _ in range(2))
+    assert "tuning: round 9 of 9" in first.stderr and "tuning" not in again.stderr
+    assert first.stdout.split() == again.stdout.split() == command.symbols(model)
+    assert_f32_accuracy(model, models.inputs(model.stem), *options)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,218 @@
+//! Times the likeliest schedules of a model's kernels, and remembers the winners for the device.
+//!
+//! A kernel is timed in its place in the model, where caches and neighbours are what they will be.
+//! Round `n` compiles the model with the `n`th candidate for every problem at once, and times it
+//! beside the cost model's choices, so that a machine whose speed drifts slows both.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use kernym_compiler::{Choices, Decision};
+use kernym_runtime::Gpu;
+
+use crate::{Artifact, Cache, Error, Model, Options, Session, SessionOptions, Target, Tracer};
+
+/// A candidate must be this much faster than the cost model's choice, or it may be noise.
+const WORTHWHILE: f64 = 0.98;
+/// How many of a problem's candidates are timed.
+const CANDIDATES: usize = 8;
+const MIN_RUNS: usize = 7;
+const MAX_RUNS: usize = 50;
+const TIMED: Duration = Duration::from_millis(300);
+
+/// A model that is compiled with some choices, and ready to run.
+struct Trial {
+    session: Session,
+    decisions: Vec<Decision>,
+    _folder: tempfile::TempDir,
+}
+
+struct Tuner<'a> {
+    cache: &'a Cache,
+    options: &'a Options,
+    session: SessionOptions,
+}
+
+impl Cache {
+    /// Makes `model` use the fastest schedules that this machine is known to have for it, after
+    /// timing those that it has not met. Symbols keep their names.
+    ///
+    /// `session` says how the model will be run. `progress` is told before each round how many are
+    /// done, and of how many.
+    pub fn tune(
+        &self,
+        model: &mut Model,
+        options: &Options,
+        session: &SessionOptions,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<(), Error> {
+        let file = self.winners_file(options, session)?;
+        let mut winners = read_winners(&file);
+        model.choose(winners.clone());
+        let decisions = model.plan(options)?.decisions().to_vec();
+        let is_open = |decision: &&Decision| {
+            decision.candidates.len() > 1 && !winners.contains_key(&decision.problem)
+        };
+        let open: BTreeMap<_, _> =
+            decisions.iter().filter(is_open).map(|it| (&*it.problem, &it.candidates[..])).collect();
+        let is_used = |problem: &String| decisions.iter().any(|it| it.problem == *problem);
+        winners.retain(|problem, _| is_used(problem));
+        if !open.is_empty() {
+            let mut session = session.clone();
+            (session.focus, session.streams) = (None, std::num::NonZeroUsize::MIN);
+            session.overlaps_when_traced = true;
+            let tuner = Tuner { cache: self, options, session };
+            winners.extend(tuner.find_winners(model, &winners, &open, &mut progress)?);
+            // Another process may have added to the file meanwhile.
+            let all = read_winners(&file).into_iter().chain(winners.clone()).collect();
+            write_winners(&file, &all).map_err(|source| self.failed(source))?;
+        }
+        model.choose(winners);
+        Ok(())
+    }
+
+    /// One for each device, precision and release of the compiler.
+    fn winners_file(&self, options: &Options, session: &SessionOptions) -> Result<PathBuf, Error> {
+        let device = match options.target {
+            Target::Cuda(_) => format!("{:?}", Gpu::detect()?),
+            _ => {
+                let all = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+                let is_fixed =
+                    |line: &&str| line.starts_with("model") || line.starts_with("cache size");
+                let lines: Vec<_> =
+                    all.lines().take_while(|line| !line.is_empty()).filter(is_fixed).collect();
+                format!("{lines:?}{:?}", session.threads.or(thread::available_parallelism().ok()))
+            }
+        };
+        let key =
+            blake3::hash(format!("{device}{options:?}{}", kernym_compiler::SOURCE_HASH).as_bytes());
+        Ok(self.folder().join("tuning").join(format!("{}.json", &key.to_hex()[..32])))
+    }
+}
+
+/// A file that is missing or damaged only means that its problems are timed again.
+fn read_winners(file: &Path) -> Choices {
+    fs::read(file).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
+}
+
+fn write_winners(file: &Path, winners: &Choices) -> std::io::Result<()> {
+    let folder = file.parent().expect("it is in the cache");
+    fs::create_dir_all(folder)?;
+    let mut staging = tempfile::NamedTempFile::new_in(folder)?;
+    staging.write_all(&serde_json::to_vec_pretty(winners)?)?;
+    Ok(staging.persist(file).map(drop)?)
+}
+
+impl Tuner<'_> {
+    /// Gives a choice for each of the `open` problems, which come with their candidates.
+    fn find_winners(
+        &self,
+        model: &mut Model,
+        known: &Choices,
+        open: &BTreeMap<&str, &[String]>,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Choices, Error> {
+        let choices = |rank: &dyn Fn(&str) -> usize| -> Choices {
+            let take = |(&problem, all): (&&str, &&[String])| {
+                (problem.to_string(), all.get(rank(problem)).unwrap_or(&all[0]).clone())
+            };
+            known.clone().into_iter().chain(open.iter().map(take)).collect()
+        };
+        let ranks = open.values().map(|all| all.len()).max().unwrap_or(0).min(CANDIDATES);
+        progress(0, ranks + 1);
+        let mut modelled = self.compile(model, choices(&|_| 0))?;
+        // For each problem, the best rank so far and its share of the cost model's time.
+        let mut best: HashMap<&str, _> = open.keys().map(|&it| (it, (0, WORTHWHILE))).collect();
+        for rank in 1..ranks {
+            progress(rank, ranks + 1);
+            let mut trial = self.compile(model, choices(&|_| rank))?;
+            let (new, old) = (trial.time_problems()?, modelled.time_problems()?);
+            for (problem, best) in best.iter_mut().filter(|it| rank < open[it.0].len()) {
+                // Another's choice may have changed this problem's layout, and so the problem.
+                let times = new.get(*problem).zip(old.get(*problem));
+                let share = times.map_or(1.0, |(new, old)| new / old);
+                if share < best.1 {
+                    *best = (rank, share);
+                }
+            }
+        }
+        // Neighbours affect each other, so the winners must also win together.
+        progress(ranks, ranks + 1);
+        let winners = choices(&|problem| best[problem].0);
+        let mut together = self.compile(model, winners.clone())?;
+        let is_faster = together.is_faster_than(&mut modelled)?;
+        Ok(if is_faster { winners } else { choices(&|_| 0) })
+    }
+
+    fn compile(&self, model: &mut Model, choices: Choices) -> Result<Trial, Error> {
+        model.choose(choices);
+        let plan = model.plan(self.options)?;
+        let folder = self.cache.staging_folder()?;
+        plan.write(folder.path())?;
+        let mut session = Session::new(&Artifact::open(folder.path())?, &self.session)?;
+        session.seed_missing_inputs(0)?;
+        Ok(Trial { session, decisions: plan.decisions().to_vec(), _folder: folder })
+    }
+}
+
+impl Trial {
+    /// The seconds that a run spends on each problem.
+    fn time_problems(&mut self) -> Result<HashMap<String, f64>, Error> {
+        let symbols = self.session.manifest().kernels.iter().map(|kernel| kernel.symbol.clone());
+        let positions: HashMap<_, _> = symbols.zip(0..).collect();
+        let mut tracer = Tracer::start(&mut self.session)?;
+        repeat(|| match tracer.run() {
+            // Made-up inputs may be out of range, which costs no time.
+            Err(kernym_runtime::Error::Fault { .. }) => Ok(()),
+            other => other,
+        })?;
+        let (mut times, mut last_end) = (vec![Vec::new(); positions.len()], Duration::ZERO);
+        let trace = tracer.stop()?;
+        for launch in &trace.launches {
+            let Some(&position) = positions.get(&*launch.name) else { continue };
+            // A kernel that starts early counts only from when the one before it has ended.
+            let start = if position == 0 { launch.start } else { last_end };
+            last_end = launch.end();
+            times[position].push(last_end.saturating_sub(start).as_secs_f64());
+        }
+        if let Some(missing) = times.iter().position(Vec::is_empty) {
+            let symbol = self.session.manifest().kernels[missing].symbol.clone();
+            return Err(Error::Untimed { symbol });
+        }
+        let medians: Vec<_> = times.into_iter().map(median).collect();
+        let mut totals = HashMap::new();
+        for Decision { problem, kernels, .. } in &self.decisions {
+            *totals.entry(problem.clone()).or_default() +=
+                medians[kernels.clone()].iter().sum::<f64>();
+        }
+        Ok(totals)
+    }
+
+    fn is_faster_than(&mut self, other: &mut Self) -> Result<bool, Error> {
+        let time = |trial: &mut Self| {
+            let start = Instant::now();
+            trial.session.launch().map(|()| start.elapsed().as_secs_f64())
+        };
+        let mut shares = Vec::new();
+        repeat(|| {
+            shares.push(time(self)? / time(other)?);
+            Ok(())
+        })?;
+        Ok(median(shares) < 1.0)
+    }
+}
+
+fn repeat(mut run: impl FnMut() -> kernym_runtime::Result<()>) -> kernym_runtime::Result<()> {
+    let start = Instant::now();
+    (0..MAX_RUNS)
+        .take_while(|&done| done < MIN_RUNS || start.elapsed() < TIMED)
+        .try_for_each(|_| run())
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
