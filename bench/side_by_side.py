@@ -88,7 +88,11 @@ class Table:
             for _ in range(self.rounds):
                 timed = command.kernym_json("bench", model, "--inputs", given, *options)
                 rounds.append([timed["median_us"], *map(median_us, peers)])
-        ours, *theirs = zip(*rounds, strict=True)
+        self.add_times(label, list(zip(*rounds, strict=True)))
+
+    def add_times(self, label: str, times: Sequence[Sequence[float]]) -> None:
+        """Takes each round's time, for kernym and then for each peer."""
+        ours, *theirs = times
         fastest = min(theirs, key=statistics.median)
         row = Row(label, [peer / mine for peer, mine in zip(fastest, ours, strict=True)])
         self.rows.append(row)
@@ -126,16 +130,3 @@ class Table:
         # The same figures give the same file, and its text stays text.
         with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kernym"}):
             figure.savefig(chart, metadata={"Date": None})
-
-
-_tables: list[Table] = []
-
-
-def print_header(peers: list[str]) -> None:
-    _tables.append(Table("", peers))
-
-
-def print_row(
-    label: str, model: Path, inputs: dict[str, Any], options: list[str], peers: list[Peer]
-) -> None:
-    _tables[-1].add(label, model, inputs, options, peers)
