@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 
 use crate::layer::{self, Kernel, Layer};
-use crate::tally::Estimate;
+use crate::tally::{Band, Estimate};
 use crate::{Options, Profile, Result};
 
 /// A change must exceed this many deviations of the spread between runs.
@@ -14,6 +14,10 @@ const DEVIATIONS: f64 = 3.0;
 /// spread shows. So a change must also exceed these.
 const FLOOR_ON_GPU: Floor = Floor { of_row: 0.05, of_whole: 0.0, ns: 300.0 };
 const FLOOR_ON_CPU: Floor = Floor { of_row: 0.10, of_whole: 0.001, ns: 5000.0 };
+/// On a CPU, one process in a few has a kernel that is this much slower from start to end, which
+/// only repeats can tell from a change.
+const CHANCE_ON_CPU: f64 = 0.25;
+const ENOUGH_REPEATS: usize = 3;
 /// With fewer runs, the spread is too rough to go by.
 const ENOUGH_RUNS: u64 = 5;
 
@@ -77,6 +81,9 @@ impl Diff {
         };
         let by_layer = layers_to_join(&sides, options);
         let is_per_run = old.runs.is_some() && new.runs.is_some();
+        let is_gpu = old.is_gpu && new.is_gpu;
+        let lacks_repeats = !is_gpu && old.files.min(new.files) < ENOUGH_REPEATS;
+        let band = if lacks_repeats { Band::Faster } else { Band::Middle };
         let mut changes = IndexMap::<_, Change>::new();
         for (kernels, (profile, is_new)) in sides.iter().zip([(old, false), (new, true)]) {
             for kernel in kernels {
@@ -90,11 +97,11 @@ impl Diff {
                 });
                 let runs = profile.runs.filter(|_| is_per_run).unwrap_or(1);
                 let side = if is_new { &mut change.new } else { &mut change.old };
-                side.add(kernel.name, profile.per_run(kernel.tally, runs));
+                side.add(kernel.name, profile.per_run(kernel.tally, runs, band));
             }
         }
 
-        let floor = if old.is_gpu && new.is_gpu { FLOOR_ON_GPU } else { FLOOR_ON_CPU };
+        let floor = if is_gpu { FLOOR_ON_GPU } else { FLOOR_ON_CPU };
         let mut changes: Vec<_> = changes.into_values().collect();
         let mut whole = Change {
             name: "total".into(),
@@ -106,6 +113,9 @@ impl Diff {
         whole.set_noise(floor.of_row / 2.0, floor.ns);
         let least_ns = floor.ns.max(floor.of_whole * whole.old.time.ns);
         changes.iter_mut().for_each(|change| change.set_noise(floor.of_row, least_ns));
+        if lacks_repeats {
+            notes.extend(allow_for_chance(&mut changes));
+        }
         changes.sort_by(|a, b| b.delta_ns().total_cmp(&a.delta_ns()));
         notes.extend(caveats(old, new));
         if old.format == new.format {
@@ -151,6 +161,29 @@ fn layers_to_join<'k>(sides: &'k [Vec<Kernel>; 2], options: &Options) -> HashSet
     let unmatched = all.filter(|kernel| !names.iter().all(|names| names.contains(kernel.name)));
     let shared = |layer: &&Layer| layers.iter().all(|layers| layers.contains(layer));
     unmatched.map(|kernel| &kernel.layer).filter(shared).collect()
+}
+
+fn allow_for_chance(changes: &mut [Change]) -> Option<String> {
+    let mut doubtful = Vec::new();
+    for change in changes {
+        let before = change.verdict();
+        change.set_noise(CHANCE_ON_CPU, change.noise_ns);
+        if change.verdict() != before {
+            doubtful.push(change);
+        }
+    }
+    let largest =
+        doubtful.iter().max_by(|a, b| a.delta_ns().abs().total_cmp(&b.delta_ns().abs()))?;
+    let others = if doubtful.len() > 1 {
+        format!(" and {} more", doubtful.len() - 1)
+    } else {
+        String::new()
+    };
+    Some(format!(
+        "{}{others} moved by under {:.0}%, which on a CPU may be chance; folders of {ENOUGH_REPEATS} repeats would tell",
+        largest.name,
+        CHANCE_ON_CPU * 100.0
+    ))
 }
 
 fn signs_of_a_busy_machine(changes: &[Change]) -> Option<String> {

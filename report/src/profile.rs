@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use indexmap::IndexMap;
 use kernym_naming::Symbol;
 
-use crate::tally::{Estimate, Tally};
+use crate::tally::{Band, Estimate, Tally};
 use crate::timeline::{Kind, Timeline, Track};
 
 /// Time by kernel, and a timeline, from any profiler.
@@ -18,6 +18,8 @@ pub struct Profile {
     pub(crate) timeline: Timeline,
     /// How often the model ran, in all ranks together.
     pub(crate) runs: Option<u64>,
+    /// How many files it was read from.
+    pub(crate) files: usize,
     /// The rank of the process that wrote a trace.
     pub(crate) rank: Option<u64>,
     /// For a folder of several ranks, the runs of each.
@@ -80,6 +82,7 @@ impl Profile {
             copies: IndexMap::new(),
             timeline: Timeline::default(),
             runs: None,
+            files: 1,
             rank: None,
             ranks: BTreeMap::new(),
             is_gpu: false,
@@ -116,8 +119,8 @@ impl Profile {
         votes.into_iter().max_by_key(|&(_, votes)| votes).map(|(count, _)| count)
     }
 
-    pub(crate) fn per_run(&self, tally: &Tally, runs: u64) -> Estimate {
-        if self.is_sampled() { tally.per_sampled_run(runs) } else { tally.per_run(runs) }
+    pub(crate) fn per_run(&self, tally: &Tally, runs: u64, band: Band) -> Estimate {
+        if self.is_sampled() { tally.per_sampled_run(runs) } else { tally.per_run(runs, band) }
     }
 
     /// Adds a file of a folder to those before it.
@@ -131,6 +134,7 @@ impl Profile {
         self.timeline.absorb(&other.timeline, other.rank);
         let sum = |a: Option<u64>| Some(a? + other.runs?);
         self.runs = sum(self.runs);
+        self.files += other.files;
         if let Some(rank) = other.rank {
             let runs = self.ranks.entry(rank).or_insert(Some(0));
             *runs = sum(*runs);

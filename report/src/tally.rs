@@ -26,6 +26,14 @@ pub(crate) struct Estimate {
     pub spread_ns: f64,
 }
 
+/// The half of the runs that an estimate goes by.
+#[derive(Clone, Copy)]
+pub(crate) enum Band {
+    Middle,
+    /// Other processes on a CPU only ever add time.
+    Faster,
+}
+
 impl Tally {
     pub(crate) fn add(&mut self, ns: f64) {
         self.widen(1, ns, ns, ns);
@@ -68,8 +76,8 @@ impl Tally {
         quantiles(self.kept.clone(), [0.5])[0]
     }
 
-    /// From launches. Medians keep a run that was interrupted from moving it.
-    pub(crate) fn per_run(&self, runs: u64) -> Estimate {
+    /// From launches.
+    pub(crate) fn per_run(&self, runs: u64, band: Band) -> Estimate {
         let launches = self.count as f64 / runs as f64;
         let is_whole = self.kept.len() as u64 == self.count && self.count.is_multiple_of(runs);
         if !is_whole && launches.round() != 1.0 {
@@ -80,9 +88,13 @@ impl Tally {
             return Estimate { ns: mean * launches, spread_ns: (variance * launches).sqrt() };
         }
         let sums = self.kept.chunks(launches.round() as usize).map(|run| run.iter().sum());
-        // A normal distribution has 68% within one deviation of its middle.
-        let [low, middle, high] = quantiles(sums.collect(), [0.16, 0.5, 0.84]);
-        Estimate { ns: middle, spread_ns: (high - low) / 2.0 }
+        // The last figure is how many deviations wide that band of a normal distribution is.
+        let (shares, deviations) = match band {
+            Band::Middle => ([0.25, 0.5, 0.75], 1.35),
+            Band::Faster => ([0.05, 0.25, 0.45], 1.52),
+        };
+        let [low, middle, high] = quantiles(sums.collect(), shares);
+        Estimate { ns: middle, spread_ns: (high - low) / deviations }
     }
 
     /// From a sampling profiler, whose counts vary as Poisson's law has it.
@@ -124,6 +136,6 @@ mod tests {
     #[test]
     fn a_kernel_with_several_sizes_in_a_run_is_summed_by_run() {
         let steady = tally([1.0, 100.0, 5.0].repeat(10));
-        assert_eq!(steady.per_run(10), Estimate { ns: 106.0, spread_ns: 0.0 });
+        assert_eq!(steady.per_run(10, Band::Middle), Estimate { ns: 106.0, spread_ns: 0.0 });
     }
 }

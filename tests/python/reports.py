@@ -33,13 +33,14 @@ def refusal(*arguments, **options):
     return result.stderr
 
 
-def write_trace(path, runs, **header):
+def write_trace(path, runs, on_cpu=False, **header):
     """A Kineto trace of `runs`, each of which maps kernels to their microseconds."""
     events, clock = [], 0
     for run in runs:
         for name, time in run.items():
             event = {"ph": "X", "cat": "kernel", "name": name, "ts": clock, "dur": time}
-            events.append({**event, "pid": 0, "tid": 7, "args": {"stream": 7}})
+            args = {"duration_ns": round(time * 1000)} if on_cpu else {"stream": 7}
+            events.append({**event, "pid": 0, "tid": 7, "args": args})
             clock += time
     path.write_text(json.dumps({**header, "traceEvents": events}))
     return path

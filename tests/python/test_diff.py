@@ -18,9 +18,9 @@ def trace(tmp_path):
     """Writes 20 runs of kernels whose times each vary by `noise`."""
     generator, numbers = random.Random(0), itertools.count()
 
-    def trace(times, noise=0.01, runs=20, folder=tmp_path):
+    def trace(times, noise=0.01, runs=20, folder=tmp_path, on_cpu=False):
         runs = [{k: t * generator.gauss(1, noise) for k, t in times.items()} for _ in range(runs)]
-        return write_trace(folder / f"{next(numbers)}.json", runs)
+        return write_trace(folder / f"{next(numbers)}.json", runs, on_cpu)
 
     return trace
 
@@ -82,3 +82,14 @@ def test_a_folder_of_repeats_adds_the_spread_between_processes(trace, tmp_path):
     new = trace({"a_compute_x": 114})
     assert changes(first, new) == {"a_compute_x": "slower"}
     assert changes(tmp_path / "old", new) == {}
+
+
+def test_on_a_cpu_a_small_change_needs_repeats(trace, tmp_path):
+    sides = []
+    for time in [100, 118]:
+        (folder := tmp_path / str(time)).mkdir()
+        times = {"a_compute_x": time, "b_compute_x": 900}
+        sides.append([folder, *(trace(times, folder=folder, on_cpu=True) for _ in range(3))])
+    (old, one_old, *_), (new, one_new, *_) = sides
+    assert "a_compute_x moved" in kernym("diff", one_old, one_new, "--fail-above", 10).stderr
+    assert changes(old, new, "--fail-above", 10, status=1) == {"a_compute_x": "slower"}

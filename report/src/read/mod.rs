@@ -63,8 +63,11 @@ fn folder(path: &Path) -> Result<Profile> {
             }
             read => read.map_err(|flaw| flaw.at(path))?,
         };
-        let all =
-            all.get_or_insert_with(|| Profile { runs: Some(0), ..Profile::new(profile.format) });
+        let all = all.get_or_insert_with(|| Profile {
+            runs: Some(0),
+            files: 0,
+            ..Profile::new(profile.format)
+        });
         if all.format != profile.format {
             let [first, this] = [all.format, profile.format].map(|format| format.name());
             let reason = format!("it is from {this}, but the rest of its folder is from {first}");
