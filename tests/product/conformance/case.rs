@@ -45,7 +45,8 @@ impl Case {
         let cpu = model.plan(&tuned(Target::Cpu(Isa::host().min(Isa::Avx2))))?;
         let cuda = model.plan(&tuned(CUDA))?;
         let results = [natively(&cpu, &mut inputs)?, cuda.interpret(&inputs)?];
-        let on_gpu = has_gpu().then(|| natively(&cuda, &mut inputs)).transpose()?;
+        let on_gpu = gpu_target().map(|gpu| natively(&model.plan(&tuned(gpu))?, &mut inputs));
+        let on_gpu = on_gpu.transpose()?;
 
         let dispute = DISPUTED.iter().find(|(name, _)| folder.ends_with(name));
         let expected = match dispute {
