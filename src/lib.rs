@@ -34,7 +34,8 @@ pub use kernym_compiler::{
 pub use kernym_naming::{Removed, Source, Symbol};
 pub use kernym_runtime::manifest::{Precision, Schedule, Shaped, Work};
 pub use kernym_runtime::{
-    Artifact, DType, LoadedModel, Session, SessionOptions, Tensor, Trace, Tracer, numpy,
+    Address, Artifact, DType, Lent, LoadedModel, Session, SessionOptions, Tensor, Trace, Tracer,
+    numpy,
 };
 
 /// The symbols of the model at `path`, one a line in launch order, as `kernym names` prints them.
