@@ -89,7 +89,8 @@ class Model:
             if entry is None:
                 entry = self._load(given, like, on_gpu)
                 key = self._key(given, like)
-            self._loaded[key] = runner, order, self._description = entry
+            self._loaded[key] = entry
+            runner, order, self._description = entry
         outputs = runner([given[name] for name in order], on_gpu)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

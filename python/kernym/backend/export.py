@@ -60,6 +60,8 @@ class Function:
         for node in [*tensors, *(result for result in results if isinstance(result, fx.Node))]:
             if not isinstance(value(node), torch.Tensor):
                 raise Unsupported(f"`{node.name}` is a {type(value(node)).__name__}, not a tensor")
+            if str(value(node).dtype).removeprefix("torch.") not in TYPES.values():
+                raise Unsupported(f"kernym has no type for {value(node).dtype}")
         written = set().union(*static.writes.values())
         self._written = [node for node, x in tensors.items() if storage(x) in written]
         self._inputs = [n for n in tensors if n not in static.weights or n in self._written]
@@ -171,7 +173,7 @@ def _example(fake: torch.Tensor) -> torch.Tensor:
 def _memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes from the outermost in, so that a result has the strides that PyTorch's has."""
     axes = list(range(tensor.dim()))
-    order = sorted(axes, key=lambda axis: -tensor.stride(axis))
+    order = sorted(axes, key=lambda axis: -tensor.stride()[axis])
     return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else axes
 
 
@@ -225,6 +227,10 @@ def reason(error: BaseException) -> str:
     while error.__cause__ is not None and not isinstance(error, Unsupported):
         error = error.__cause__
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if "aten._transformer_encoder_layer_fwd" in line:
+        return (
+            "it is PyTorch's own fused layer; call torch.backends.mha.set_fastpath_enabled(False)"
+        )
     if missing := re.match(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", line):
         return f"PyTorch cannot export {missing[1]} to ONNX"
     return line.removeprefix(f"{MODEL_NAME}: ")

@@ -17,12 +17,17 @@ from .._model import LOADED_SHAPES
 from . import partition
 from .export import Compiler, reason
 from .scopes import Layers, Network, Position, running_module
-from .static import is_number_in_a_tensor, specialize
+from .static import Unsupported, is_number_in_a_tensor, specialize
 
 # A weight that is new in this many calls in a row is an input in all but name.
 RESTLESS_CALLS = 2
+# Each value of a Python number takes a compile, so one that has more is left to PyTorch.
+VALUES_OF_NUMBERS = 8
 # Above `_fall_back`, `_compile`, `_admit`, `run` and dynamo's wrapper.
 USERS_FRAME = 6
+
+# The weights' stamp, the other tensors' shapes, and the numbers.
+Key = tuple[Hashable, Hashable, Hashable]
 
 _version = operator.attrgetter("_version")
 # Neither the exporter nor the tables of symbols may be used by two threads at once.
@@ -37,6 +42,10 @@ def _stamp(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
         # Tensors that were made under inference mode count no versions.
         versions = (0 if weight.is_inference() else weight._version for weight in weights)
         return (*map(torch.Tensor.data_ptr, weights), *versions)
+
+
+def _number(argument: Any) -> Hashable:
+    return argument.item() if isinstance(argument, torch.Tensor) else argument
 
 
 class Entry:
@@ -62,7 +71,7 @@ class Instance:
 
     # The positions of the arguments that are compiled in.
     weights: list[int]
-    entries: dict[Hashable, Entry] = field(default_factory=dict)
+    entries: dict[Key, Entry] = field(default_factory=dict)
     restless_calls: int = 0
 
 
@@ -95,8 +104,8 @@ class Graph:
         self._instances: weakref.WeakKeyDictionary[Any, Instance] = weakref.WeakKeyDictionary()
 
     def run(self, *arguments: Any) -> Any:
-        owner = running_module()
-        owner = self if owner is None else owner
+        module = running_module()
+        owner = self if module is None else module
         instance = self._instances.get(owner)
         if instance is None:
             instance = self._instances[owner] = Instance(list(self._weights))
@@ -107,12 +116,12 @@ class Graph:
         entry.calls += 1
         return entry.run(*arguments)
 
-    def _key(self, instance: Instance, arguments: Sequence[Any]) -> Hashable:
+    def _key(self, instance: Instance, arguments: Sequence[Any]) -> Key:
         """Dynamo's guards have checked types, devices, strides and modes."""
         return (
             _stamp([arguments[position] for position in instance.weights]),
-            *[arguments[position].shape for position in self._tensors],
-            *[float(arguments[position]) for position in self._numbers],
+            tuple([arguments[position].shape for position in self._tensors]),
+            tuple([_number(arguments[position]) for position in self._numbers]),
         )
 
     def _admit(self, instance: Instance, arguments: Sequence[Any]) -> Entry:
@@ -128,18 +137,23 @@ class Graph:
         if len(entries) >= LOADED_SHAPES:
             del entries[next(iter(entries))]
         weights = {position: arguments[position] for position in instance.weights}
-        entry = Entry(self._compile(arguments, instance.weights), weights)
-        entries[self._key(instance, arguments)] = entry
-        return entry
+        key = self._key(instance, arguments)
+        variants = sum(other[:2] == key[:2] for other in entries)
+        entries[key] = Entry(self._compile(arguments, instance.weights, variants), weights)
+        return entries[key]
 
-    def _compile(self, arguments: Sequence[Any], weights: Sequence[int]) -> Callable[..., Any]:
+    def _compile(
+        self, arguments: Sequence[Any], weights: Sequence[int], variants: int
+    ) -> Callable[..., Any]:
+        """`variants` says for how many other numbers the same shapes have been compiled."""
         here = Position()
-        layers = self._layers.at(here, [arguments[position] for position in self._weights])
-        operators = (path for node, path in layers.items() if node.op.startswith("call_"))
-        place = self._code, here.path, frozenset(operators) - {here.path}
+        path, layers = self._layers.at(here, [arguments[position] for position in self._weights])
+        place = self._code, path
         compiler = Compiler(self._options, here.network.taken_before(place))
-        whole = f"the graph of {here.path or 'the root module'}"
+        whole = f"the graph of {path or 'the root module'}"
         try:
+            if variants >= VALUES_OF_NUMBERS:
+                raise Unsupported("it reads a Python number that keeps changing; pass a tensor")
             static = specialize(self._module, arguments, weights, layers)
         except Exception as error:
             self._fall_back(here.network, [f"{whole}: {reason(error)}"], error)

@@ -109,14 +109,14 @@ class Layers:
             next(iter(here.weight_names[id(weights[0])]), None) if weights else None
         )
 
-    def at(self, here: Position, weights: Sequence[Any]) -> dict[fx.Node, str]:
-        """The paths for a call that may be another layer's."""
+    def at(self, here: Position, weights: Sequence[Any]) -> tuple[str, dict[fx.Node, str]]:
+        """For a call that may be another layer's: that layer, and the path of each node."""
         old, new = self._owner, here.path
         names = here.weight_names[id(weights[0])] if weights else []
         if self._first_weight and names and _moved(self._first_weight, old, new) not in names:
             # The layer was entered by some method of its own, which the stack does not show.
             old, new = _heads(self._first_weight, names[0])
-        return {node: _moved(path, old, new) for node, path in self._paths.items()}
+        return new, {node: _moved(path, old, new) for node, path in self._paths.items()}
 
 
 def _moved(path: str, old: str, new: str) -> str:

@@ -202,6 +202,27 @@ def test_what_is_refused_runs_in_pytorch_with_one_warning(device):
         assert f"{layer}_compute_matmul_add" in symbols[1]
 
 
+def test_complex_numbers_stay_in_pytorch():
+    with pytest.warns(kernym.FallbackWarning, match="`abs` .* no type for torch.complex64"):
+        symbols = launched(lambda x: torch.fft.rfft(x + 1).abs() * 2, torch.randn(8))
+    assert symbols == ["model_compute_add", "model_compute_mul"]
+
+
+def test_a_number_that_keeps_changing_is_not_compiled_for_ever():
+    scale, x = torch.compile(lambda x, n: x * n, backend="kernym", dynamic=True), torch.ones(4)
+    with pytest.warns(kernym.FallbackWarning, match="keeps changing"), kernym.trace() as trace:
+        assert [scale(x, n)[0].item() for n in range(2, 40)] == list(range(2, 40))
+    assert len(trace.names) == 8
+
+
+def test_the_warning_for_pytorchs_fused_layer_gives_a_remedy_that_works(monkeypatch):
+    layer, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
+    with pytest.warns(kernym.FallbackWarning, match=r"set_fastpath_enabled\(False\)"):
+        compiled(layer)(x)
+    monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", False)
+    assert "linear1_compute_matmul_add_relu" in launched(layer, x)
+
+
 def test_strict_mode_fails_instead():
     with pytest.raises(kernym.Error, match="cannot compile `special_i0e` in the root module"):
         compiled(lambda x: torch.special.i0e(x) + 1, strict=True)(torch.ones(2))
