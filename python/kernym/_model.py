@@ -30,7 +30,10 @@ class Runner:
         read = [_tensors.capsule(name, array, dtype) for (name, dtype), array in pairs]
         outputs = [allocate() for allocate in self._allocators]
         written = [_tensors.capsule("", array) for array in outputs]
-        stream = _tensors.current_stream() if on_gpu else None
+        stream = None
+        if on_gpu:
+            stream = _tensors.current_stream()
+            _native.set_timed_by_other(_tensors.is_profiled())
         self.program.run(read, written, stream, _trace.running)
         return outputs
 
@@ -46,7 +49,9 @@ class Model:
         inputs: Mapping[str, Array],
     ) -> None:
         self._source, self._options = source, options
-        first = {**self._options_for(any(map(_tensors.is_on_gpu, inputs.values()))), "dim": dims}
+        first = self._options_for(any(map(_tensors.is_on_gpu, inputs.values())))
+        # Tuning waits for the shapes that are really used.
+        first.update(dim=dims, tune=False)
         self._description = source.ask(_native.Request.describe, first, inputs)
         self._inputs = self._description.inputs
         # The inputs whose values decide a shape, and so are compiled in.

@@ -13,6 +13,7 @@ __all__ = [
     "__version__",
     "check_snapshot",
     "main",
+    "set_timed_by_other",
 ]
 __version__: str
 ALIGNMENT: int
@@ -25,6 +26,7 @@ _Port: TypeAlias = tuple[str, str, list[int], bool]
 class Error(Exception): ...
 
 def main(arguments: list[str]) -> int: ...
+def set_timed_by_other(is_timing: bool) -> None: ...
 def check_snapshot(path: str | PathLike[str], symbols: list[str], update: bool) -> list[str]: ...
 
 @final

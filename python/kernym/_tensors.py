@@ -87,6 +87,11 @@ def _aligned(dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _native.ALIGNMENT)
 
 
+def is_profiled() -> bool:
+    """Whether torch.profiler is recording."""
+    return bool(sys.modules["torch"].autograd.profiler._is_profiler_enabled)
+
+
 def current_stream() -> int:
     """PyTorch's, on the GPU that kernym uses. The public way takes several microseconds."""
     return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(0))

@@ -39,6 +39,11 @@ fn check_snapshot(path: PathBuf, symbols: Vec<String>, update: bool) -> PyResult
     embed::check_snapshot(&path, &symbols, update).map_err(raise)
 }
 
+#[pyfunction]
+fn set_timed_by_other(is_timing: bool) {
+    kernym_runtime::trace::set_timed_by_other(is_timing);
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
@@ -46,6 +51,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(check_snapshot, module)?)?;
+    module.add_function(wrap_pyfunction!(set_timed_by_other, module)?)?;
     module.add_class::<program::Request>()?;
     module.add_class::<program::Description>()?;
     module.add_class::<program::Program>()?;

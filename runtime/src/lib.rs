@@ -4,16 +4,20 @@
 //! all its memory, and runs it; a [`LoadedModel`] shares code and weights among the sessions of
 //! many threads. A [`Tracer`] reads back the names of the kernels that really ran.
 //!
-//! ```no_run
+//! ```
 //! use kernym_runtime::{Artifact, Session, SessionOptions, Tracer, numpy};
 //!
-//! let artifact = Artifact::open("minilm.kernym")?;
+//! # let folder = "../tests/formats/artifact-1/cpu";
+//! # let inputs = "../tests/formats/artifact-1/inputs.npz";
+//! # let scratch = tempfile::tempdir()?;
+//! # let outputs = scratch.path().join("outputs.npz");
+//! let artifact = Artifact::open(folder)?;
 //! let mut session = Session::new(&artifact, &SessionOptions::default())?;
-//! for (name, tensor) in numpy::read_npz("inputs.npz")? {
+//! for (name, tensor) in numpy::read_npz(inputs)? {
 //!     session.set_input(&name, &tensor)?;
 //! }
 //! session.run()?;
-//! numpy::write_npz("outputs.npz", &session.outputs()?)?;
+//! numpy::write_npz(outputs, &session.outputs()?)?;
 //!
 //! let mut tracer = Tracer::start(&mut session)?;
 //! tracer.run()?;

@@ -52,15 +52,17 @@ impl Default for SessionOptions {
 ///
 /// Each thread runs the model through a [`Session`] of its own, and none waits for another.
 ///
-/// ```no_run
+/// ```
 /// # use kernym_runtime::{Artifact, LoadedModel, SessionOptions};
-/// let model = LoadedModel::load(&Artifact::open("minilm.kernym")?, &SessionOptions::default())?;
+/// # let folder = "../tests/formats/artifact-1/cpu";
+/// let model = LoadedModel::load(&Artifact::open(folder)?, &SessionOptions::default())?;
 /// let mut session = model.session()?;
 /// let worker = std::thread::spawn(move || {
 ///     session.seed_missing_inputs(0)?;
 ///     session.run()?;
 ///     session.outputs()
 /// });
+/// let outputs = worker.join().expect("it does not panic")?;
 /// # Ok::<(), kernym_runtime::Error>(())
 /// ```
 #[derive(Clone)]

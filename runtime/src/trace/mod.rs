@@ -4,17 +4,18 @@
 //! they are the loader's, for the address that was called. That is what makes [`Trace::check`]
 //! worth running.
 //!
-//! ```no_run
-//! # use kernym_runtime::{Session, Tracer};
-//! # fn test(session: &mut Session) -> kernym_runtime::Result<()> {
+//! ```
+//! # use kernym_runtime::{Artifact, Session, Tracer};
+//! # let artifact = Artifact::open("../tests/formats/artifact-1/cpu")?;
+//! # let session = &mut Session::new(&artifact, &Default::default())?;
+//! # session.seed_missing_inputs(0)?;
 //! let mut tracer = Tracer::start(session)?;
 //! tracer.run()?;
 //! let trace = tracer.stop()?;
 //! trace.assert_ran("*_compute_matmul_add_gelu");
 //! trace.assert_did_not_run("*_compute_erf");
-//! trace.assert_ran_in_order(["embeddings_*", "encoder_layer_0_*", "pooler_*"]);
-//! # Ok(())
-//! # }
+//! trace.assert_ran_in_order(["layers_0_*", "layers_1_*"]);
+//! # Ok::<(), kernym_runtime::Error>(())
 //! ```
 
 mod assert;
@@ -38,6 +39,7 @@ pub use shared::SharedTracer;
 pub use summary::KernelSummary;
 pub use waits::{EventRecord, Wait, WaitKind};
 
+pub use crate::cuda::cupti::set_timed_by_other;
 use crate::{Error, Result, Session};
 
 /// Enough for a million launches with their calls, events and waits.

@@ -79,6 +79,14 @@ def test_options_are_the_commands():
     assert model.names == command.symbols(ENCODER, *options) != command.symbols(ENCODER)
 
 
+def test_tuning_is_for_the_shapes_that_are_called(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("KERNYM_CACHE_DIR", str(tmp_path))
+    model, a = kernym.compile(MATMUL, tune=True), random(96, 96)
+    assert "tuning" not in capfd.readouterr().err
+    assert_close(model(a, a), a @ a)
+    assert "tuning" in capfd.readouterr().err
+
+
 def test_an_artifact_runs_at_its_own_shapes_alone(tmp_path):
     (tmp_path / "mul.kn").write_text(MATMUL)
     shapes = ["--shape=a=2x3", "--shape=b=3x4"]

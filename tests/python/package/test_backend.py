@@ -1,6 +1,7 @@
 """torch.compile(model, backend="kernym")."""
 
 import copy
+import json
 import sys
 import warnings
 
@@ -251,7 +252,7 @@ def test_a_wrong_option_is_an_error():
 
 
 PROFILE = """
-import torch
+import json, torch
 from torch import nn
 torch.set_grad_enabled(False)
 model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8)).cuda()
@@ -260,11 +261,14 @@ model(x)
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
     model(x)
     torch.cuda.synchronize()
-print(*(event.name for event in profile.events() if event.device_type.name == "CUDA"))
+events = [event for event in profile.events() if event.device_type.name == "CUDA"]
+print(json.dumps([(e.name, e.time_range.start, e.time_range.end) for e in events]))
 """
 
 
 @pytest.mark.gpu
 def test_torch_profiler_shows_our_names_and_nothing_else():
-    shown = command.output_of(sys.executable, "-c", PROFILE).split()
-    assert shown == ["m0_compute_matmul_add_gelu", "m2_compute_matmul_add"]
+    shown = json.loads(command.output_of(sys.executable, "-c", PROFILE))
+    assert [name for name, *_ in shown] == ["m0_compute_matmul_add_gelu", "m2_compute_matmul_add"]
+    (_, _, first_ended), (_, second_started, _) = shown
+    assert second_started >= first_ended, "a kernel's time must not include waiting for the last"

@@ -7,7 +7,7 @@ mod records;
 
 use std::ffi::c_void;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 use std::{env, mem, ptr};
 
@@ -37,13 +37,23 @@ pub(super) fn epoch() -> u64 {
     EPOCH.load(Ordering::Relaxed)
 }
 
+static OTHER_CLIENT: AtomicBool = AtomicBool::new(false);
+
+/// Says whether another profiler inside this process, such as PyTorch's, is timing the GPU. As in
+/// our own traces, kernels then do not start early, and those that it saw stay loaded.
+pub fn set_timed_by_other(is_timing: bool) {
+    if OTHER_CLIENT.swap(is_timing, Ordering::Relaxed) != is_timing {
+        EPOCH.fetch_add(2, Ordering::Relaxed);
+    }
+}
+
 fn other_profiler() -> Option<&'static str> {
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
     TOOL_VARIABLES.iter().find(|(name, _)| is_set(name)).map(|&(_, tool)| tool)
 }
 
 pub(super) fn has_recorded_since(then: u64) -> bool {
-    then % 2 == 1 || epoch() != then
+    then % 2 == 1 || epoch() != then || OTHER_CLIENT.load(Ordering::Relaxed)
 }
 
 /// Whether kernels are being timed, by our tracer or by one of NVIDIA's tools.
