@@ -88,6 +88,29 @@ fn winograd_at_odd_sizes() {
 }
 
 #[test]
+fn winograd_keeps_what_is_not_finite_within_its_windows() {
+    let (model, mut inputs) = conv([1, 15, 11], [1, 48, 61], [1, 1, 1]);
+    let mut pixels: Vec<f32> = inputs["x"].to_vec().unwrap();
+    for (pixel, value) in [(0, f32::NAN), (4 * 11 + 4, f32::INFINITY), (14 * 11 + 9, f32::NAN)] {
+        pixels[pixel * 48 + 5] = value;
+    }
+    inputs["x"] = Tensor::from_slice(&[1, 15, 11, 48], &pixels).unwrap();
+    check_levels(&(model, inputs), None, |_| "Winograd");
+}
+
+#[test]
+fn winograd_gathers_channels_that_come_first() {
+    let mut case = Case::new("conv");
+    let x = case.random("x", &[32, 11, 12]);
+    let w = weights(&mut case, "w", DType::F32, &[128, 32, 3, 3]);
+    let out = case.task.reduce("out", &[128, 11, 12], Sum, &[32, 3, 3], |i, k| {
+        x.at_or([&k[0], &(&i[1] + &k[1] - 1), &(&i[2] + &k[2] - 1)], 0.0)
+            * w.at([&i[0], &k[0], &k[1], &k[2]])
+    });
+    check_levels(&case.finish(&[&out]), None, |_| "Winograd");
+}
+
+#[test]
 fn windows_that_skip_pixels_are_direct() {
     for window in [[2, 1, 1], [1, 2, 2]] {
         check_levels(&conv([1, 13, 12], [1, 48, 48], window), None, |_| "blocks of");

@@ -384,7 +384,15 @@ impl<'b> Scope<'b> {
         let can_mask = self.ragged.is_none() || builder.dialect != Dialect::Gpu;
         if self.lanes == 1 || (place.index[0].stride(LANE) == Some(1) && can_mask) {
             let pointer = self.address(place).0;
-            builder.when(self.live, || pointer.store(value, self.alignment(place), self.ragged));
+            // Some processors are very slow at a masked store, which only the last vector needs.
+            let is_full =
+                self.ragged.map_or(builder.boolean(true), |mask| mask.lane(self.lanes - 1));
+            builder.when(self.live & is_full, || pointer.store(value, self.alignment(place), None));
+            if self.ragged.is_some() {
+                builder.when(self.live & !is_full, || {
+                    pointer.store(value, self.alignment(place), self.ragged)
+                });
+            }
         } else {
             let (offsets, wanted) = (self.index(&place.index[0]), self.wanted());
             for lane in 0..self.lanes {

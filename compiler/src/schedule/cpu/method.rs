@@ -3,6 +3,8 @@
 //! Costs count multiply-adds of vectors. Cache sizes go by the instruction set and not by the
 //! machine that compiles, so that a plan is the same everywhere.
 
+use std::fmt;
+
 use kernym_runtime::DType;
 
 use super::product::{self, Blocking, Product};
@@ -76,6 +78,18 @@ impl Method {
     }
 }
 
+/// No two of a product's methods have the same text.
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Direct(Blocking { tile, block_bytes, slab_rows }) => {
+                write!(f, "{tile}, blocks of {block_bytes} bytes, slabs of {slab_rows}")
+            }
+            Kind::Winograd(_, patching) => patching.fmt(f),
+        }
+    }
+}
+
 /// The few of `tiles` that cost least, the cheapest first.
 fn cheapest(tiles: impl Iterator<Item = Tile>, cost: impl Fn(Tile) -> f64) -> Vec<(f64, Tile)> {
     let mut priced: Vec<_> = tiles.map(|tile| (cost(tile), tile)).collect();
@@ -124,13 +138,17 @@ fn by_patches(
     let (channels, columns) = (window.channel.extent, shape.column.extent);
     let patch_bytes = points * channels * DType::F32.size();
     let longest = (cache_bytes(isa) / 2 / patch_bytes).clamp(MIN_SLAB_PATCHES, SHORT_SLAB_ROWS);
-    let transforms =
-        TRANSFORM_COST * (patches * points * (channels + columns) / isa.lanes()) as f64;
+    // Channels that lie apart are gathered one at a time.
+    let gathered = if window.channel_stride() == 1 { 0 } else { channels * isa.lanes() / 4 };
+    let vectors = patches * points * (channels + gathered + columns) / isa.lanes();
+    let transforms = TRANSFORM_COST * vectors as f64;
     let tiles = cheapest(Tile::all(isa, None), |tile| {
-        // Units are few and large, so an odd one out leaves a second thread idle for long.
+        // Units are few and large, so an odd one out leaves a second thread idle for long. Many
+        // threads are rarer, and count for less.
         let slabs = patches.div_ceil(tile.slab(patches, longest) * tile.rows);
         let units = shape.batch.extent * slabs * tile.panels(shape.column);
-        let unevenness = units.next_multiple_of(2) as f64 / units as f64;
+        let idle = |threads| units.next_multiple_of(threads) as f64 / units as f64 - 1.0;
+        let unevenness = 1.0 + idle(2) + idle(16).min(3.0) / 16.0;
         let products = tile.cost(patches, columns) * (points * channels) as f64;
         (overlapped(products, patch_bytes * columns) + transforms) * unevenness
     });

@@ -195,8 +195,12 @@ impl Tile {
                 && load.guards.is_empty()
                 && !offset.reads_data()
         }) {
+            // In a row that is not aligned, the panel before has already met the first line.
+            let is_aligned = load.index[0].without(LANE).is_multiple_of(self.lanes as i64);
+            let skipped = if is_aligned { 0 } else { CACHE_LINE - 1 };
             for vector in (0..self.vectors).step_by(CACHE_LINE / (self.lanes * size_of::<f32>())) {
-                self.vector(scope, strip, panel, vector).address(load).0.prefetch();
+                let start = self.vector(scope, strip, panel, vector).address(load).0;
+                start.offset(skipped, DType::U8).prefetch();
             }
         }
     }

@@ -24,6 +24,12 @@ pub(in crate::schedule) struct Convolution {
 }
 
 impl Convolution {
+    /// How far apart a pixel's channels are stored, or 0 if they are not plainly so.
+    pub fn channel_stride(&self) -> usize {
+        let stride = self.pixels.as_load().and_then(|load| load.index[0].stride(self.channel.id));
+        stride.map_or(0, |stride| stride.max(0) as usize)
+    }
+
     /// The product's depth then runs over `[tap down][tap across][channel]`.
     pub fn find(product: &Product) -> Option<Self> {
         let (&[ref images @ .., height, width], &[TAPS, TAPS, channels]) =

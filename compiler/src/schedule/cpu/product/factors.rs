@@ -2,10 +2,10 @@
 
 use kernym_runtime::DType;
 
-use super::super::interior::Interior;
-use super::super::tile::Tile;
 use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var, VarSet};
 use crate::error::Result;
+use crate::schedule::cpu::interior::Interior;
+use crate::schedule::cpu::tile::Tile;
 use crate::schedule::space::{LANE, SEGMENT};
 use crate::schedule::structure;
 use crate::schedule::task::Tensors;

@@ -2,11 +2,11 @@
 
 use kernym_runtime::DType;
 
-use super::super::block::Block;
 use super::Product;
 use super::factors::Right;
 use crate::dsl::Expr;
 use crate::kir::Val;
+use crate::schedule::cpu::block::Block;
 use crate::schedule::emit::{Emitter, Scope};
 use crate::schedule::space::Strip;
 

@@ -9,7 +9,11 @@
 //! ```
 //!
 //! All of it is one kernel, so that the points stay in cache and the layer has one symbol.
+//!
+//! An infinity or a NaN reaches more of a patch than the windows that hold it. So outputs that are
+//! not finite are computed again, from the definition.
 
+mod points;
 mod transform;
 
 use std::fmt;
@@ -21,8 +25,8 @@ pub(super) use transform::Outputs;
 
 use super::block::Block;
 use super::tile::{Sums, Tile};
-use super::{Scratch, for_each_group, odd_lines};
-use crate::dsl::{Expr, TensorId, TensorType};
+use super::{Scratch, for_each_group};
+use crate::dsl::{Expr, Reduction, TensorId, TensorType};
 use crate::error::Result;
 use crate::kir::{Type, Val};
 use crate::schedule::emit::{Emitter, Scope};
@@ -30,6 +34,7 @@ use crate::schedule::space::{Assignment, Strip};
 use crate::schedule::structure::{self, Convolution, TAPS};
 use crate::schedule::task::Tensors;
 use crate::schedule::template::{Emit, tensors_of};
+use points::{Points, write};
 
 /// What the cost model, or a timing, decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +51,8 @@ pub(in crate::schedule) struct Winograd {
     shape: structure::Product,
     window: Convolution,
     result: Assignment,
+    /// One output before its epilogue.
+    definition: Expr,
     patching: Patching,
     /// `[batch][panel][point][channel][columns of a tile]`
     weights: TensorId,
@@ -53,7 +60,7 @@ pub(in crate::schedule) struct Winograd {
     zeros: TensorId,
 }
 
-/// The convolution that `shape` is, if it has weights, and whole vectors of `f32` in each pixel.
+/// The convolution that `shape` is, if it has weights, and its channels are whole vectors of `f32`.
 pub(super) fn find(
     shape: &structure::Product,
     lanes: usize,
@@ -65,7 +72,7 @@ pub(super) fn find(
         && tensors.get(load.tensor).dtype == F32
         && super::product::operand_type(shape, tensors) == F32
         && channel.extent.is_multiple_of(lanes)
-        && load.index[0].stride(channel.id) == Some(1)
+        && window.channel_stride() > 0
         && !load.guards.iter().any(|guard| guard.index.free().has(channel.id));
     suits.then_some(window)
 }
@@ -81,48 +88,6 @@ pub(super) fn patches(window: &Convolution, patch: [Outputs; 2]) -> usize {
 
 pub(super) fn points(patch: [Outputs; 2]) -> usize {
     patch[0].points() * patch[1].points()
-}
-
-/// `[point down][point across][patch][vectors]`, in scratch memory.
-#[derive(Clone, Copy)]
-struct Points<'b> {
-    start: Val<'b>,
-    across: usize,
-    /// The distances between points and between patches.
-    plane: usize,
-    pitch: usize,
-    lanes: usize,
-}
-
-impl<'b> Points<'b> {
-    fn new(
-        scratch: &mut Scratch<'b>,
-        Patching { patch, tile, slab }: Patching,
-        pitch: usize,
-    ) -> Self {
-        let plane = odd_lines(slab * tile.rows * pitch);
-        let start = scratch.lanes(points(patch) * plane);
-        Self { start, across: patch[1].points(), plane, pitch, lanes: tile.lanes }
-    }
-
-    fn at(self, point: Val<'b>, patch: Val<'b>) -> Val<'b> {
-        self.start.offset(point * self.plane + patch * self.pitch, F32)
-    }
-
-    /// One vector of each of `count` points in a line, which is a column if it runs `down`.
-    fn line(self, down: bool, count: usize, [number, patch, vector]: [Val<'b>; 3]) -> Vec<Val<'b>> {
-        let [between, along] = if down { [1, self.across] } else { [self.across, 1] };
-        let first = self.at(number * between, patch).offset(vector * self.lanes, F32);
-        (0..count).map(|n| first.offset(n * along * self.plane, F32)).collect()
-    }
-
-    fn read(self, line: &[Val<'b>]) -> Vec<Val<'b>> {
-        line.iter().map(|place| place.read(F32, self.lanes)).collect()
-    }
-}
-
-fn write<'b>(line: &[Val<'b>], values: Vec<Val<'b>>) {
-    line.iter().zip(values).for_each(|(place, value)| place.write(value));
 }
 
 impl Winograd {
@@ -149,10 +114,15 @@ impl Winograd {
             taps,
             transform::spread_weights,
         )?;
-        let zeros =
-            tensors.add_weight(TensorType::new(F32, &[channels]), |_| Expr::constant(0.0, F32))?;
-        let result = result.substitute(&[(shape.row, window.row.clone())]);
-        Ok(Self { shape, window, result, patching, weights, zeros })
+        let zeros = tensors.add_weight(
+            TensorType::new(F32, &[(channels - 1) * window.channel_stride() + 1]),
+            |_| Expr::constant(0.0, F32),
+        )?;
+        let by_pixel = [(shape.row, window.row.clone())];
+        let term = shape.left.substitute(&by_pixel) * &shape.right;
+        let definition = Expr::reduce(Reduction::Sum, vec![shape.depth], term);
+        let result = result.substitute(&by_pixel);
+        Ok(Self { shape, window, result, definition, patching, weights, zeros })
     }
 
     /// The scope of the image that patch `number` is in, and that patch's first output.
@@ -181,7 +151,7 @@ impl Winograd {
         let (scope, corner) = self.corner(scope, number);
         let first_channel = window.pixels.substitute(&[(window.channel, 0.into())]);
         let load = first_channel.as_load().expect("pixels are read in place");
-        let vectors = window.channel.extent / to.lanes;
+        let (vectors, stride) = (window.channel.extent / to.lanes, window.channel_stride());
         let place = |scope: &Scope<'b>, axis: usize, step: Val<'b>| {
             scope.with_clamped(
                 window.places[axis],
@@ -198,12 +168,15 @@ impl Winograd {
             let column: Vec<_> = (0..down.points()).map(pixel).collect();
             builder.repeat(vectors, 0, |vector| {
                 let read = |pixel: &Val<'b>| {
-                    pixel.offset(vector * to.lanes, F32).load(
-                        Type::data(F32, to.lanes),
-                        F32.size(),
-                        None,
-                        true,
-                    )
+                    let load = |lane: usize, lanes| {
+                        let place = pixel.offset((vector * to.lanes + lane) * stride, F32);
+                        place.load(Type::data(F32, lanes), F32.size(), None, true)
+                    };
+                    match stride {
+                        1 => load(0, to.lanes),
+                        _ => builder
+                            .pack(&(0..to.lanes).map(|lane| load(lane, 1)).collect::<Vec<_>>()),
+                    }
                 };
                 let spread = down.spread(&column.iter().map(read).collect::<Vec<_>>());
                 write(&to.line(true, down.points(), [x, position, vector]), spread);
@@ -272,10 +245,22 @@ impl Winograd {
                     strip.steps(),
                 );
                 let line = from.line(false, across.points(), [row, position, vector]);
-                for (n, sum) in across.gather(&from.read(&line)).into_iter().enumerate() {
-                    let limit = self.reach(1) - across.count() + n + 1;
-                    scope.with_clamped(x, left + n, limit).finish(&result, sum);
-                }
+                let sums = across.gather(&from.read(&line));
+                let total = sums[1..].iter().fold(sums[0], |total, &sum| total + sum);
+                let is_finite = total.abs().lt(f64::INFINITY).fold_lanes(|a, b| a & b);
+                builder.when(is_finite, || {
+                    for (n, &sum) in sums.iter().enumerate() {
+                        let limit = self.reach(1) - across.count() + n + 1;
+                        scope.with_clamped(x, left + n, limit).finish(&result, sum);
+                    }
+                });
+                builder.when(!is_finite, || {
+                    builder.for_range(left, (left + across.count()).min(x.extent), |column| {
+                        let mut scope = scope.with(x, column);
+                        let sum = scope.value(&strip.apply(&self.definition));
+                        scope.finish(&result, sum);
+                    });
+                });
             });
         });
     }
@@ -283,8 +268,11 @@ impl Winograd {
 
 impl Emit for Winograd {
     fn reads(&self) -> Vec<TensorId> {
-        [tensors_of([&self.window.pixels, &self.result.value]), vec![self.weights, self.zeros]]
-            .concat()
+        [
+            tensors_of([&self.window.pixels, &self.definition, &self.result.value]),
+            vec![self.weights, self.zeros],
+        ]
+        .concat()
     }
 
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
@@ -322,14 +310,16 @@ impl Emit for Winograd {
     }
 }
 
+impl fmt::Display for Patching {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([down, across], tile) = (self.patch.map(Outputs::count), self.tile);
+        let slab = self.slab * tile.rows;
+        write!(f, "Winograd on patches of {down} x {across}, {tile}, slabs of {slab}")
+    }
+}
+
 impl fmt::Display for Winograd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Patching { patch: [down, across], tile, slab } = self.patching;
-        let (shape, down, across) = (&self.shape, down.count(), across.count());
-        write!(
-            f,
-            "{shape}, Winograd on patches of {down} x {across}, {tile}, slabs of {}",
-            slab * tile.rows
-        )
+        write!(f, "{}, {}", self.shape, self.patching)
     }
 }
