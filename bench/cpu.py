@@ -10,7 +10,7 @@ from pathlib import Path
 
 import models
 import onnxruntime
-from side_by_side import ROUNDS, Peer, Table, processor
+from side_by_side import ROUNDS, Peer, Table, processor, take_turns
 from zoo import Arrays
 
 
@@ -62,6 +62,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=models.NAMES, metavar="NAME")
     parser.add_argument("--threads", type=int, nargs="+", default=[2], help="a row for each")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--tune", action="store_true", help="a second table, from the same rounds")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments, passed_on = parser.parse_known_args()
     comparison, counts = TABLES[arguments.table], arguments.threads
@@ -70,16 +71,24 @@ def main() -> None:
         parser.error(f"first run: python tools/models.py --out {arguments.folder} {missing}")
 
     options = [*comparison.options, *passed_on]
-    versions = [f"{peer} {version(PACKAGES[peer])}" for peer in comparison.peers]
-    facts = [processor(), f"{', '.join(map(str, counts))} threads", *versions, " ".join(options)]
-    table = Table("; ".join(filter(None, facts)), list(comparison.peers), arguments.rounds)
+    variants = [options, [*options, "--tune"]] if arguments.tune else [options]
+    rows = {}
     for path in paths:
         inputs = models.inputs(path.stem)
         for threads in counts:
             label = f"{path.stem} on {threads}" if len(counts) > 1 else path.stem
+            print(f"timing {label}", file=sys.stderr)
             peers = [load(path, inputs, threads) for load in comparison.peers.values()]
-            table.add(label, path, inputs, ["--threads", str(threads), *options], peers)
-    table.finish(arguments.chart)
+            ours = [["--threads", str(threads), *variant] for variant in variants]
+            rows[label] = take_turns(path, inputs, ours, peers, arguments.rounds)
+
+    versions = [f"{peer} {version(PACKAGES[peer])}" for peer in comparison.peers]
+    facts = [processor(), f"{', '.join(map(str, counts))} threads", *versions]
+    for number, variant in enumerate(variants):
+        table = Table("; ".join(filter(None, [*facts, " ".join(variant)])), list(comparison.peers))
+        for label, times in rows.items():
+            table.add_times(label, [times[number], *times[len(variants) :]])
+        table.finish(arguments.chart if variant is options else None)
 
 
 if __name__ == "__main__":

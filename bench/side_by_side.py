@@ -41,6 +41,24 @@ def median_us(run: Peer) -> float:
     return statistics.median(times) * 1e6
 
 
+def take_turns(
+    model: Path,
+    inputs: dict[str, Any],
+    variants: Sequence[Sequence[str]],
+    peers: Sequence[Peer],
+    rounds: int,
+) -> list[Sequence[float]]:
+    """Each round's time, for kernym with each variant of its options, then for each peer."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = Path(folder, "inputs.npz")
+        np.savez(given, **inputs)
+        times = []
+        for _ in range(rounds):
+            ours = [command.kernym_json("bench", model, "--inputs", given, *v) for v in variants]
+            times.append([*(timed["median_us"] for timed in ours), *map(median_us, peers)])
+    return list(zip(*times, strict=True))
+
+
 def spread(values: Sequence[float], digits: int = 0) -> str:
     middle, least, most = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
     return f"{middle} ({least} to {most})"
@@ -63,32 +81,15 @@ class Row:
 
 
 class Table:
-    """Prints each row as it is timed. `title` names the hardware and the versions."""
+    """Prints each row as it is added. `title` names the hardware and the versions."""
 
-    def __init__(self, title: str, peers: Sequence[str], rounds: int = ROUNDS) -> None:
-        self.title, self.rounds = title, rounds
+    def __init__(self, title: str, peers: Sequence[str]) -> None:
+        self.title = title
         self.rows: list[Row] = []
         self.measure = f"{'The faster one' if len(peers) > 1 else peers[0]}'s time over ours"
         print(f"{title}\n")
         times = [f"{name}, us" for name in ("kernym", *peers)]
         print_cells(["Model", *times, self.measure], is_header=True)
-
-    def add(
-        self,
-        label: str,
-        model: Path,
-        inputs: dict[str, Any],
-        options: Sequence[str],
-        peers: Sequence[Peer],
-    ) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            given = Path(folder, "inputs.npz")
-            np.savez(given, **inputs)
-            rounds = []
-            for _ in range(self.rounds):
-                timed = command.kernym_json("bench", model, "--inputs", given, *options)
-                rounds.append([timed["median_us"], *map(median_us, peers)])
-        self.add_times(label, list(zip(*rounds, strict=True)))
 
     def add_times(self, label: str, times: Sequence[Sequence[float]]) -> None:
         """Takes each round's time, for kernym and then for each peer."""
