@@ -7,6 +7,7 @@ use kernym::dsl::{Expr, Index, TensorRef};
 use kernym::{DType, Isa, Model, Precision, Schedule, Stage, Target, Tensor};
 
 use crate::support::*;
+use crate::tilings::check_candidates;
 
 const LEVELS: [Isa; 5] = [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Vnni, Isa::Avx512Bf16];
 
@@ -108,6 +109,23 @@ fn winograd_gathers_channels_that_come_first() {
             * w.at([&i[0], &k[0], &k[1], &k[2]])
     });
     check_levels(&case.finish(&[&out]), None, |_| "Winograd");
+}
+
+#[test]
+fn whatever_tuning_may_choose_is_right() {
+    for target in targets().into_iter().filter(|target| matches!(target, Target::Cpu(_))) {
+        let build = || conv([1, 13, 9], [1, 64, 29], [1, 1, 1]);
+        let tried = check_candidates(build, target, None, F32_TOLERANCE);
+        for method in ["patches of 4 x 4", "patches of 2 x 4", "patches of 2 x 2", "blocks of"] {
+            assert!(tried.contains(method), "{tried}");
+        }
+        check_candidates(
+            || quantised([71, 1540, 21], [DType::U8, DType::I8], true),
+            target,
+            None,
+            0.0,
+        );
+    }
 }
 
 #[test]

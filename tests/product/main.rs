@@ -19,3 +19,4 @@ mod storage;
 mod support;
 mod tilings;
 mod timeline;
+mod tuning;

@@ -69,8 +69,7 @@ impl Template {
                 None => Self::Map(Map::new(formula, &whole, target, tensors)?),
             },
             (Some(Structure::Product(p)), Target::Cpu(isa)) => {
-                let method = cpu::Method::ranked(&p, isa, tensors).swap_remove(0);
-                method.template(result(&p.axes, &p.epilogue), p, tensors)?
+                cpu::product(result(&p.axes, &p.epilogue), p, isa, tensors)?
             }
             (Some(Structure::Product(p)), Target::Cuda(arch)) => Self::CudaProduct(
                 cuda::Product::new(result(&p.axes, &p.epilogue), p, arch, tensors)?,

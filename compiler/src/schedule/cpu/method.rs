@@ -27,13 +27,10 @@ const SHORT_SLAB_ROWS: usize = 64;
 /// Fewer patches than this do not repay fetching the weights.
 const MIN_SLAB_PATCHES: usize = 32;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(in crate::schedule) struct Method(Kind);
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Kind {
+#[derive(PartialEq)]
+enum Method {
     Direct(Blocking),
-    Winograd(Convolution, Patching),
+    Winograd(Box<Convolution>, Patching),
 }
 
 /// The L2 cache of a usual processor with this instruction set.
@@ -47,45 +44,37 @@ fn overlapped(arithmetic: f64, weight_bytes: usize) -> f64 {
     arithmetic.max(memory) + arithmetic.min(memory) / 4.0
 }
 
-impl Method {
-    /// The cheapest first.
-    pub fn ranked(shape: &structure::Product, isa: Isa, tensors: &Tensors) -> Vec<Self> {
-        let mut all = direct(shape, isa, tensors);
-        if let Some(window) = winograd::find(shape, isa.lanes(), tensors) {
-            use Outputs::{Four, Two};
-            for patch in [[Four, Four], [Two, Four], [Two, Two]] {
-                all.extend(by_patches(shape, &window, patch, isa));
-            }
+/// Takes the cheapest method, unless tuning found a faster one.
+pub(in crate::schedule) fn product(
+    result: Assignment,
+    shape: structure::Product,
+    isa: Isa,
+    tensors: &mut Tensors,
+) -> Result<Template> {
+    let mut priced = direct(&shape, isa, tensors);
+    if let Some(window) = winograd::find(&shape, isa.lanes(), tensors) {
+        use Outputs::{Four, Two};
+        for patch in [[Four, Four], [Two, Four], [Two, Two]] {
+            priced.extend(by_patches(&shape, &window, patch, isa));
         }
-        all.sort_by(|a, b| a.0.total_cmp(&b.0));
-        all.into_iter().map(|(_, kind)| Self(kind)).collect()
     }
-
-    pub fn template(
-        self,
-        result: Assignment,
-        shape: structure::Product,
-        tensors: &mut Tensors,
-    ) -> Result<Template> {
-        match self.0 {
-            Kind::Direct(blocking) => {
-                Product::new(result, shape, blocking, tensors).map(Template::CpuProduct)
-            }
-            Kind::Winograd(window, patching) => {
-                Winograd::new(result, shape, window, patching, tensors).map(Template::CpuWinograd)
-            }
+    priced.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let candidates = priced.into_iter().map(|(_, method)| method).collect();
+    match tensors.choose(&(&shape, &result), candidates) {
+        Method::Direct(blocking) => {
+            Product::new(result, shape, blocking, tensors).map(Template::CpuProduct)
+        }
+        Method::Winograd(window, patching) => {
+            Winograd::new(result, shape, *window, patching, tensors).map(Template::CpuWinograd)
         }
     }
 }
 
-/// No two of a product's methods have the same text.
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Kind::Direct(Blocking { tile, block_bytes, slab_rows }) => {
-                write!(f, "{tile}, blocks of {block_bytes} bytes, slabs of {slab_rows}")
-            }
-            Kind::Winograd(_, patching) => patching.fmt(f),
+        match self {
+            Self::Direct(blocking) => blocking.fmt(f),
+            Self::Winograd(_, patching) => patching.fmt(f),
         }
     }
 }
@@ -98,7 +87,7 @@ fn cheapest(tiles: impl Iterator<Item = Tile>, cost: impl Fn(Tile) -> f64) -> Ve
     priced
 }
 
-fn direct(shape: &structure::Product, isa: Isa, tensors: &Tensors) -> Vec<(f64, Kind)> {
+fn direct(shape: &structure::Product, isa: Isa, tensors: &Tensors) -> Vec<(f64, Method)> {
     let [rows, columns, depth] = [shape.row, shape.column, shape.depth].map(|var| var.extent);
     let dot = product::dot(shape, isa, tensors);
     let operand = dot.map_or(product::operand_type(shape, tensors), |dot| dot.types()[1]);
@@ -113,19 +102,24 @@ fn direct(shape: &structure::Product, isa: Isa, tensors: &Tensors) -> Vec<(f64, 
         if is_resident { [SHORT_SLAB_ROWS, SLAB_ROWS] } else { [SLAB_ROWS, SHORT_SLAB_ROWS] };
     // Two blocks of weights fit the cache, and a slab's rows beside them.
     let block_bytes = cache_bytes(isa) * 9 / 64;
-    let mut all: Vec<_> = tiles
-        .iter()
-        .map(|&(cost, tile)| (cost, Blocking { tile, block_bytes, slab_rows }))
-        .collect();
+    let blocking = |tile: Tile, slab_rows, bytes: usize| {
+        let longest = bytes / (tile.columns() * size_of::<u32>());
+        let longest = longest.min(depth.div_ceil(tile.group()));
+        Method::Direct(Blocking { tile, slab: tile.slab(rows, slab_rows), longest })
+    };
+    let mut all: Vec<_> =
+        tiles.iter().map(|&(cost, tile)| (cost, blocking(tile, slab_rows, block_bytes))).collect();
     // These suit other caches, which only a timing can tell.
-    let (cost, best) = all[0];
-    let others = [
-        Blocking { slab_rows: other_slab, ..best },
-        Blocking { block_bytes: block_bytes * 2, ..best },
-        Blocking { block_bytes: block_bytes / 3, ..best },
-    ];
-    all.extend(others.map(|blocking| (cost * 1.01, blocking)));
-    all.into_iter().map(|(cost, blocking)| (cost, Kind::Direct(blocking))).collect()
+    let (cost, tile) = tiles[0];
+    for (slab_rows, bytes) in
+        [(other_slab, block_bytes), (slab_rows, block_bytes * 2), (slab_rows, block_bytes / 3)]
+    {
+        let other = blocking(tile, slab_rows, bytes);
+        if all.iter().all(|known| known.1 != other) {
+            all.push((cost * 1.01, other));
+        }
+    }
+    all
 }
 
 fn by_patches(
@@ -133,7 +127,7 @@ fn by_patches(
     window: &Convolution,
     patch: [Outputs; 2],
     isa: Isa,
-) -> Vec<(f64, Kind)> {
+) -> Vec<(f64, Method)> {
     let (patches, points) = (winograd::patches(window, patch), winograd::points(patch));
     let (channels, columns) = (window.channel.extent, shape.column.extent);
     let patch_bytes = points * channels * DType::F32.size();
@@ -153,7 +147,10 @@ fn by_patches(
         (overlapped(products, patch_bytes * columns) + transforms) * unevenness
     });
     let method = |tile: Tile| {
-        Kind::Winograd(window.clone(), Patching { patch, tile, slab: tile.slab(patches, longest) })
+        Method::Winograd(
+            window.clone().into(),
+            Patching { patch, tile, slab: tile.slab(patches, longest) },
+        )
     };
     tiles.into_iter().map(|(cost, tile)| (cost, method(tile))).collect()
 }

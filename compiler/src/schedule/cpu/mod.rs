@@ -16,7 +16,7 @@ use kernym_runtime::manifest::Launch;
 
 pub(super) use attention::Attention;
 pub(super) use interior::Interior;
-pub(super) use method::Method;
+pub(super) use method::product;
 pub(super) use product::Product;
 pub(super) use winograd::Winograd;
 

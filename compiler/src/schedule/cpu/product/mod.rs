@@ -39,8 +39,10 @@ use integers::Shifts;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Blocking {
     pub tile: Tile,
-    pub block_bytes: usize,
-    pub slab_rows: usize,
+    /// In tiles.
+    pub slab: usize,
+    /// The most steps in a block, unless the depth has no such divisor.
+    pub longest: usize,
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -54,7 +56,8 @@ pub(in crate::schedule) struct Product {
     tile: Tile,
     /// In tiles.
     slab: usize,
-    /// In steps, as is `block`.
+    /// In steps, as are the two below.
+    longest: usize,
     segment: usize,
     block: usize,
 }
@@ -79,7 +82,7 @@ impl Product {
     pub(super) fn new(
         result: Assignment,
         shape: structure::Product,
-        Blocking { tile, block_bytes, slab_rows }: Blocking,
+        Blocking { tile, slab, longest }: Blocking,
         tensors: &mut Tensors,
     ) -> Result<Self> {
         let operand = operand_type(&shape, tensors);
@@ -90,7 +93,6 @@ impl Product {
             None => [shape.left.clone(), shape.right.clone()],
         };
 
-        let longest = block_bytes / (tile.columns() * size_of::<u32>());
         let steps = shape.depth.extent.div_ceil(tile.group());
         let cut =
             |run| Some(largest_divisor(run, longest)).filter(|&n| n >= longest / 8).unwrap_or(run);
@@ -102,12 +104,11 @@ impl Product {
             None => (Left::Packed(left.cast(left_type)), cut(steps)),
         };
         let block = segment * largest_divisor(steps / segment, longest / segment);
-        let slab = tile.slab(shape.row.extent, slab_rows);
 
         let right = Right::new(&shape, &right, (tile, right_type), tensors)?;
         let correction = shifts.map(|shifts| Ok((shifts, column_sums(&shape, tensors)?)));
         let correction = correction.transpose()?;
-        Ok(Self { shape, result, left, right, correction, tile, slab, segment, block })
+        Ok(Self { shape, result, left, right, correction, tile, slab, longest, segment, block })
     }
 
     fn steps(&self) -> usize {
@@ -285,8 +286,16 @@ impl Product {
     }
 }
 
+impl fmt::Display for Blocking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (slab, block) = (self.slab * self.tile.rows, self.longest * self.tile.group());
+        write!(f, "{}, slabs of {slab}, blocks of up to {block}", self.tile)
+    }
+}
+
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}, blocks of {}", self.shape, self.tile, self.block * self.tile.group())
+        let Self { tile, slab, longest, .. } = *self;
+        write!(f, "{}, {}", self.shape, Blocking { tile, slab, longest })
     }
 }
