@@ -6,7 +6,7 @@ use super::squeeze::squeeze;
 use super::{Style, printable};
 
 /// Figures make way for names up to this long.
-const ROOM_FOR_NAMES: usize = 40;
+const ROOM_FOR_NAMES: usize = 48;
 const GAP: usize = 2;
 
 /// ANSI codes.
@@ -78,8 +78,9 @@ impl Table {
         for (row, (line, name)) in self.lines.iter().zip(names).enumerate() {
             text += &paint(style, line.ink, &(figures(&|column| &column.cells[row]) + &name));
             for detail in &line.details {
-                let detail = format!("{:margin$}  {}", "", printable(detail));
-                text += &paint(style, DIM, &truncate_str(&detail, width.max(1), "…"));
+                let detail = printable(detail);
+                let indent = width.saturating_sub(width_of(&detail)).clamp(GAP, margin + GAP);
+                text += &sentence(style, DIM, &format!("{:indent$}{detail}", ""));
             }
         }
         text
@@ -96,8 +97,16 @@ impl Column {
     }
 }
 
-/// A whole line.
-pub(super) fn paint(style: &Style, ink: Ink, line: &str) -> String {
+/// A line that can do without its end.
+pub(super) fn sentence(style: &Style, ink: Ink, line: &str) -> String {
+    paint(
+        style,
+        ink,
+        &truncate_str(&printable(line), style.width.unwrap_or(usize::MAX).max(1), "…"),
+    )
+}
+
+fn paint(style: &Style, ink: Ink, line: &str) -> String {
     if style.color && ink != PLAIN {
         format!("\x1b[{ink}m{line}\x1b[0m\n")
     } else {

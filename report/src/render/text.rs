@@ -1,7 +1,7 @@
 //! A report as tables.
 
-use super::table::{BOLD, DIM, Line, PLAIN, Table, paint};
-use super::{Style, printable, scaled, share};
+use super::table::{BOLD, DIM, Line, PLAIN, Table, sentence};
+use super::{Style, scaled, share};
 use crate::layer::Layer;
 use crate::report::{Effort, Row};
 use crate::tally::quantiles;
@@ -12,11 +12,11 @@ const BAR: usize = 8;
 impl Report<'_> {
     /// Time by layer, after the tree of modules if the model is known; or the view that was asked for.
     pub fn table(&self, style: &Style) -> String {
-        let mut heading = paint(style, PLAIN, &printable(&self.headline()));
+        let mut heading = sentence(style, PLAIN, &self.headline());
         if let Some(roofline) = &self.options.roofline {
             let [flops, bytes] = [roofline.flops_per_s, roofline.bytes_per_s].map(scaled);
             let line = format!("roofline: {flops}FLOP/s and {bytes}B/s, {}", roofline.origin);
-            heading += &paint(style, PLAIN, &printable(&line));
+            heading += &sentence(style, PLAIN, &line);
         }
         let mut sections = vec![heading];
         let has_modules =
@@ -30,7 +30,7 @@ impl Report<'_> {
         let (count, ns) =
             copies.fold((0, 0.0), |(count, ns), copy| (count + copy.count, ns + copy.total_ns));
         if count > 0 {
-            sections.push(paint(
+            sections.push(sentence(
                 style,
                 DIM,
                 &format!("{count} copies and fills took {} us more", time(ns)),
