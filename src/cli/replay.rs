@@ -3,9 +3,8 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::num::NonZeroUsize;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -17,7 +16,7 @@ use super::{Failure, Outcome};
 pub const PERF_FIFOS: [&str; 2] = ["control", "ack"];
 /// Long enough for clocks and caches to settle.
 const WARM_UP: Duration = Duration::from_millis(200);
-const PERF_PATIENCE: Duration = Duration::from_secs(10);
+const PERF_PATIENCE_MS: i32 = 10_000;
 
 /// Warm up, and then run with the profiler switched on
 #[derive(Args)]
@@ -63,8 +62,12 @@ fn switch_perf(folder: &Path, on: bool) -> io::Result<()> {
     let [control, ack] =
         PERF_FIFOS.map(|name| File::options().read(true).write(true).open(folder.join(name)));
     let (mut control, mut ack) = (control?, ack?);
-    let (sender, answer) = mpsc::channel();
-    thread::spawn(move || sender.send(ack.read(&mut [0; 16])));
     control.write_all(if on { b"enable\n" } else { b"disable\n" })?;
-    answer.recv_timeout(PERF_PATIENCE).map_err(io::Error::other)?.map(drop)
+    let mut answer = libc::pollfd { fd: ack.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: the pointer is to one `pollfd`, which outlives the call.
+    match unsafe { libc::poll(&mut answer, 1, PERF_PATIENCE_MS) } {
+        0 => Err(io::ErrorKind::TimedOut.into()),
+        1 => ack.read(&mut [0; 16]).map(drop),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
