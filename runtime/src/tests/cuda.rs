@@ -107,6 +107,7 @@ fn host_tensors_are_copied_and_many_sessions_share_a_trace() {
     sessions.iter_mut().for_each(assert_runs_on_host_memory);
     let tracer = SharedTracer::start();
     for session in &mut sessions {
+        session.seed_missing_inputs(0).unwrap();
         tracer.record(session, Session::run).unwrap();
     }
     assert_eq!(Vec::from_iter(tracer.stop().unwrap().0.names()), SYMBOLS.repeat(2));

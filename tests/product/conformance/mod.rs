@@ -51,12 +51,12 @@ fn onnx_node_tests_pass_or_are_refused() {
     assert!(failures.is_empty(), "{} cases failed:\n{}", failures.len(), failures.join("\n"));
     snapshot("onnx_node_tests", &passed);
 
-    let page = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/operators.md");
+    let page = Path::new("docs/operators.md");
     let current = table::page(&onnx, &outcomes);
     if env::var_os("INSTA_UPDATE").is_some_and(|mode| mode == "always") {
-        fs::write(&page, &current).unwrap();
+        fs::write(page, &current).unwrap();
     }
-    let is_current = fs::read_to_string(&page).unwrap() == current;
+    let is_current = fs::read_to_string(page).unwrap() == current;
     assert!(is_current, "docs/operators.md is out of date; run this test with INSTA_UPDATE=always");
 }
 
