@@ -215,7 +215,7 @@ impl Opened {
     pub fn describe(&self) -> Outcome<Description> {
         match self {
             Self::Source(model, options) => {
-                let plan = model.plan(&options)?;
+                let plan = model.plan(options)?;
                 Ok(Description {
                     inputs: model.inputs().map(String::from).collect(),
                     outputs: model.outputs().map(String::from).collect(),

@@ -19,21 +19,22 @@ pub(super) fn squeeze(names: &[String], width: usize) -> Vec<String> {
         let known = next.entry(before).or_insert(Some(word));
         *known = known.filter(|known| *known == word);
     }
-    let attempt = |name: &String, is_strict| {
+    let attempt = |name: &String, telling| {
         let words: Vec<_> =
             words(name).map(|(before, word)| (word, next[before].is_none())).collect();
-        shorten(&words, width, is_strict)
+        shorten(&words, width, telling)
     };
-    let mut short: Vec<_> = names.iter().map(|name| attempt(name, false)).collect();
-    let fallbacks: [&dyn Fn(&String) -> String; 2] = [&|name| attempt(name, true), &String::clone];
-    for fallback in fallbacks {
+    let mut short: Vec<_> = names.iter().map(|name| attempt(name, 1)).collect();
+    for telling in [Some(2), Some(3), Some(usize::MAX), None] {
         let mut owners = HashMap::<String, Option<&String>>::new();
         for (short, name) in short.iter().zip(names) {
             let owner = owners.entry(short.clone()).or_insert(Some(name));
             *owner = owner.filter(|owner| *owner == name);
         }
         let clashing = short.iter_mut().zip(names).filter(|(short, _)| owners[*short].is_none());
-        clashing.for_each(|(short, name)| *short = fallback(name));
+        for (short, name) in clashing {
+            *short = telling.map_or_else(|| name.clone(), |telling| attempt(name, telling));
+        }
     }
     short
 }
@@ -51,13 +52,13 @@ fn words(name: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 /// Each word says whether it is telling: whether another name has a different one in its place.
-/// The last of those stays, as do indices; a strict attempt keeps them all.
-fn shorten(words: &[(&str, bool)], width: usize, is_strict: bool) -> String {
-    let last_telling = words.iter().rposition(|&(_, is_telling)| is_telling);
+/// The last `telling` of those stay, as do indices.
+fn shorten(words: &[(&str, bool)], width: usize, telling: usize) -> String {
+    let first_to_stay = (0..words.len()).rev().filter(|&at| words[at].1).take(telling).last();
     let is_index = |word: &str| word.starts_with(|c: char| c.is_ascii_digit()) && word.len() <= 4;
     let stays = |&at: &usize| {
         let (word, is_telling) = words[at];
-        word.is_empty() || is_telling && (is_strict || is_index(word) || Some(at) == last_telling)
+        word.is_empty() || is_telling && (is_index(word) || Some(at) >= first_to_stay)
     };
     let mut order: Vec<_> = (0..words.len()).filter(|at| !stays(at)).collect();
     // The middle goes first: a name's beginning says where, and its end says what.
