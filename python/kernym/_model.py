@@ -105,7 +105,7 @@ class Model:
 
     def _bind(self, arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Array]:
         if len(arguments) == 1 and isinstance(arguments[0], Mapping):
-            arguments, named = (), {**arguments[0], **named}
+            return self._bind((), {**arguments[0], **named})
         if len(arguments) > len(self._inputs):
             raise _native.Error(f"{len(arguments)} inputs were given for {_quoted(self._inputs)}")
         given = dict(zip(self._inputs, arguments, strict=False))
