@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import command
 import models
@@ -39,7 +40,8 @@ def kernym_seconds(model: Path, target: str) -> float:
     options = ["--target", target, *(["--precision", "f16"] if target == "cuda" else [])]
     with tempfile.TemporaryDirectory() as folder:
         given, results = Path(folder, "in.npz"), Path(folder, "out.npz")
-        np.savez(given, **models.inputs(model.stem))
+        inputs: dict[str, Any] = models.inputs(model.stem)
+        np.savez(given, **inputs)
         files: list[str | Path] = ["--inputs", given, "--outputs", results]
         return in_fresh_process(command.KERNYM, "run", model, *files, *options)[0]
 
