@@ -1,19 +1,23 @@
-"""kernym beside PyTorch in f16: torch.compile with max-autotune and eager, each in a CUDA graph.
+"""kernym in f16 beside torch.compile with max-autotune, replayed in a CUDA graph.
 
-Every case has a process of its own, so that the peers compile side by side. They are then timed one
-at a time, in alternating rounds.
+Every case has a process of its own, so that they all compile side by side. One that is ready is
+timed at once, in alternating rounds, while the others are stopped.
 """
 
 import argparse
 import multiprocessing
+import os
+import signal
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from threading import Barrier, BrokenBarrierError, Lock
 from typing import Any
 
 import command
@@ -27,21 +31,13 @@ TABLES = {
     1: ["minilm", "bert-base", "gpt2", "vit-base", "resnet50"],
     32: ["minilm", "bert-base", "resnet50"],
 }
-RUNS = 200
+RUNS = 100
 EAGER, COMPILED = "Eager", "torch.compile"
 
-Times = dict[str, list[float]]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What is timed, and how the processes take turns."""
-
-    variants: list[str]
-    peers: list[str]
-    rounds: int
-    together: Barrier
-    alone: Lock
+# A model and a batch size.
+Case = tuple[Path, int]
+# Each round's time, for each of kernym's variants and then for the peer.
+Times = list[list[float]]
 
 
 def median_us(run: Peer) -> float:
@@ -74,55 +70,80 @@ def graphed(module: Callable[..., Any], x: torch.Tensor) -> Peer:
     return replay
 
 
-def load_peers(module: torch.nn.Module, x: torch.Tensor, names: list[str]) -> dict[str, Peer]:
-    """A peer is spared the mask, and gets images as halves, channels last."""
+def load_peer(name: str, model: Path, x: torch.Tensor) -> Peer:
+    """The peer is spared the mask, and gets images as halves, channels last."""
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
-    module, x = module.cuda().half(), x.cuda()
+    inductor.freezing = True
+    module, x = models.load(model).cuda().half(), x.cuda()
     if x.is_floating_point():
         module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         x = x.half().contiguous(memory_format=torch.channels_last)
-    peers = {EAGER: graphed(module, x)}
-    if COMPILED in names:
-        inductor.freezing = True
-        compiled = torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False)
-        peers[COMPILED] = graphed(compiled, x)
-    return peers
+    if name == EAGER:
+        return graphed(module, x)
+    return graphed(torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False), x)
 
 
-def measure(model: Path, batch: int, plan: Plan, folder: Path) -> Times:
-    inputs, given = models.inputs(model.stem, batch), folder / "inputs.npz"
-    np.savez(given, **inputs)
-    artifacts = {variant: folder / f"artifact{variant}" for variant in plan.variants}
-    for variant, artifact in artifacts.items():
-        options = ["--target", "cuda", "--precision", "f16", *variant.split()]
-        command.output_of(
-            command.KERNYM, "compile", model, "--inputs", given, *options, "-o", artifact
-        )
-    module = models.load(model)
-    # Neither side's tuning is disturbed by the other's.
-    plan.together.wait()
-    peers = load_peers(module, torch.from_numpy(next(iter(inputs.values()))), plan.peers)
-    plan.together.wait()
-    times: Times = {name: [] for name in [*artifacts, *peers]}
-    with plan.alone:
-        for _ in range(plan.rounds):
-            for variant, artifact in artifacts.items():
-                timed = command.kernym_json("bench", artifact, "--inputs", given, f"--runs={RUNS}")
-                times[variant].append(timed["median_us"])
-            for name, peer in peers.items():
-                times[name].append(median_us(peer))
-    return times
+def run_case(case: Case, variants: list[str], peer: str, rounds: int, parent: Connection) -> None:
+    # In a group of their own, its compilers stop and go on with it.
+    os.setpgid(0, 0)
+    model, inputs = case[0], models.inputs(case[0].stem, case[1])
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as background:
+        given = Path(folder, "inputs.npz")
+        np.savez(given, **inputs)
+
+        def compile_with(variant: str) -> Path:
+            artifact = Path(folder, f"artifact{variant}")
+            options = ["--target", "cuda", "--precision", "f16", *variant.split()]
+            command.kernym_json("compile", model, "--inputs", given, *options, "-o", artifact)
+            return artifact
+
+        compiling = background.map(compile_with, variants)
+        replay = load_peer(peer, model, torch.from_numpy(next(iter(inputs.values()))))
+        artifacts, options = list(compiling), ["--inputs", str(given), "--runs", str(RUNS)]
+        parent.send("ready")
+        parent.recv()
+        times = []
+        for _ in range(rounds):
+            ours = [command.kernym_json("bench", artifact, *options) for artifact in artifacts]
+            times.append([*(timed["median_us"] for timed in ours), median_us(replay)])
+    parent.send([list(side) for side in zip(*times, strict=True)])
 
 
-def run_case(model: Path, batch: int, plan: Plan) -> Times:
+def signal_all(processes: Iterable[BaseProcess], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError):
+            if process.pid:
+                os.killpg(process.pid, number)
+
+
+def run_cases(cases: list[Case], variants: list[str], peer: str, rounds: int) -> dict[Case, Times]:
+    """Leaves out a case that fails, which prints its own error."""
+    running: dict[Any, tuple[Case, BaseProcess]] = {}
+    results = {}
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            return measure(model, batch, plan, Path(folder))
-    except BaseException:
-        # The others would wait for ever.
-        plan.together.abort()
-        raise
+        for case in cases:
+            ours, theirs = multiprocessing.Pipe()
+            settings = (case, variants, peer, rounds, theirs)
+            process = multiprocessing.get_context("spawn").Process(target=run_case, args=settings)
+            process.start()
+            theirs.close()
+            running[ours] = case, process
+        while running:
+            ready: Any = wait(list(running))[0]
+            case, process = running[ready]
+            others = [other for _, other in running.values() if other is not process]
+            with suppress(EOFError):
+                ready.recv()
+                signal_all(others, signal.SIGSTOP)
+                ready.send("go")
+                results[case] = ready.recv()
+                print(f"{case[0].stem}, batch {case[1]}: {results[case]}", file=sys.stderr)
+            signal_all([running.pop(ready)[1]], signal.SIGKILL)
+            signal_all(others, signal.SIGCONT)
+    finally:
+        signal_all((process for _, process in running.values()), signal.SIGKILL)
+    return results
 
 
 def main() -> None:
@@ -131,7 +152,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=models.NAMES, metavar="NAME")
     parser.add_argument("--batches", type=int, nargs="+", default=list(TABLES), help="a table each")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--quick", action="store_true", help="no --tune, and no torch.compile")
+    parser.add_argument("--quick", action="store_true", help="no --tune, and eager as the peer")
     parser.add_argument("--charts", type=Path, help="a folder for SVG files")
     arguments = parser.parse_args()
     cases = [
@@ -142,25 +163,18 @@ def main() -> None:
     if missing := " ".join({model.stem for model, _ in cases if not model.exists()}):
         parser.error(f"first run: python tools/models.py --out {arguments.folder} {missing}")
 
-    variants, peers = ([""], [EAGER]) if arguments.quick else (["", "--tune"], [COMPILED, EAGER])
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as shared, ProcessPoolExecutor(len(cases), context) as pool:
-        plan = Plan(variants, peers, arguments.rounds, shared.Barrier(len(cases)), shared.Lock())
-        futures = [pool.submit(run_case, *case, plan) for case in cases]
-    for future in futures:
-        # A failure stops the other cases too, and is what should be shown.
-        if not isinstance(future.exception(), BrokenBarrierError):
-            future.result()
-
+    variants, peer = ([""], EAGER) if arguments.quick else (["", "--tune"], COMPILED)
+    results = run_cases(cases, variants, peer, arguments.rounds)
     machine = f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}; f16"
-    for batch in arguments.batches:
-        for variant in variants:
-            table = Table("; ".join(filter(None, [machine, f"batch {batch}", variant])), peers)
-            for (model, size), future in zip(cases, futures, strict=True):
-                if size == batch:
-                    table.add_times(model.stem, [future.result()[n] for n in [variant, *peers]])
+    for batch in sorted({size for _, size in results}):
+        for number, variant in enumerate(variants):
+            table = Table("; ".join(filter(None, [machine, f"batch {batch}", variant])), [peer])
+            for case in (case for case in cases if case[1] == batch and case in results):
+                table.add_times(case[0].stem, [results[case][number], results[case][-1]])
             chart = arguments.charts and arguments.charts / f"gpu-batch-{batch}.svg"
             table.finish(None if variant else chart)
+    if failed := [f"{model.stem} at batch {n}" for model, n in cases if (model, n) not in results]:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
