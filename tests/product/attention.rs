@@ -103,6 +103,26 @@ fn warps_that_share_the_keys_merge_their_softmaxes() {
     }
 }
 
+/// With one tile of keys there is no loop to hold the sums in place.
+#[test]
+fn a_few_keys_fit_in_registers() {
+    let build = || attention([27, 9, 64, 64], mask(27, 9, f32::MIN), true, DType::F32);
+    check_candidates(build, CUDA, None, F32_TOLERANCE);
+    let Some(ptxas) = provided("KERNYM_TEST_PTXAS") else { return };
+    let (mut model, folder) = (build().0, tempfile::tempdir().unwrap());
+    let decision = model.plan(&tuned(CUDA)).unwrap().decisions()[0].clone();
+    for candidate in decision.candidates {
+        model.choose([(decision.problem.clone(), candidate.clone())].into());
+        model.plan(&tuned(CUDA)).unwrap().write(folder.path()).unwrap();
+        let mut assemble = std::process::Command::new(&ptxas);
+        assemble
+            .args(["-arch=sm_90", "-v", "-o", "/dev/null"])
+            .arg(folder.path().join("body_0.ptx"));
+        let report = String::from_utf8(assemble.output().unwrap().stderr).unwrap();
+        assert!(report.contains(" 0 bytes stack frame"), "{candidate}: {report}");
+    }
+}
+
 #[test]
 fn a_head_too_large_for_the_template_is_still_right() {
     let (model, inputs) = attention([6, 9, 130, 5], mask(6, 9, -1e4), true, DType::F32);

@@ -400,6 +400,10 @@ impl<'b> Val<'b> {
         self.builder.push(Statement::CopyAsync { to: self.id, from: from.id, valid: valid.id });
     }
 
+    pub fn settled(self) -> Self {
+        self.apply(Op::Settled)
+    }
+
     pub fn exchange(self, bits: usize) -> Self {
         self.apply(|value| Op::Exchange(value, bits))
     }

@@ -97,6 +97,14 @@ fn floor(x: Val) -> Val {
     nearest.gt(x).select(nearest - 1.0, nearest)
 }
 
+/// For a number that is zero or normal. Exact division on a GPU may call a subroutine.
+pub(crate) fn reciprocal(x: Val) -> Val {
+    match x.builder.dialect {
+        Dialect::Gpu => x.apply(Op::FastReciprocal),
+        Dialect::Cpu { .. } => x.like(1.0) / x,
+    }
+}
+
 pub(crate) fn exp(x: Val) -> Val {
     if x.builder.dialect == Dialect::Gpu && x.dtype() == DType::F32 {
         return (x * LOG2_E).apply(Op::FastExp2);

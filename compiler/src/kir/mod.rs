@@ -91,6 +91,8 @@ pub(crate) enum Op {
     /// To about 22 bits, on the GPU.
     FastExp2(Value),
     FastReciprocal(Value),
+    /// The same floats, on the GPU, but computed here and not later in a branch that uses them.
+    Settled(Value),
     Select(Value, Value, Value),
     Cast(Value),
     Bitcast(Value),
@@ -214,6 +216,7 @@ impl Op {
             Self::Unary(_, a)
             | Self::FastExp2(a)
             | Self::FastReciprocal(a)
+            | Self::Settled(a)
             | Self::Cast(a)
             | Self::Bitcast(a)
             | Self::Pick(a, _)

@@ -62,6 +62,7 @@ impl Function {
             Op::MulAdd(..) => "mul_add",
             Op::DotAdd(dot, ..) => &format!("dot_add {dot:?}"),
             Op::FastExp2(_) => "fast_exp2",
+            Op::Settled(_) => "settled",
             Op::FastReciprocal(_) => "fast_reciprocal",
             Op::Select(..) => "select",
             Op::Cast(_) => "cast",

@@ -290,6 +290,7 @@ impl<'c> Lowering<'_, 'c> {
             }
             Op::Load { access, constant } => self.load(access, ty, *constant),
             Op::FastExp2(value) => self.each_lane("ex2.approx.ftz.f32", *value),
+            Op::Settled(value) => self.settled(*value),
             Op::FastReciprocal(value) => self.each_lane("rcp.approx.ftz.f32", *value),
             Op::LoadFromPeer(pointer, peer) => self.load_from_peer(*pointer, *peer),
             Op::Exchange(value, bits) => self.exchange(*value, *bits),

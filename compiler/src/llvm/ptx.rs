@@ -65,6 +65,14 @@ impl<'c> Lowering<'_, 'c> {
         self.pack(&results)
     }
 
+    pub fn settled(&self, value: Value) -> Lowered<BasicValueEnum<'c>> {
+        let mut lanes = Vec::new();
+        for lane in self.unpack(self.get(value))? {
+            lanes.extend(self.assembly("", "=f,0,~{memory}", &[lane.get_type()], &[lane])?);
+        }
+        self.pack(&lanes)
+    }
+
     /// Moves the value 32 bits at a time.
     pub fn exchange(&self, value: Value, bits: usize) -> Lowered<BasicValueEnum<'c>> {
         let (x, word) = (self.get(value), self.context.i32_type());

@@ -227,6 +227,7 @@ impl Block<'_> {
             }
             Op::DotAdd(dot, ..) => each(&|i| dot.evaluate(x[0][i], x[1][i], x[2][i])),
             Op::FastExp2(_) => each(&|i| Scalar::Float(x[0][i].float().exp2())),
+            Op::Settled(_) => return Ok(x[0].clone()),
             Op::FastReciprocal(_) => each(&|i| Scalar::Float(x[0][i].float().recip())),
             Op::Select(..) => each(&|i| if x[0][i].int() != 0 { x[1][i] } else { x[2][i] }),
             Op::Cast(_) => each(&|i| x[0][i].cast(from.dtype(), dtype)),

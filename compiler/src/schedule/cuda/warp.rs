@@ -222,6 +222,8 @@ impl<'b> Sums<'b> {
                 self.add_floats(&[rows], right, n * FRAGMENT_COLUMNS);
             }
         }
+        // LLVM would put off each sum until it is stored, and keep all of `right` in registers.
+        self.each().for_each(|(.., sum)| sum.set(sum.get().settled()));
     }
 
     fn add_fragments(&self, left: &[Val<'b>], right: Factor<'b>, depth: usize) {

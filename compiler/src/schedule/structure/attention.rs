@@ -6,7 +6,7 @@ use super::digits::Digits;
 use super::product::factors;
 use super::with_hole;
 use crate::dsl::{BinaryOp, Expr, Kind, Reduction, UnaryOp, Var};
-use crate::kir::Val;
+use crate::kir::{Val, math};
 use crate::schedule::inline::Formula;
 use crate::schedule::space::{
     BATCH, Bindings, COLUMN, DEPTH, KEY, ROW, in_memory_order, main_offset,
@@ -92,7 +92,7 @@ impl Attention {
     /// Divides a row's mixture by the sum of its exponentials, which is NaN or zero if all its keys
     /// are masked out.
     pub fn normalise<'b>(&self, mixture: Val<'b>, total: Val<'b>) -> Val<'b> {
-        let normalised = mixture * (total.like(1.0) / total);
+        let normalised = mixture * math::reciprocal(total);
         if self.zero_masked_rows { total.gt(0.0).select(normalised, 0.0) } else { normalised }
     }
 
