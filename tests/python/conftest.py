@@ -14,7 +14,7 @@ def has_gpu():
 def pytest_collection_modifyitems(items):
     if not has_gpu():
         for item in items:
-            if "gpu" in item.keywords:
+            if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
 
 
