@@ -87,7 +87,8 @@ def load_peer(name: str, model: Path, x: torch.Tensor) -> Peer:
 def run_case(case: Case, variants: list[str], peer: str, rounds: int, parent: Connection) -> None:
     # In a group of their own, its compilers stop and go on with it.
     os.setpgid(0, 0)
-    model, inputs = case[0], models.inputs(case[0].stem, case[1])
+    model, batch = case
+    inputs: dict[str, Any] = models.inputs(model.stem, batch)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as background:
         given = Path(folder, "inputs.npz")
         np.savez(given, **inputs)
@@ -125,10 +126,10 @@ def run_cases(cases: list[Case], variants: list[str], peer: str, rounds: int) ->
         for case in cases:
             ours, theirs = multiprocessing.Pipe()
             settings = (case, variants, peer, rounds, theirs)
-            process = multiprocessing.get_context("spawn").Process(target=run_case, args=settings)
-            process.start()
+            worker = multiprocessing.get_context("spawn").Process(target=run_case, args=settings)
+            worker.start()
             theirs.close()
-            running[ours] = case, process
+            running[ours] = case, worker
         while running:
             ready: Any = wait(list(running))[0]
             case, process = running[ready]
