@@ -19,6 +19,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
+def beside(tmp_path, target):
+    # The tests of the installed package run where there is no ONNX Runtime to import.
+    from beside_runtime import Beside
+
+    return Beside(tmp_path, target)
+
+
+@pytest.fixture
 def model(request):
     """The file of the reference model that the test is parametrised with."""
     path = Path(os.environ.get("KERNYM_TEST_MODELS", "models"), f"{request.param}.onnx")

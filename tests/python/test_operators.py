@@ -1,48 +1,14 @@
 """Operators agree with ONNX Runtime on attributes and sizes that the node tests leave out."""
 
-import command
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
+from beside_runtime import TARGETS, random
+from onnx import helper
 
 STEPS, BATCH, DEPTH = 7, 3, 5
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
-pytestmark = pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-@pytest.fixture
-def check(tmp_path, target):
-    def check(operator, operands, outputs, constants=(), **attributes):
-        inputs = {name: value for name, value in operands.items() if name not in constants}
-        graph = helper.make_graph(
-            [helper.make_node(operator, list(operands), outputs, **attributes)],
-            operator,
-            [
-                helper.make_tensor_value_info(
-                    name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-                )
-                for name, x in inputs.items()
-            ],
-            [helper.make_empty_tensor_value_info(name) for name in outputs],
-            [numpy_helper.from_array(operands[name], name) for name in constants],
-        )
-        path = tmp_path / "model.onnx"
-        opsets = [helper.make_opsetid("", 19)]
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
-        got = command.run(path, inputs, "--target", target)
-        expected = onnxruntime.InferenceSession(path).run(outputs, inputs)
-        for name, value in zip(outputs, expected, strict=True):
-            tolerance = 1e-4 * np.abs(value).max() if value.dtype.kind == "f" else 0
-            np.testing.assert_allclose(got[name], value, 0, tolerance, err_msg=name, strict=True)
-
-    return check
-
-
-def random(*shape):
-    return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
+pytestmark = pytest.mark.parametrize("target", TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +32,7 @@ def random(*shape):
     ],
     ids=str,
 )
-def test_recurrent_layers(check, operator, width, attributes):
+def test_recurrent_layers(beside, operator, width, attributes):
     directions = 2 if attributes.get("direction") == "bidirectional" else 1
     units = GATES[operator] * width
     operands = {
@@ -81,31 +47,85 @@ def test_recurrent_layers(check, operator, width, attributes):
     if operator == "LSTM":
         operands |= {"c": -operands["h"], "p": random(directions, 3 * width)}
         outputs += ["last_c"]
-    check(operator, operands, outputs, ["w", "r", "b"], hidden_size=width, **attributes)
+    beside.node(operator, operands, outputs, ["w", "r", "b"], hidden_size=width, **attributes)
 
 
 @pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_with_ties(check, largest):
+def test_top_k_with_ties(beside, largest):
     operands = {"x": np.round(random(3, 1001, 2) * 50), "k": np.array([17])}
-    check("TopK", operands, ["values", "indices"], ["k"], axis=1, largest=largest)
+    beside.node("TopK", operands, ["values", "indices"], ["k"], axis=1, largest=largest)
 
 
 @pytest.mark.parametrize("constants", [[], ["at"]], ids=str)
-def test_scatters(check, constants):
+def test_scatters(beside, constants):
     at = np.array([[[0, -1], [2, 3]], [[1, 0], [-1, 1]]])
     operands = {"x": random(3, 5, 19), "at": at, "updates": random(2, 2, 19)}
-    check("ScatterND", operands, ["y"], constants)
+    beside.node("ScatterND", operands, ["y"], constants)
     at = np.argsort(random(2, 5, 7), axis=1)[:, :3] - 5
     operands = {"x": random(3, 5, 19), "at": at, "updates": random(2, 3, 7)}
-    check("ScatterElements", operands, ["y"], constants, axis=1)
+    beside.node("ScatterElements", operands, ["y"], constants, axis=1)
 
 
-def test_an_exclusive_running_sum_from_the_end(check):
+def test_an_exclusive_running_sum_from_the_end(beside):
     operands = {"x": random(3, 1001), "axis": np.array(-1)}
-    check("CumSum", operands, ["y"], ["axis"], exclusive=1, reverse=1)
+    beside.node("CumSum", operands, ["y"], ["axis"], exclusive=1, reverse=1)
 
 
-def test_what_ceil_mode_adds_is_not_counted_as_padding(check):
+def test_what_ceil_mode_adds_is_not_counted_as_padding(beside):
     window = {"kernel_shape": [5, 5, 5], "strides": [3, 3, 3], "dilations": [2, 2, 2]}
     operands = {"x": random(1, 1, 14, 14, 14)}
-    check("AveragePool", operands, ["y"], count_include_pad=1, ceil_mode=1, **window)
+    beside.node("AveragePool", operands, ["y"], count_include_pad=1, ceil_mode=1, **window)
+
+
+@pytest.mark.parametrize(
+    ("shape", "length", "attributes"),
+    [
+        ((3, 12, 5, 2), 9, {"axis": 1}),
+        ((7, 3, 1), 16, {"axis": 0, "onesided": 1}),
+        ((2, 3, 11, 2), 11, {"axis": -2, "inverse": 1}),
+    ],
+    ids=str,
+)
+def test_fourier_transforms(beside, shape, length, attributes):
+    operands = {"x": random(*shape), "length": np.array(length)}
+    beside.node("DFT", operands, ["y"], ["length"], **attributes)
+
+
+def test_a_windowed_short_time_transform(beside):
+    operands = {"x": random(2, 1000, 1), "step": np.array(37), "window": random(100)}
+    beside.node("STFT", operands, ["y"], ["step", "window"])
+
+
+def test_overlapping_blocks_are_added_up(beside):
+    operands = {"x": random(2, 18, 40), "image": np.array([9, 11]), "block": np.array([3, 2])}
+    window = {"strides": [2, 1], "dilations": [1, 3], "pads": [1, 0, 1, 0]}
+    beside.node("Col2Im", operands, ["y"], ["image", "block"], **window)
+
+
+def test_a_deformable_convolution_in_groups(beside):
+    operands = {
+        "x": random(2, 12, 9, 7),
+        "w": random(10, 6, 3, 2),
+        "offsets": random(2, 3 * 6 * 2, 5, 5) * 4,
+        "b": random(10),
+        "mask": random(2, 3 * 6, 5, 5),
+    }
+    window = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 1, 0]}
+    beside.node("DeformConv", operands, ["y"], ["w", "b"], group=2, offset_group=3, **window)
+
+
+def test_sequences_inside_a_model(beside):
+    nodes = [
+        helper.make_node("SplitToSequence", ["x"], ["rows"], axis=1, keepdims=0),
+        helper.make_node("SequenceAt", ["rows", "last"], ["row"]),
+        helper.make_node("Neg", ["row"], ["negated"]),
+        helper.make_node("SequenceErase", ["rows", "second"], ["fewer"]),
+        helper.make_node("SequenceInsert", ["fewer", "negated", "last"], ["changed"]),
+        helper.make_node("ConcatFromSequence", ["changed"], ["stacked"], axis=-1, new_axis=1),
+        helper.make_node("SplitToSequence", ["x", "two"], ["pairs"], axis=-1),
+        helper.make_node("SequenceLength", ["pairs"], ["count"]),
+        helper.make_node("SequenceErase", ["pairs"], ["whole"]),
+        helper.make_node("ConcatFromSequence", ["whole"], ["joined"], axis=0),
+    ]
+    constants = {"last": np.array(-1), "second": np.array(1), "two": np.array(2)}
+    beside.graph(nodes, {"x": random(3, 4, 7)}, ["stacked", "count", "joined"], constants)

@@ -1,6 +1,7 @@
 //! What an operator's importer works with: one ONNX node, and the graph that it adds to.
 
 use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 
 use indexmap::IndexMap;
 use kernym_runtime::{DType, Tensor};
@@ -13,7 +14,15 @@ use crate::graph::{Constant, Graph, Origins, Removal, ValueId};
 use crate::ops::{Class, Function, Op, broadcast};
 
 /// The most numbers in a list of sizes, axes or the like.
-const MAX_LIST: usize = 1 << 16;
+pub(super) const MAX_LIST: usize = 1 << 16;
+
+/// What a name in the file stands for.
+#[derive(Clone)]
+pub(super) enum Value {
+    Tensor(ValueId),
+    /// Its length is known at compile time, so it leaves no trace in the graph.
+    Sequence(Rc<[ValueId]>),
+}
 
 /// The graph under construction.
 pub(super) struct Builder<'m> {

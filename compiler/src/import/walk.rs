@@ -7,14 +7,14 @@ use indexmap::IndexMap;
 use kernym_naming::Source;
 
 use super::attributes::{Attributes, required};
-use super::node::{Builder, Node};
+use super::node::{Builder, Node, Value};
 use super::operators::{self, Importer};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto, is_standard};
 use super::scopes::{self, Scope};
 use super::tensors::TensorReader;
 use super::{Dimensions, Imported, dimensions, layers, order};
 use crate::error::{Result, refuse};
-use crate::graph::{Graph, Layer, Origins, Removal, ValueId};
+use crate::graph::{Graph, Layer, Origins, Removal};
 
 /// Earlier opsets broadcast by other rules.
 const OLDEST_OPSET: i64 = 7;
@@ -36,7 +36,7 @@ struct Walker<'m> {
 /// What the nodes of the main graph, or of one call of a function, can see.
 struct Frame<'m> {
     /// `None` for an optional input that the call skipped.
-    values: HashMap<&'m str, Option<ValueId>>,
+    values: HashMap<&'m str, Option<Value>>,
     call: Attributes<'m>,
     opset: i64,
 }
@@ -68,7 +68,8 @@ pub(super) fn import_model(
     let mut frame = Frame { values: HashMap::new(), call: Attributes::default(), opset };
     let mut fed = Vec::new();
     for (name, ty) in &resolved.types {
-        fed.push((name.as_str(), Some(walker.builder.graph.add_input(name, ty.clone())?)));
+        let input = walker.builder.graph.add_input(name, ty.clone())?;
+        fed.push((name.as_str(), Some(Value::Tensor(input))));
     }
     walker.initializers(main, &mut frame)?;
     frame.values.extend(fed);
@@ -140,7 +141,8 @@ impl<'m> Walker<'m> {
             let tensor = self.builder.tensors.read(proto);
             let tensor =
                 tensor.map_err(|error| error.within(format!("tensor `{}`", proto.name)))?;
-            frame.values.insert(&proto.name, Some(self.builder.graph.add_constant(tensor)));
+            let constant = self.builder.graph.add_constant(tensor);
+            frame.values.insert(&proto.name, Some(Value::Tensor(constant)));
         }
         Ok(())
     }
@@ -165,7 +167,10 @@ impl<'m> Walker<'m> {
         }
         self.nodes(&main.node, &order, frame, &|position| origins[position].clone())?;
         for output in &main.output {
-            self.builder.graph.outputs.insert(output.name.clone(), frame.output(&output.name)?);
+            let Value::Tensor(value) = frame.output(&output.name)? else {
+                refuse!("output `{}` is a sequence; only tensors can be outputs", output.name);
+            };
+            self.builder.graph.outputs.insert(output.name.clone(), value);
         }
         Ok(())
     }
@@ -207,25 +212,41 @@ impl<'m> Walker<'m> {
         proto: &'m NodeProto,
         frame: &mut Frame<'m>,
         origins: Origins,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         let Some(nodes_left) = self.nodes_left.checked_sub(1) else {
             refuse!("the model expands to more than {MAX_NODES} nodes");
         };
         self.nodes_left = nodes_left;
-        let inputs = proto.input.iter().map(|name| frame.input(name)).collect::<Result<_>>()?;
+        let values = proto.input.iter().map(|name| frame.input(name));
+        let mut values = values.collect::<Result<Vec<_>>>()?;
         let attributes = Attributes::new(&proto.attribute, &frame.call);
         if let Some(function) = callee(&self.functions, proto) {
-            return self.call(function, inputs, attributes, frame.opset, origins);
+            return self.call(function, values, attributes, frame.opset, origins);
         }
+        let importer = required(operators::find(proto), &proto.op_type)?;
+        let takes_sequence = matches!(importer, Importer::OfSequence(_));
+        let sequence = values.first_mut().filter(|_| takes_sequence).and_then(Option::take);
+        let tensor = |(value, name)| match value {
+            Some(Value::Sequence(_)) => refuse!("its input `{name}` is a sequence, not a tensor"),
+            Some(Value::Tensor(tensor)) => Ok(Some(tensor)),
+            None => Ok(None),
+        };
+        let inputs = values.into_iter().zip(&proto.input).map(tensor).collect::<Result<_>>()?;
         let (builder, outputs, opset) = (&mut self.builder, &proto.output[..], frame.opset);
         let mut node = Node { builder, attributes, inputs, outputs, opset, origins };
-        let results = match required(operators::find(proto), &proto.op_type)? {
-            Importer::Function(function) => vec![node.apply(function, &node.operands()?)?],
+        let one = |tensor| vec![Value::Tensor(tensor)];
+        let results = match importer {
+            Importer::Function(function) => one(node.apply(function, &node.operands()?)?),
             Importer::Formula(word, formula) => {
-                vec![node.map(word, [node.input(0)?], |[x]| formula(x))?]
+                one(node.map(word, [node.input(0)?], |[x]| formula(x))?)
             }
-            Importer::One(import) => vec![import(&mut node)?],
-            Importer::Many(import) => import(&mut node)?,
+            Importer::One(import) => one(import(&mut node)?),
+            Importer::Many(import) => import(&mut node)?.into_iter().map(Value::Tensor).collect(),
+            Importer::ToSequence(import) => vec![Value::Sequence(import(&mut node)?.into())],
+            Importer::OfSequence(import) => match sequence {
+                Some(Value::Sequence(tensors)) => vec![import(&mut node, &tensors)?],
+                _ => refuse!("its first input is not a sequence"),
+            },
             Importer::Branch(choose) => {
                 let (branch, origins) = (choose(&mut node)?, node.origins);
                 return self.branch(branch, frame, origins);
@@ -238,11 +259,11 @@ impl<'m> Walker<'m> {
     fn call(
         &mut self,
         function: &'m FunctionProto,
-        mut arguments: Vec<Option<ValueId>>,
+        mut arguments: Vec<Option<Value>>,
         attributes: Attributes<'m>,
         opset: i64,
         origins: Origins,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         if arguments.len() > function.input.len() {
             refuse!("the function takes {} inputs, not {}", function.input.len(), arguments.len());
         }
@@ -264,7 +285,7 @@ impl<'m> Walker<'m> {
         graph: &'m GraphProto,
         frame: &mut Frame<'m>,
         origins: Origins,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         self.builder.graph.remove(&origins.sources, Removal::Folded);
         // The branch's own names hide those outside it until it ends.
         let hidden: Vec<_> =
@@ -284,27 +305,27 @@ impl<'m> Walker<'m> {
 }
 
 impl<'m> Frame<'m> {
-    fn input(&self, name: &str) -> Result<Option<ValueId>> {
+    fn input(&self, name: &str) -> Result<Option<Value>> {
         match self.values.get(name) {
             _ if name.is_empty() => Ok(None),
-            Some(&value) => Ok(value),
+            Some(value) => Ok(value.clone()),
             None => refuse!("nothing defines its input `{name}`"),
         }
     }
 
-    fn output(&self, name: &str) -> Result<ValueId> {
+    fn output(&self, name: &str) -> Result<Value> {
         match self.values.get(name) {
-            Some(&Some(value)) => Ok(value),
+            Some(Some(value)) => Ok(value.clone()),
             _ => refuse!("nothing defines the output `{name}`"),
         }
     }
 
-    fn define(&mut self, names: &'m [String], results: &[ValueId]) -> Result<()> {
+    fn define(&mut self, names: &'m [String], results: &[Value]) -> Result<()> {
         for (position, name) in names.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            let Some(&result) = results.get(position) else {
+            let Some(result) = results.get(position) else {
                 refuse!("its output {position}, `{name}`, is not supported");
             };
-            if self.values.insert(name, Some(result)).is_some() {
+            if self.values.insert(name, Some(result.clone())).is_some() {
                 refuse!("its output `{name}` is already defined");
             }
         }

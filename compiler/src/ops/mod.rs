@@ -10,6 +10,7 @@ pub(crate) mod cumulative;
 mod elementwise;
 pub(crate) mod gather;
 mod layout;
+pub(crate) mod linear_attention;
 pub(crate) mod math;
 mod norm;
 pub(crate) mod pad;
@@ -22,6 +23,7 @@ mod reduce;
 pub(crate) mod resize;
 pub(crate) mod sample;
 pub(crate) mod scatter;
+pub(crate) mod signal;
 pub(crate) mod statistics;
 mod window;
 

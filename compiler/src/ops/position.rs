@@ -91,3 +91,27 @@ pub(crate) fn rotate(
         Expr::from(i[last].clone()).less_than(2 * pairs).select(rotated, x.at(i))
     }))
 }
+
+/// A cache of `room` positions: `past`, then `new`, which stops at each sequence's own entry of
+/// `ends`, then zeros. All but `ends` are `[batch, heads, positions, width]`.
+pub(crate) fn append(
+    task: &mut TaskBuilder,
+    past: Option<&TensorRef>,
+    new: &TensorRef,
+    ends: &TensorRef,
+    room: usize,
+) -> Result<TensorRef> {
+    let &[batch, heads, fresh @ (1..), width] = new.shape() else {
+        refuse!("cannot append {} to a cache", new.ty);
+    };
+    let suits = |past: &TensorRef| matches!(*past.shape(), [b, h, _, w] if [b, h, w] == [batch, heads, width]);
+    if let Some(past) = past.filter(|past| !suits(past)) {
+        refuse!("the cache {} does not suit {}", past.ty, new.ty);
+    }
+    Ok(task.map_as("append", new.dtype(), &[batch, heads, room, width], |i| {
+        let offset = Expr::from(&i[2] + fresh as i64) - ends.at([&i[0]]);
+        let row = offset.max(0).min(fresh as i64 - 1).into_checked_index(fresh, "a new position");
+        let later = offset.less_than(fresh as i64).select(new.at([&i[0], &i[1], &row, &i[3]]), 0);
+        past.map_or(later.clone(), |past| offset.less_than(0).select(past.at_or(i, 0), later))
+    }))
+}

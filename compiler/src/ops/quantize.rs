@@ -111,3 +111,58 @@ pub(crate) fn rescale(
         product.at(i).cast(DType::F32) * (a * b)
     })
 }
+
+/// Levels of a few bits, packed into bytes from the low bits up, in blocks along the last axis.
+#[derive(Clone, Copy)]
+pub(crate) struct Blocks {
+    /// A divisor of 8.
+    pub bits: usize,
+    pub length: usize,
+}
+
+impl Blocks {
+    /// Gives rows of `length` numbers. Takes the levels, each block's scale, and maybe its zero
+    /// point: a float, or packed like the levels. That is the middle level by default.
+    pub fn dequantize(
+        self,
+        task: &mut TaskBuilder,
+        operands: &[TensorRef],
+        length: usize,
+    ) -> Result<TensorRef> {
+        let [levels, scales, zeros @ ..] = operands else { refuse!("the scales are missing") };
+        let rows = levels.shape().split_last().map_or(&[][..], |(_, rows)| rows);
+        let blocks = length.div_ceil(self.length);
+        let holds = |x: &TensorRef, count: usize| {
+            let count =
+                if x.dtype() == DType::U8 { (count * self.bits).div_ceil(8) } else { count };
+            matches!(x.shape().split_last(), Some((&own, leading)) if leading == rows && own >= count)
+        };
+        if levels.dtype() != DType::U8 || !holds(levels, length) {
+            refuse!("{} does not hold rows of {length} levels of {} bits", levels.ty, self.bits);
+        }
+        if scales.shape() != [rows, &[blocks]].concat() || !zeros.iter().all(|x| holds(x, blocks)) {
+            refuse!(
+                "the scales or zero points do not suit {blocks} blocks in each row of {}",
+                levels.ty
+            );
+        }
+        Ok(task.map("dequantize", &[rows, &[length]].concat(), |i| {
+            let (row, column) = (&i[..rows.len()], &i[rows.len()]);
+            let block = column / self.length as i64;
+            let middle = Expr::constant(f64::from(1 << (self.bits - 1)), DType::F32);
+            let zero = zeros.first().map_or(middle, |zeros| self.read(zeros, row, &block));
+            let scale = scales.at([row, &[block]].concat()).cast(DType::F32);
+            ((self.read(levels, row, column) - zero) * scale).cast(scales.dtype())
+        }))
+    }
+
+    fn read(self, x: &TensorRef, row: &[Index], column: &Index) -> Expr {
+        if x.dtype() != DType::U8 {
+            return x.at(row.iter().chain([column])).cast(DType::F32);
+        }
+        let per_byte = 8 / self.bits as i64;
+        let byte = x.at([row, &[column / per_byte]].concat()).cast(DType::I32);
+        let shift = Expr::from(column % per_byte * self.bits as i64).cast(DType::I32);
+        ((byte >> shift) & ((1 << self.bits) - 1)).cast(DType::F32)
+    }
+}

@@ -1,10 +1,11 @@
-//! Samples an image or a volume at coordinates that another tensor holds.
+//! Reads and writes images and volumes at computed coordinates.
 
 use kernym_runtime::DType;
 
+use super::Window;
 use super::pad::Border;
 use super::resize::Filter;
-use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
+use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef, TensorType};
 use crate::error::{Result, refuse};
 
 #[derive(Clone, Copy)]
@@ -100,4 +101,108 @@ impl Sampler {
             }
         }
     }
+}
+
+/// The grid of a [`Sampler`] over `space`, moved by one matrix of `theta` for each image.
+pub(crate) fn affine_grid(
+    task: &mut TaskBuilder,
+    theta: &TensorRef,
+    space: &[usize],
+    align_corners: bool,
+) -> Result<TensorRef> {
+    let axes = space.len();
+    if theta.shape().get(1..) != Some(&[axes, axes + 1]) || !theta.dtype().is_float() {
+        refuse!("the matrices {} do not suit {axes} axes", theta.ty);
+    }
+    let shape = [&theta.shape()[..1], space, &[axes]].concat();
+    Ok(task.map_as("affine_grid", theta.dtype(), &shape, |i| {
+        let entry = |column: usize| theta.at([&i[0], &i[axes + 1], &Index::from(column as i64)]);
+        space.iter().enumerate().fold(entry(axes), |sum, (axis, &length)| {
+            let from_middle = Expr::from(&i[1 + axis] * 2 - (length as i64 - 1)).cast(sum.dtype());
+            let unit = match length.saturating_sub(align_corners.into()) {
+                0 => Expr::constant(-1.0, sum.dtype()),
+                reach => from_middle / reach as f64,
+            };
+            sum + entry(axes - 1 - axis) * unit
+        })
+    }))
+}
+
+/// Adds up `[batch, channels × taps, windows]` into images of `space`, where the taps fall.
+pub(crate) fn fold(
+    task: &mut TaskBuilder,
+    columns: &TensorRef,
+    window: &Window,
+    space: &[usize],
+) -> Result<TensorRef> {
+    let (taps, outputs) = (window.sizes(), window.outputs());
+    let [per_channel, windows] = [count(&taps)?, count(&outputs)?];
+    let (batch, rows) = match *columns.shape() {
+        [batch, rows, given] if rows % per_channel == 0 && given == windows => (batch, rows),
+        _ => refuse!("{} does not hold {outputs:?} blocks of {taps:?}", columns.ty),
+    };
+    let shape = [&[batch, rows / per_channel], space].concat();
+    let sum = task.reduce("fold", &shape, Reduction::Sum, &taps, |i, k| {
+        let (mut which, mut lands) = (Vec::new(), Expr::constant(1.0, DType::Bool));
+        for ((axis, position), tap) in window.0.iter().zip(&i[2..]).zip(k) {
+            let start = position + axis.padding as i64 - tap * axis.dilation as i64;
+            let number = Expr::from(&start / axis.stride as i64);
+            lands = lands
+                & Expr::from(&start % axis.stride as i64).equals(0)
+                & !number.less_than(0)
+                & number.less_than(axis.outputs as i64);
+            which.push(start / axis.stride as i64);
+        }
+        let row = &i[1] * per_channel as i64 + Index::flatten(k, &taps);
+        lands.select(columns.at_or([&i[0], &row, &Index::flatten(&which, &outputs)], 0), 0)
+    });
+    Ok(task.stored_as(sum, columns.dtype()))
+}
+
+/// How many elements `shape` has, if a tensor can have it.
+fn count(shape: &[usize]) -> Result<usize> {
+    let ty = TensorType::new(DType::F32, shape);
+    ty.check().map(|()| ty.elements())
+}
+
+/// What each tap of each window sees once `offsets` have moved it, times its entry of `mask`:
+/// `[batch, channels × taps, windows..]`. The channels move in `groups`.
+pub(crate) fn deform(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    offsets: &TensorRef,
+    mask: Option<&TensorRef>,
+    window: &Window,
+    groups: usize,
+) -> Result<TensorRef> {
+    let [batch, channels, space @ ..] = x.shape() else { refuse!("{} is not an image", x.ty) };
+    let (axes, taps) = (space.len(), count(&window.sizes())?);
+    let shaped = |rows: usize| [vec![*batch, rows], window.outputs()].concat();
+    let moves = count(&[groups, taps])?;
+    if channels % groups != 0
+        || !x.dtype().is_float()
+        || offsets.shape() != shaped(moves * axes)
+        || mask.is_some_and(|mask| mask.shape() != shaped(moves))
+    {
+        refuse!("the offsets {} or the mask do not suit {} in {groups} groups", offsets.ty, x.ty);
+    }
+    let sampler = Sampler { filter: Filter::Linear, border: Border::Constant, align_corners: true };
+    let shape = shaped(count(&[*channels, taps])?);
+    let sum = task.reduce("deform", &shape, Reduction::Sum, &vec![2; axes], |i, corner| {
+        let (channel, tap) = (&i[1] / taps as i64, &i[1] % taps as i64);
+        let moved = &channel / (channels / groups).max(1) as i64 * taps as i64 + &tap;
+        let at = |row: Index| [&i[..1], &[row], &i[2..]].concat();
+        let mut index = vec![i[0].clone(), channel];
+        let mut weight = mask.map_or(1.0.into(), |mask| mask.at(at(moved.clone())));
+        let resting = window.position(&i[2..], &tap.unflatten(&window.sizes()));
+        for (axis, resting) in resting.into_iter().enumerate() {
+            let offset = offsets.at(at(&moved * axes as i64 + axis as i64));
+            let centre = Expr::from(resting).cast(offset.dtype()) + offset;
+            let (position, share) = sampler.tap(centre, &corner[axis]);
+            index.push(sampler.locate(position, space[axis]));
+            weight = share.into_iter().fold(weight, |weight, share| weight * share);
+        }
+        x.at_or(index, 0) * weight
+    });
+    Ok(task.stored_as(sum, x.dtype()))
 }

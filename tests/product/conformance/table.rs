@@ -63,7 +63,20 @@ KERNYM_TEST_NODES=$PWD/target/node-tests INSTA_UPDATE=always cargo test --test p
 
 | Operator | Words in symbols | Passed | The others, and why |
 |---|---|--:|---|
-{table}"
+{table}
+## Beyond the node tests
+
+A sequence may live inside a model, if its length and the positions used in it are known at compile time.
+DFT and STFT are products with a constant matrix, of up to 8,192 points. LinearAttention stores its state after every token.
+
+These operators of ONNX Runtime, in `com.microsoft`, are imported too, and tested against it:
+
+| Written by | Operators | Limits |
+|---|---|---|
+| Its optimisers | Attention, MultiHeadAttention, EmbedLayerNormalization, SkipLayerNormalization and its simplified form, Gelu, BiasGelu, FastGelu, QuickGelu, FusedConv, FusedGemm, FusedMatMul | No buffer shared by past and present, and no beam search. Files in its NCHWc layout are refused. |
+| Its builders of language models | GroupQueryAttention, RotaryEmbedding, MatMulNBits, GatherBlockQuantized | The cache's length is compiled in. Weights of a product are expanded to floats when it is compiled. |
+| Its quantiser | QAttention, QGemm, DynamicQuantizeMatMul, MatMulIntegerToFloat, QuantizeLinear, DequantizeLinear, and the QLinear forms of Add, Mul, Sigmoid, LeakyRelu, Softmax, Concat, Where and the average pools | A result at a tie may differ by one level. |
+"
     )
 }
 

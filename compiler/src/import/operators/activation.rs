@@ -74,3 +74,7 @@ pub(super) fn gated(node: &mut Node, gate: fn(&mut Node) -> Result<ValueId>) -> 
     let gate = gate(node)?;
     node.binary(BinaryOp::Mul, gate, node.input(1)?)
 }
+
+pub(super) fn leaky_relu(node: &mut Node) -> Result<ValueId> {
+    with_alpha(node, "leaky_relu", 0.01, activation::leaky_relu)
+}

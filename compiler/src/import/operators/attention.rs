@@ -10,7 +10,7 @@ use crate::ops::position::{self, Band, Bias};
 use crate::ops::{Attention, Class, Op, SliceAxis};
 
 /// `[batch, length, heads × width]` as `[batch, length, heads, width]`, by the attribute `count`.
-fn unpack_heads(node: &mut Node, x: ValueId, count: &str) -> Result<ValueId> {
+pub(super) fn unpack_heads(node: &mut Node, x: ValueId, count: &str) -> Result<ValueId> {
     let heads = size(required(node.attributes.int(count)?, count)?, 1, "the number of heads")?;
     match node.shape(x)[..] {
         [batch, length, features] => node.reshape(x, &[batch, length, heads, features / heads]),
@@ -55,30 +55,60 @@ pub(super) fn attention(node: &mut Node) -> Result<Vec<ValueId>> {
         node.optional(past).map_or(Ok(new), |past| node.add(Op::Concat(2), &[past, new]))
     };
     let (all_keys, all_values) = (with_past(1, 4)?, with_past(2, 5)?);
-    let shape = node.shape(query);
-    let bias = bias(node, query, node.shape(all_keys)[2])?;
-    let keys = share_heads(node, all_keys, shape[1])?;
-    let keys = node.add(Op::Transpose(vec![0, 1, 3, 2]), &[keys])?;
-    let values = share_heads(node, all_values, shape[1])?;
+    let reach = |name| node.attributes.int(name).map(|size| size.filter(|&size| size >= 0));
+    let causal = node.attributes.flag("is_causal", false)?.then_some(0);
+    let band =
+        Band { behind: reach("left_window_size")?, ahead: causal.or(reach("right_window_size")?) };
+    let past = node.optional(4).map_or(0, |past| node.shape(past)[2]);
+    let hiding = Hiding { band, past, mask: node.optional(3), lengths: node.optional(6) };
+    let shown = usize::try_from(node.attributes.int_or("qk_matmul_output_mode", 0)?).ok();
+    let scoring = Scoring {
+        bias: hiding.bias(node, query, all_keys)?,
+        scale: node.attributes.float("scale")?,
+        cap: node.attributes.float_or("softcap", 0.0)?,
+        shown: shown.filter(|_| node.outputs.get(3).is_some_and(|name| !name.is_empty())),
+    };
+    let (mut mixed, scores) = scoring.attend(node, [query, all_keys, all_values])?;
+    if node.rank(node.input(0)?) == 3 {
+        mixed = join_heads(node, mixed)?;
+    }
+    Ok([mixed, all_keys, all_values].into_iter().chain(scores).collect())
+}
 
-    let scale = node.attributes.float("scale")?.unwrap_or(1.0 / (shape[3] as f64).sqrt());
-    let cap = node.attributes.float_or("softcap", 0.0)?;
-    let shown = node.attributes.int_or("qk_matmul_output_mode", 0)?;
-    let mut results = vec![query, all_keys, all_values];
-    if cap == 0.0 && node.outputs.get(3).is_none_or(String::is_empty) {
-        let op = Attention { scale: Scalar::Float(scale), zero_masked_rows: bias.is_some() };
-        let operands: Vec<_> = [query, keys, values].into_iter().chain(bias).collect();
-        results[0] = node.add(Op::Attention(op), &operands)?;
-    } else {
+/// What happens to the scores on their way to the softmax.
+#[derive(Default)]
+pub(super) struct Scoring {
+    /// By default, one over the root of a head's width.
+    pub scale: Option<f64>,
+    /// Zero for none.
+    pub cap: f64,
+    pub bias: Option<ValueId>,
+    /// The stage of [`weigh`] that is an output.
+    pub shown: Option<usize>,
+}
+
+impl Scoring {
+    /// Takes three of `[batch, heads, length, width]`. Gives the mixed values, and the shown scores.
+    pub fn attend(
+        self,
+        node: &mut Node,
+        [query, keys, values]: [ValueId; 3],
+    ) -> Result<(ValueId, Option<ValueId>)> {
+        let (Self { scale, cap, bias, shown }, shape) = (self, node.shape(query));
+        let keys = share_heads(node, keys, shape[1])?;
+        let keys = node.add(Op::Transpose(vec![0, 1, 3, 2]), &[keys])?;
+        let values = share_heads(node, values, shape[1])?;
+        let scale = scale.unwrap_or(1.0 / (shape[3] as f64).sqrt());
+        if cap == 0.0 && shown.is_none() {
+            let op = Attention { scale: Scalar::Float(scale), zero_masked_rows: bias.is_some() };
+            let operands: Vec<_> = [query, keys, values].into_iter().chain(bias).collect();
+            return Ok((node.add(Op::Attention(op), &operands)?, None));
+        }
         let stages = weigh(node, [query, keys], scale, cap, bias)?;
         let weights = node.cast(stages[3], node.dtype(values))?;
-        results[0] = node.add(Op::MatMul, &[weights, values])?;
-        results.extend(usize::try_from(shown).ok().and_then(|stage| stages.get(stage)));
+        let mixed = node.add(Op::MatMul, &[weights, values])?;
+        Ok((mixed, shown.and_then(|stage| stages.get(stage).copied())))
     }
-    if node.rank(node.input(0)?) == 3 {
-        results[0] = join_heads(node, results[0])?;
-    }
-    Ok(results)
 }
 
 /// The scores after scaling, after capping, after masking and after softmax.
@@ -104,24 +134,30 @@ fn weigh(
     Ok([scaled, capped, masked, weights])
 }
 
-/// What the node's mask, lengths, causality and window add to the scores, if anything.
-fn bias(node: &mut Node, query: ValueId, keys: usize) -> Result<Option<ValueId>> {
-    let reach = |name| node.attributes.int(name).map(|size| size.filter(|&size| size >= 0));
-    let causal = node.attributes.flag("is_causal", false)?.then_some(0);
-    let band =
-        Band { behind: reach("left_window_size")?, ahead: causal.or(reach("right_window_size")?) };
-    let (mask, lengths) = (node.optional(3), node.optional(6));
-    let operands: Vec<_> = mask.into_iter().chain(lengths).collect();
-    if operands.is_empty() && band == Band::default() {
-        return Ok(None);
+/// What hides keys from queries: the parts of a [`Bias`].
+#[derive(Default)]
+pub(super) struct Hiding {
+    pub band: Band,
+    pub past: usize,
+    pub mask: Option<ValueId>,
+    pub lengths: Option<ValueId>,
+}
+
+impl Hiding {
+    /// What that adds to the scores, if anything.
+    pub fn bias(self, node: &mut Node, query: ValueId, keys: ValueId) -> Result<Option<ValueId>> {
+        let Self { band, past, mask, lengths } = self;
+        let operands: Vec<_> = mask.into_iter().chain(lengths).collect();
+        if operands.is_empty() && band == Band::default() {
+            return Ok(None);
+        }
+        let (dtype, sizes) = (node.dtype(query), [query, keys].map(|x| node.shape(x)[2]));
+        let bias = node.define("mask", Class::Indexing, &operands, |task, x| {
+            let (mask, lengths) = (mask.and(x.first()), lengths.and(x.last()));
+            Bias { band, past, mask, lengths }.build(task, dtype, sizes)
+        });
+        bias.map(Some)
     }
-    let past = node.optional(4).map_or(0, |past| node.shape(past)[2]);
-    let (dtype, queries) = (node.dtype(query), node.shape(query)[2]);
-    let bias = node.define("mask", Class::Indexing, &operands, |task, x| {
-        let (mask, lengths) = (mask.and(x.first()), lengths.and(x.last()));
-        Bias { band, past, mask, lengths }.build(task, dtype, [queries, keys])
-    });
-    bias.map(Some)
 }
 
 pub(super) fn rotary(node: &mut Node) -> Result<ValueId> {
@@ -133,24 +169,42 @@ pub(super) fn rotary(node: &mut Node) -> Result<ValueId> {
         0 => node.shape(heads)[3],
         given => size(given, 2, "`rotary_embedding_dim`")?,
     };
-    let mut angles = |position| {
-        let mut table = node.input(position)?;
-        if let Some(ids) = node.optional(3) {
-            table = rows(node, table, ids)?;
-        }
-        let mut shape = node.shape(table);
-        if shape.len() != 3 {
-            refuse!("the angles {shape:?} are not one row for each position of each sequence");
-        }
-        let used = node.add(Op::Slice(SliceAxis::along(&shape, 2, 0, rotated / 2)), &[table])?;
-        shape[2] = rotated / 2;
-        shape.insert(if packed { 2 } else { 1 }, 1);
-        node.reshape(used, &shape)
+    let rotation = Rotation {
+        tables: [node.input(1)?, node.input(2)?],
+        positions: node.optional(3),
+        pairs: rotated / 2,
+        interleaved: node.attributes.flag("interleaved", false)?,
     };
-    let operands = [heads, angles(1)?, angles(2)?];
-    let interleaved = node.attributes.flag("interleaved", false)?;
-    let turned = node.define("rotary", Class::Indexing, &operands, |task, x| {
-        position::rotate(task, &x[0], [&x[1], &x[2]], interleaved)
-    })?;
+    let turned = rotation.apply(node, heads, if packed { 2 } else { 1 })?;
     node.reshape(turned, &node.shape(x))
+}
+
+/// A rotary embedding.
+pub(super) struct Rotation {
+    /// The cosines and sines: a row for each of the `positions`, or else for each token.
+    pub tables: [ValueId; 2],
+    pub positions: Option<ValueId>,
+    pub pairs: usize,
+    pub interleaved: bool,
+}
+
+impl Rotation {
+    /// `x` has four axes, of which `heads` is one.
+    pub fn apply(&self, node: &mut Node, x: ValueId, heads: usize) -> Result<ValueId> {
+        let mut angles = |table| {
+            let table = self.positions.map_or(Ok(table), |ids| rows(node, table, ids))?;
+            let mut shape = node.shape(table);
+            if shape.len() != 3 {
+                refuse!("the angles {shape:?} are not one row for each position of each sequence");
+            }
+            let used = node.add(Op::Slice(SliceAxis::along(&shape, 2, 0, self.pairs)), &[table])?;
+            shape[2] = self.pairs;
+            shape.insert(heads, 1);
+            node.reshape(used, &shape)
+        };
+        let operands = [x, angles(self.tables[0])?, angles(self.tables[1])?];
+        node.define("rotary", Class::Indexing, &operands, |task, x| {
+            position::rotate(task, &x[0], [&x[1], &x[2]], self.interleaved)
+        })
+    }
 }

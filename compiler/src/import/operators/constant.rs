@@ -12,7 +12,7 @@ use crate::import::node::{Node, size, sizes};
 use crate::import::proto::GraphProto;
 use crate::ops::{Class, Op};
 
-fn integers(shape: &[usize], values: impl IntoIterator<Item = i64>) -> Constant {
+pub(super) fn integers(shape: &[usize], values: impl IntoIterator<Item = i64>) -> Constant {
     Constant::from_scalars(&TensorType::new(DType::I64, shape), values.into_iter().map(Scalar::Int))
 }
 

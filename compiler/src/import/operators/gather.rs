@@ -16,7 +16,12 @@ pub(super) fn rows(node: &mut Node, table: ValueId, indices: ValueId) -> Result<
     slices(node, table, indices, axis(0, node.rank(table))?)
 }
 
-fn slices(node: &mut Node, table: ValueId, indices: ValueId, axis: usize) -> Result<ValueId> {
+pub(super) fn slices(
+    node: &mut Node,
+    table: ValueId,
+    indices: ValueId,
+    axis: usize,
+) -> Result<ValueId> {
     node.define("gather", Class::Indexing, &[table, indices], |task, x| {
         Ok(gather::slices(task, &x[0], &x[1], axis))
     })

@@ -129,8 +129,22 @@ pub(super) fn split(node: &mut Node) -> Result<Vec<ValueId>> {
             (0..parts).map(|part| shape[axis].saturating_sub(part * each).min(each)).collect()
         }
     };
-    if lengths.len() != parts || lengths.iter().sum::<usize>() != shape[axis] {
+    if lengths.len() != parts {
         refuse!("cannot split axis {axis} of {shape:?} into {parts} parts of {lengths:?}");
+    }
+    cut(node, x, axis, lengths)
+}
+
+/// Cuts `x` along `axis` into pieces of these `lengths`.
+pub(super) fn cut(
+    node: &mut Node,
+    x: ValueId,
+    axis: usize,
+    lengths: Vec<usize>,
+) -> Result<Vec<ValueId>> {
+    let shape = node.shape(x);
+    if lengths.iter().sum::<usize>() != shape[axis] {
+        refuse!("cannot split axis {axis} of {shape:?} into parts of {lengths:?}");
     }
     let mut end = 0;
     let part = |length| {

@@ -7,6 +7,7 @@ mod einsum;
 mod elementwise;
 mod gather;
 mod layout;
+mod linear_attention;
 mod loss;
 mod microsoft;
 mod norm;
@@ -17,10 +18,13 @@ mod quantize;
 mod recurrent;
 mod reduce;
 mod resize;
+mod sample;
 mod scatter;
+mod sequence;
+mod signal;
 mod window;
 
-use super::node::Node;
+use super::node::{Node, Value};
 use super::proto::{GraphProto, NodeProto, is_standard};
 use crate::dsl::{BinaryOp, Expr, Reduction, UnaryOp};
 use crate::error::Result;
@@ -38,6 +42,9 @@ pub(super) enum Importer {
     Many(fn(&mut Node) -> Result<Vec<ValueId>>),
     /// Chooses a subgraph, whose outputs are the node's.
     Branch(for<'m> fn(&mut Node<'_, 'm>) -> Result<&'m GraphProto>),
+    /// Takes the tensors of the sequence that is its first input.
+    OfSequence(fn(&mut Node, &[ValueId]) -> Result<Value>),
+    ToSequence(fn(&mut Node) -> Result<Vec<ValueId>>),
 }
 
 pub(super) fn find(node: &NodeProto) -> Option<Importer> {
@@ -49,7 +56,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Importer> {
 
 /// The importer of an operator of ONNX's own domain.
 pub(super) fn standard(op_type: &str) -> Option<Importer> {
-    use Importer::{Branch, Formula, Many, One};
+    use Importer::{Branch, Formula, Many, OfSequence, One, ToSequence};
     let function = Importer::Function;
     let unary = |op| function(Function::Unary(op));
     let binary = |op| function(Function::Binary(op));
@@ -58,6 +65,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Acos" => Formula("acos", math::acos),
         "Acosh" => Formula("acosh", math::acosh),
         "Add" => binary(BinaryOp::Add),
+        "AffineGrid" => One(sample::affine_grid),
         "And" | "BitwiseAnd" => binary(BinaryOp::And),
         "ArgMax" => One(|node| reduce::position(node, Reduction::Max)),
         "ArgMin" => One(|node| reduce::position(node, Reduction::Min)),
@@ -77,7 +85,9 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Celu" => One(|node| activation::with_alpha(node, "celu", 1.0, formula::celu)),
         "CenterCropPad" => One(pad::centre),
         "Clip" => One(activation::clip),
+        "Col2Im" => One(sample::fold),
         "Concat" => One(layout::concat),
+        "ConcatFromSequence" => OfSequence(sequence::concat),
         "Constant" => One(constant::constant),
         "ConstantOfShape" => One(constant::of_shape),
         "Conv" => One(product::conv),
@@ -87,8 +97,10 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Cosh" => Formula("cosh", math::cosh),
         "CumProd" => One(|node| reduce::cumulative(node, "cumprod", |a, b| a * b, 1.0)),
         "CumSum" => One(|node| reduce::cumulative(node, "cumsum", |a, b| a + b, 0.0)),
+        "DeformConv" => One(sample::deformable_conv),
         "DepthToSpace" => One(layout::depth_to_space),
         "DequantizeLinear" => One(quantize::dequantize),
+        "DFT" => One(signal::fourier),
         "Div" => binary(BinaryOp::Div),
         "Dropout" => Many(elementwise::dropout),
         "DynamicQuantizeLinear" => Many(quantize::dynamic),
@@ -113,7 +125,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "GlobalMaxPool" => One(|node| pool::global(node, ReduceKind::Plain(Reduction::Max))),
         "Greater" => function(Function::Greater),
         "GreaterOrEqual" => function(Function::GreaterOrEqual),
-        "GridSample" => One(resize::grid_sample),
+        "GridSample" => One(sample::grid),
         "GroupedMatMul" => One(product::grouped_matmul),
         "GroupNormalization" => One(norm::group),
         "HammingWindow" => One(constant::hamming_window),
@@ -128,11 +140,10 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "IsInf" => One(elementwise::is_infinite),
         "IsNaN" => function(Function::IsNan),
         "LayerNormalization" => Many(norm::layer),
-        "LeakyRelu" => {
-            One(|node| activation::with_alpha(node, "leaky_relu", 0.01, formula::leaky_relu))
-        }
+        "LeakyRelu" => One(activation::leaky_relu),
         "Less" => binary(BinaryOp::Lt),
         "LessOrEqual" => binary(BinaryOp::Le),
+        "LinearAttention" => Many(linear_attention::linear_attention),
         "Log" => unary(UnaryOp::Log),
         "Log1p" => Formula("log1p", math::log1p),
         "LogCumSumExp" => One(reduce::log_cumulative_sum_exp),
@@ -148,6 +159,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "MaxUnpool" => One(pool::unpool),
         "Mean" => One(elementwise::mean),
         "MeanVarianceNormalization" => One(norm::mean_variance),
+        "MelWeightMatrix" => One(signal::mel_weights),
         "Min" => One(|node| elementwise::fold(node, BinaryOp::Min)),
         "Mish" => Formula("mish", formula::mish),
         "Mod" => One(elementwise::remainder),
@@ -186,6 +198,12 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "ScatterElements" | "Scatter" => One(scatter::elements),
         "ScatterND" => One(scatter::nd),
         "Selu" => One(activation::selu),
+        "SequenceAt" => OfSequence(sequence::at),
+        "SequenceConstruct" => ToSequence(sequence::construct),
+        "SequenceEmpty" => ToSequence(sequence::empty),
+        "SequenceErase" => OfSequence(sequence::erase),
+        "SequenceInsert" => OfSequence(sequence::insert),
+        "SequenceLength" => OfSequence(sequence::length),
         "Shape" => One(constant::shape),
         "Shrink" => One(activation::shrink),
         "Sigmoid" => function(Function::Sigmoid),
@@ -200,8 +218,10 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Softsign" => Formula("softsign", formula::softsign),
         "SpaceToDepth" => One(layout::space_to_depth),
         "Split" => Many(layout::split),
+        "SplitToSequence" => ToSequence(sequence::split),
         "Sqrt" => unary(UnaryOp::Sqrt),
         "Squeeze" => One(layout::squeeze),
+        "STFT" => One(signal::short_time),
         "Sub" => binary(BinaryOp::Sub),
         "Sum" => One(|node| elementwise::fold(node, BinaryOp::Add)),
         "SwiGLU" => One(|node| activation::gated(node, activation::swish)),

@@ -11,7 +11,7 @@ use crate::ops::quantize::{self, Spread};
 use crate::ops::{Class, Op, Reduce, ReduceKind};
 
 /// For parameters that are single numbers.
-const WHOLE: Spread = Spread::Along(0);
+pub(super) const WHOLE: Spread = Spread::Along(0);
 
 fn spread(node: &Node) -> Result<Spread> {
     let along = axis(node.attributes.int_or("axis", 1)?, node.rank(node.input(0)?));
@@ -35,7 +35,7 @@ pub(super) fn quantize(node: &mut Node) -> Result<ValueId> {
     to_integers(node, &operands, spread, to)
 }
 
-fn to_integers(
+pub(super) fn to_integers(
     node: &mut Node,
     operands: &[ValueId],
     spread: Spread,
@@ -51,7 +51,12 @@ pub(super) fn dequantize(node: &mut Node) -> Result<ValueId> {
     to_floats(node, &node.operands()?, spread(node)?, to)
 }
 
-fn to_floats(node: &mut Node, operands: &[ValueId], spread: Spread, to: DType) -> Result<ValueId> {
+pub(super) fn to_floats(
+    node: &mut Node,
+    operands: &[ValueId],
+    spread: Spread,
+    to: DType,
+) -> Result<ValueId> {
     node.define("dequantize", Class::Elementwise, operands, |task, x| {
         quantize::dequantize(task, x, spread, to)
     })
@@ -70,64 +75,69 @@ pub(super) fn dynamic(node: &mut Node) -> Result<Vec<ValueId>> {
     Ok(vec![to_integers(node, &[x, scale, zero], WHOLE, DType::U8)?, scale, zero])
 }
 
-/// One side of an integer product: the positions of its inputs, and how its zero points lie.
-struct Factor {
-    levels: usize,
-    zero: usize,
-    spread: Spread,
+/// One side of an integer product.
+#[derive(Clone, Copy)]
+pub(super) struct Factor {
+    pub levels: ValueId,
+    pub zero: Option<ValueId>,
 }
 
-/// Applies `op` in `i32` to two factors less their zero points. They stay 8 bits wide in memory.
-fn integer_product(node: &mut Node, op: &Op, factors: [Factor; 2]) -> Result<ValueId> {
-    let zeros = factors.each_ref().map(|factor| node.optional(factor.zero));
-    let mut operands = vec![node.input(factors[0].levels)?, node.input(factors[1].levels)?];
-    operands.extend(zeros.iter().flatten());
+/// The factors whose `levels` and `zeros` are the inputs at these positions.
+pub(super) fn factors(node: &Node, levels: [usize; 2], zeros: [usize; 2]) -> Result<[Factor; 2]> {
+    let factor = |side: usize| {
+        node.input(levels[side]).map(|levels| Factor { levels, zero: node.optional(zeros[side]) })
+    };
+    Ok([factor(0)?, factor(1)?])
+}
+
+/// Applies `op` in `i32` to two factors less their zero points, which lie along these `axes`. The
+/// factors stay 8 bits wide in memory.
+fn integer_product(
+    node: &mut Node,
+    op: &Op,
+    factors: [Factor; 2],
+    axes: [usize; 2],
+) -> Result<ValueId> {
+    let mut operands = vec![factors[0].levels, factors[1].levels];
+    operands.extend(factors.iter().filter_map(|factor| factor.zero));
     node.define(&format!("{}_integer", op.word()), Class::Product, &operands, |task, x| {
         let mut given = x[2..].iter();
         let centre = |side: usize| {
-            let zero = zeros[side].and_then(|_| given.next());
-            quantize::centre(task, &x[side], zero, factors[side].spread)
+            let zero = factors[side].zero.and_then(|_| given.next());
+            quantize::centre(task, &x[side], zero, Spread::Along(axes[side]))
         };
         let centred = (0..2).map(centre).collect::<Result<Vec<_>>>()?;
         op.build(task, &centred)
     })
 }
 
-/// The product of the inputs at `levels`, less their `zeros`: one for each row, and for each column.
-fn matmul(node: &mut Node, levels: [usize; 2], zeros: [usize; 2]) -> Result<ValueId> {
-    let rows = Spread::Along(node.rank(node.input(levels[0])?).saturating_sub(2));
-    let columns = Spread::Along(node.rank(node.input(levels[1])?).saturating_sub(1));
-    let factor = |side: usize, spread| Factor { levels: levels[side], zero: zeros[side], spread };
-    integer_product(node, &Op::MatMul, [factor(0, rows), factor(1, columns)])
+/// There may be a zero point for each row, and for each column.
+pub(super) fn matmul(node: &mut Node, factors: [Factor; 2]) -> Result<ValueId> {
+    let [left, right] = factors.map(|factor| node.rank(factor.levels));
+    integer_product(node, &Op::MatMul, factors, [left.saturating_sub(2), right.saturating_sub(1)])
 }
 
-/// The convolution of the inputs at `levels`, less their `zeros`: one, and one for each filter.
-fn conv(node: &mut Node, levels: [usize; 2], zeros: [usize; 2]) -> Result<ValueId> {
-    let op = convolution(node, node.input(levels[1])?)?;
-    let factor = |side: usize, axis| Factor {
-        levels: levels[side],
-        zero: zeros[side],
-        spread: Spread::Along(axis),
-    };
-    integer_product(node, &op, [factor(0, 1), factor(1, 0)])
+/// There may be a zero point for each filter.
+fn conv(node: &mut Node, factors: [Factor; 2]) -> Result<ValueId> {
+    integer_product(node, &convolution(node, factors[1].levels)?, factors, [1, 0])
 }
 
 pub(super) fn matmul_integer(node: &mut Node) -> Result<ValueId> {
-    matmul(node, [0, 1], [2, 3])
+    matmul(node, factors(node, [0, 1], [2, 3])?)
 }
 
 pub(super) fn conv_integer(node: &mut Node) -> Result<ValueId> {
-    conv(node, [0, 1], [2, 3])
+    conv(node, factors(node, [0, 1], [2, 3])?)
 }
 
 pub(super) fn linear_matmul(node: &mut Node) -> Result<ValueId> {
-    let product = matmul(node, [0, 3], [2, 5])?;
+    let product = matmul(node, factors(node, [0, 3], [2, 5])?)?;
     let Some(row) = node.rank(product).checked_sub(2) else { refuse!("it needs matrices") };
     requantize(node, product, [row, row + 1])
 }
 
 pub(super) fn linear_conv(node: &mut Node) -> Result<ValueId> {
-    let mut product = conv(node, [0, 3], [2, 5])?;
+    let mut product = conv(node, factors(node, [0, 3], [2, 5])?)?;
     if let Some(bias) = node.optional(8) {
         let mut per_filter = vec![1; node.rank(product) - 1];
         per_filter[0] = node.shape(product)[1];
@@ -137,13 +147,22 @@ pub(super) fn linear_conv(node: &mut Node) -> Result<ValueId> {
     requantize(node, product, [0, 1])
 }
 
-/// Scales `product` by its factors' scales, which lie along these axes, to the output's levels.
-fn requantize(node: &mut Node, product: ValueId, axes: [usize; 2]) -> Result<ValueId> {
+/// The real value of an integer `product`, given its factors' scales, which lie along these axes.
+pub(super) fn rescale(
+    node: &mut Node,
+    product: ValueId,
+    [left, right]: [ValueId; 2],
+    axes: [usize; 2],
+) -> Result<ValueId> {
     let [first, second] = axes.map(Spread::Along);
-    let operands = [product, node.input(1)?, node.input(4)?];
-    let real = node.define("dequantize", Class::Elementwise, &operands, |task, x| {
+    node.define("dequantize", Class::Elementwise, &[product, left, right], |task, x| {
         Ok(quantize::rescale(task, &x[0], [(&x[1], first), (&x[2], second)]))
-    })?;
+    })
+}
+
+/// Takes `product` to the output's levels.
+fn requantize(node: &mut Node, product: ValueId, axes: [usize; 2]) -> Result<ValueId> {
+    let real = rescale(node, product, [node.input(1)?, node.input(4)?], axes)?;
     let (scale, zero) = (node.cast(node.input(6)?, DType::F32)?, node.input(7)?);
-    to_integers(node, &[real, scale, zero], first, node.dtype(zero))
+    to_integers(node, &[real, scale, zero], Spread::Along(axes[0]), node.dtype(zero))
 }

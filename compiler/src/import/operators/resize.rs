@@ -1,4 +1,4 @@
-//! Resize, Upsample before it, and GridSample.
+//! Resize, and Upsample before it.
 
 use kernym_runtime::DType;
 
@@ -8,9 +8,7 @@ use crate::graph::{Constant, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, axes, size};
 use crate::ops::Class;
-use crate::ops::pad::Border;
 use crate::ops::resize::{Filter, Resampling};
-use crate::ops::sample::Sampler;
 
 /// How an output's position maps to a coordinate in the input.
 #[derive(Clone, Copy, PartialEq)]
@@ -209,25 +207,5 @@ fn resample(
             x.get(2),
             (mapping == Mapping::Crop).then_some(fill),
         ))
-    })
-}
-
-pub(super) fn grid_sample(node: &mut Node) -> Result<ValueId> {
-    let filters = [
-        ("linear", Filter::Linear),
-        ("bilinear", Filter::Linear),
-        ("nearest", Filter::Nearest(f64::round_ties_even)),
-        ("cubic", Filter::Cubic(-0.75)),
-        ("bicubic", Filter::Cubic(-0.75)),
-    ];
-    let borders =
-        [("zeros", Border::Constant), ("border", Border::Edge), ("reflection", Border::Reflect)];
-    let sampler = Sampler {
-        filter: node.attributes.choice("mode", &filters)?,
-        border: node.attributes.choice("padding_mode", &borders)?,
-        align_corners: node.attributes.flag("align_corners", false)?,
-    };
-    node.define("grid_sample", Class::Product, &[node.input(0)?, node.input(1)?], |task, x| {
-        sampler.build(task, &x[0], &x[1])
     })
 }

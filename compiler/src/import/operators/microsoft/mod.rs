@@ -1,31 +1,43 @@
 //! The fused operators that ONNX Runtime's optimiser leaves in files, spelled out again.
 
+mod attention;
+mod blocks;
+mod decoder;
+mod quantized;
+
 use kernym_runtime::DType;
 
-use super::attention::{join_heads, split_heads};
 use super::gather::rows;
 use super::{Importer, activation, product, quantize};
-use crate::dsl::{BinaryOp, Expr, Reduction, Scalar};
+use crate::dsl::{BinaryOp, Reduction, Scalar, UnaryOp};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
-use crate::import::node::{Node, sizes};
-use crate::ops::activation::swish;
-use crate::ops::{Attention, Class, Function, Op, Reduce, ReduceKind, SliceAxis};
+use crate::import::node::Node;
+use crate::ops::activation::{self as formula, swish};
+use crate::ops::{Function, Op, Reduce, ReduceKind, SliceAxis};
 
 pub(super) fn find(op_type: &str) -> Option<Importer> {
     use Importer::{Many, One};
     Some(match op_type {
-        "Attention" => One(attention),
+        "Attention" => Many(attention::packed),
         "BiasGelu" | "Gelu" => One(|node| biased(node, Function::Gelu)),
         "DequantizeLinear" => One(quantize::dequantize),
         "EmbedLayerNormalization" => Many(embed),
         "FastGelu" => One(|node| biased(node, Function::GeluTanh)),
+        "FusedConv" => One(conv),
+        "FusedGemm" => One(gemm),
         "FusedMatMul" => One(matmul),
+        "GatherBlockQuantized" => One(blocks::gather),
+        "GroupQueryAttention" => Many(decoder::grouped_query),
+        "MatMulNBits" => One(blocks::matmul),
+        "MultiHeadAttention" => Many(attention::separate),
+        "QAttention" => Many(attention::quantized),
         "QuantizeLinear" => One(quantize::quantize),
         "QuickGelu" => One(|node| activation::with_alpha(node, "swish", 1.702, swish)),
+        "RotaryEmbedding" => One(decoder::rotary),
         "SkipLayerNormalization" => Many(|node| skip_norm(node, true)),
         "SkipSimplifiedLayerNormalization" => Many(|node| skip_norm(node, false)),
-        _ => return None,
+        _ => return quantized::find(op_type).map(One),
     })
 }
 
@@ -36,6 +48,23 @@ fn refuse_flags(node: &Node, names: &[&str]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Refuses the inputs that have these `names`, the first of which is at `position`.
+fn refuse_inputs(node: &Node, position: usize, names: &[&str]) -> Result<()> {
+    match (position..).zip(names).find(|(position, _)| node.optional(*position).is_some()) {
+        Some((_, name)) => refuse!("its input `{name}` is not supported"),
+        None => Ok(()),
+    }
+}
+
+/// Imports one value for each of `items`.
+fn try_map<T, const N: usize>(
+    items: [T; N],
+    import: impl FnMut(T) -> Result<ValueId>,
+) -> Result<[ValueId; N]> {
+    let values = items.into_iter().map(import).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|position| values[position]))
 }
 
 /// `x` plus the input at `position`, if there is one.
@@ -49,10 +78,54 @@ fn biased(node: &mut Node, function: Function) -> Result<ValueId> {
 }
 
 fn matmul(node: &mut Node) -> Result<ValueId> {
-    refuse_flags(node, &["transBatchA", "transBatchB"])?;
+    for (position, name) in ["transBatchA", "transBatchB"].into_iter().enumerate() {
+        let (x, rank) = (node.input(position)?, node.rank(node.input(position)?));
+        if node.attributes.flag(name, false)? && rank > 2 {
+            let rows_after_batches = (1..rank - 1).chain([0, rank - 1]).collect();
+            node.inputs[position] = Some(node.add(Op::Transpose(rows_after_batches), &[x])?);
+        }
+    }
     let factors = [product::factor(node, 0, "transA")?, product::factor(node, 1, "transB")?];
     let result = node.add(Op::MatMul, &factors)?;
     product::scaled(node, result, node.attributes.float_or("alpha", 1.0)?)
+}
+
+fn conv(node: &mut Node) -> Result<ValueId> {
+    let mut operands = vec![node.input(0)?, node.input(1)?];
+    operands.extend(node.optional(2));
+    let result = node.add(product::convolution(node, operands[1])?, &operands)?;
+    let result = plus(node, result, 3)?;
+    let parameters = node.attributes.floats("activation_params")?.unwrap_or_default();
+    activated(node, result, &parameters.iter().map(|&number| number.into()).collect::<Vec<_>>())
+}
+
+fn gemm(node: &mut Node) -> Result<ValueId> {
+    let result = product::gemm(node)?;
+    let names = ["activation_alpha", "activation_beta", "activation_gamma"];
+    let parameters = names.iter().filter_map(|name| node.attributes.float(name).transpose());
+    let parameters = parameters.collect::<Result<Vec<_>>>()?;
+    activated(node, result, &parameters)
+}
+
+/// Applies the operator that the attribute `activation` names.
+fn activated(node: &mut Node, x: ValueId, parameters: &[f64]) -> Result<ValueId> {
+    match (node.attributes.text("activation")?.unwrap_or(""), parameters) {
+        ("", _) => Ok(x),
+        ("Relu", _) => node.apply(Function::Relu, &[x]),
+        ("Sigmoid", _) => node.apply(Function::Sigmoid, &[x]),
+        ("Tanh", _) => node.apply(Function::Unary(UnaryOp::Tanh), &[x]),
+        ("HardSwish", _) => node.map("hard_swish", [x], |[x]| formula::hard_swish(x)),
+        ("Softplus", _) => node.map("softplus", [x], |[x]| formula::softplus(x)),
+        ("Softsign", _) => node.map("softsign", [x], |[x]| formula::softsign(x)),
+        ("Clip", &[min, max]) => node.map("clip", [x], |[x]| x.max(min).min(max)),
+        ("Elu", &[alpha]) => node.map("elu", [x], |[x]| formula::elu(x, alpha)),
+        ("Selu", &[alpha, gamma]) => node.map("selu", [x], |[x]| formula::elu(x, alpha) * gamma),
+        ("LeakyRelu", &[slope]) => node.map("leaky_relu", [x], |[x]| formula::leaky_relu(x, slope)),
+        ("HardSigmoid", &[slope, offset]) => {
+            node.map("hard_sigmoid", [x], |[x]| formula::hard_sigmoid(x, slope, offset))
+        }
+        (other, _) => refuse!("the activation `{other}` with {parameters:?} is not supported"),
+    }
 }
 
 /// The last axis of `x`, and the node's epsilon.
@@ -108,63 +181,4 @@ fn embed(node: &mut Node) -> Result<Vec<ValueId>> {
         }
     };
     Ok(vec![normal, lengths, sum])
-}
-
-/// Self-attention with its three projections packed in one weight.
-fn attention(node: &mut Node) -> Result<ValueId> {
-    refuse_flags(node, &["unidirectional", "do_rotary", "past_present_share_buffer"])?;
-    if node.optional(4).is_some() {
-        refuse!("its input `past` is not supported");
-    }
-    let packed = node.add(Op::MatMul, &[node.input(0)?, node.input(1)?])?;
-    let packed = plus(node, packed, 2)?;
-    let shape = node.shape(packed);
-    let &[batch, length, features] = &shape[..] else { refuse!("its input must have three axes") };
-    let widths = match node.attributes.ints("qkv_hidden_sizes")? {
-        Some(list @ [_, _, _]) => sizes(list, 0, "a hidden size")?,
-        Some(list) => refuse!("{list:?} are not three hidden sizes"),
-        None => vec![features / 3; 3],
-    };
-    let mut projection = |part: usize| {
-        let slice = SliceAxis::along(&shape, 2, widths[..part].iter().sum(), widths[part]);
-        let slice = node.add(Op::Slice(slice), &[packed])?;
-        split_heads(node, slice, "num_heads")
-    };
-    let (query, keys, values) = (projection(0)?, projection(1)?, projection(2)?);
-    let mut operands = vec![query, node.add(Op::Transpose(vec![0, 1, 3, 2]), &[keys])?, values];
-    match padding_bias(node, batch, length, node.dtype(query))? {
-        Some(bias) => operands.push(plus(node, bias, 5)?),
-        None => operands.extend(node.optional(5)),
-    }
-    let scale = node.attributes.float("scale")?.filter(|&scale| scale != 0.0);
-    let scale = Scalar::Float(scale.unwrap_or(1.0 / (node.shape(query)[3] as f64).sqrt()));
-    let mixed = node.add(Op::Attention(Attention { scale, zero_masked_rows: false }), &operands)?;
-    join_heads(node, mixed)
-}
-
-/// What hides padding, which `mask_index` gives as lengths or as a flag for each key or pair.
-fn padding_bias(
-    node: &mut Node,
-    batch: usize,
-    length: usize,
-    dtype: DType,
-) -> Result<Option<ValueId>> {
-    let hidden = Expr::constant(node.attributes.float_or("mask_filter_value", -1e4)?, dtype);
-    let Some(mask) = node.optional(3) else { return Ok(None) };
-    let shape = node.shape(mask);
-    if ![batch, length, length].starts_with(&shape) || shape.is_empty() {
-        refuse!("a mask of {shape:?} is not supported");
-    }
-    let rows = if shape.len() == 3 { length } else { 1 };
-    let bias = node.define("mask", Class::Indexing, &[mask], |task, x| {
-        Ok(task.map_as("mask", dtype, &[batch, 1, rows, length], |i| {
-            let padding = match shape.len() {
-                1 => x[0].at([&i[0]]).cast(DType::I64).at_most(i[3].clone()),
-                2 => x[0].at([&i[0], &i[3]]).at_most(0),
-                _ => x[0].at([&i[0], &i[2], &i[3]]).at_most(0),
-            };
-            padding.select(hidden, 0)
-        }))
-    });
-    bias.map(Some)
 }

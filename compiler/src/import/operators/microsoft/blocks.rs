@@ -1,0 +1,71 @@
+//! Weights of a few bits each, with a scale for each block of a row.
+
+use kernym_runtime::DType;
+
+use super::{plus, refuse_flags, refuse_inputs};
+use crate::error::{Result, refuse};
+use crate::graph::ValueId;
+use crate::import::attributes::required;
+use crate::import::node::{Node, axis, size};
+use crate::import::operators::gather::slices;
+use crate::ops::quantize::Blocks;
+use crate::ops::{Class, Op};
+
+/// Dequantises `operands` to rows of `length` numbers.
+fn dequantize(
+    node: &mut Node,
+    operands: &[ValueId],
+    length: usize,
+    block: usize,
+) -> Result<ValueId> {
+    let blocks = Blocks { bits: bits(node)?, length: block };
+    node.define("dequantize", Class::Indexing, operands, |task, x| {
+        blocks.dequantize(task, x, length)
+    })
+}
+
+fn bits(node: &Node) -> Result<usize> {
+    match node.attributes.int_or("bits", 4)? {
+        bits @ (2 | 4 | 8) => Ok(bits as usize),
+        other => refuse!("weights of {other} bits are not supported"),
+    }
+}
+
+/// MatMulNBits. The product is in floating point, whatever `accuracy_level` would allow.
+pub(super) fn matmul(node: &mut Node) -> Result<ValueId> {
+    refuse_inputs(node, 4, &["g_idx"])?;
+    refuse_flags(node, &["weight_prepacked"])?;
+    node.attributes.ignore(&["accuracy_level"]);
+    let read = |name| size(required(node.attributes.int(name)?, name)?, 1, &format!("`{name}`"));
+    let (depth, columns, block) = (read("K")?, read("N")?, read("block_size")?);
+    let given = [Some(node.input(1)?), Some(node.input(2)?), node.optional(3)];
+    let as_rows =
+        |x| node.reshape(x, &[columns, node.shape(x).iter().product::<usize>() / columns]);
+    let operands = given.into_iter().flatten().map(as_rows).collect::<Result<Vec<_>>>()?;
+    let weights = dequantize(node, &operands, depth, block)?;
+    let weights = node.add(Op::Transpose(vec![1, 0]), &[weights])?;
+    let product = node.add(Op::MatMul, &[node.input(0)?, weights])?;
+    plus(node, product, 5)
+}
+
+/// GatherBlockQuantized. Only the rows that are picked are dequantised.
+pub(super) fn gather(node: &mut Node) -> Result<ValueId> {
+    let (table, indices) = (node.input(0)?, node.input(1)?);
+    let rank = node.rank(table);
+    let along = axis(node.attributes.int_or("gather_axis", 0)?, rank)?;
+    let packed = axis(node.attributes.int_or("quantize_axis", 1)?, rank)?;
+    if node.dtype(table) != DType::U8 || packed + 1 != rank || along == packed {
+        refuse!("only whole rows of bytes, with blocks along their last axis, are supported");
+    }
+    let length = node.shape(table)[packed] * (8 / bits(node)?);
+    let block = size(node.attributes.int_or("block_size", 128)?, 1, "`block_size`")?;
+    let given = [table, node.input(2)?].into_iter().chain(node.optional(3));
+    let pick = |x| {
+        if node.rank(x) != rank {
+            refuse!("{:?} does not suit a table of {:?}", node.shape(x), node.shape(table));
+        }
+        slices(node, x, indices, along)
+    };
+    let operands = given.map(pick).collect::<Result<Vec<_>>>()?;
+    dequantize(node, &operands, length, block)
+}

@@ -1,0 +1,146 @@
+//! What ONNX Runtime's builders of language models write: GroupQueryAttention and RotaryEmbedding.
+
+use kernym_runtime::DType;
+
+use super::{refuse_flags, refuse_inputs, try_map};
+use crate::dsl::{Expr, Scalar};
+use crate::error::{Result, refuse};
+use crate::graph::ValueId;
+use crate::import::attributes::required;
+use crate::import::node::{Node, size};
+use crate::import::operators::attention::{Hiding, Rotation, Scoring, join_heads, split_heads};
+use crate::import::operators::layout::cut;
+use crate::ops::position::{self, Band};
+use crate::ops::{Class, Op};
+
+pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
+    refuse_inputs(node, 11, &["head_sink", "k_scale", "v_scale"])?;
+    refuse_inputs(node, 16, &["query_seqlens"])?;
+    refuse_flags(node, &["sliding_window_cache", "qk_output", "kv_cache_bit_width"])?;
+    if node.attributes.int_or("smooth_softmax", 0)? == 1 {
+        refuse!("`smooth_softmax` is not supported");
+    }
+    for name in ["k_quant_type", "v_quant_type"] {
+        node.attributes.choice(name, &[("NONE", ())])?;
+    }
+    let [query, keys, values] = projections(node)?;
+    let &[batch, _, fresh, _] = &node.shape(query)[..] else { unreachable!("split into heads") };
+    let total = required(node.known_scalar(6)?, "total_sequence_length")?.int();
+    let room = node.optional(3).and_then(|past| node.shape(past).get(2).copied()).unwrap_or(0);
+    let room = room.max(size(total, fresh as i64, "`total_sequence_length`")?);
+    let last = node.reshape(node.input(5)?, &[batch])?;
+    // A prompt that is padded at its end still starts at position zero.
+    let ends = node.map("length", [last], |[last]| {
+        let end = (last.cast(DType::I64) + 1).max(fresh as i64);
+        end.into_checked_index(room + 1, "the length of a sequence").into()
+    })?;
+
+    let mut turned = [normalize(node, query, 14, "q")?, normalize(node, keys, 15, "k")?];
+    let interleaved = node.attributes.flag("rotary_interleaved", false)?;
+    if node.attributes.flag("do_rotary", false)? {
+        let tables = [node.input(7)?, node.input(8)?];
+        let positions = match node.optional(9) {
+            Some(given) => given,
+            None => count_from(node, ends, -(fresh as i64), fresh)?,
+        };
+        let rotation =
+            Rotation { tables, positions: Some(positions), pairs: pairs(node, 7)?, interleaved };
+        turned = try_map(turned, |x| rotation.apply(node, x, 1))?;
+    }
+    let [query, keys] = turned;
+    let [keys, values] = try_map([(keys, 3), (values, 4)], |(new, past)| {
+        let operands: Vec<_> = [new, ends].into_iter().chain(node.optional(past)).collect();
+        node.define("append", Class::Indexing, &operands, |task, x| {
+            position::append(task, x.get(2), &x[0], &x[1], room)
+        })
+    })?;
+
+    let window = node.attributes.int("local_window_size")?.filter(|&size| size > 0);
+    let ahead = node.attributes.flag("causal", true)?.then_some(0);
+    let band = Band { behind: window.map(|size| size - 1), ahead };
+    let hiding = Hiding { band, past: 0, mask: node.optional(10), lengths: Some(ends) };
+    let scoring = Scoring {
+        bias: hiding.bias(node, query, keys)?,
+        scale: node.attributes.float("scale")?.filter(|&scale| scale != 0.0),
+        cap: node.attributes.float_or("softcap", 0.0)?,
+        shown: None,
+    };
+    let (mixed, _) = scoring.attend(node, [query, keys, values])?;
+    Ok(vec![join_heads(node, mixed)?, keys, values])
+}
+
+/// The queries, keys and values, split into heads. The first input may hold all three.
+fn projections(node: &mut Node) -> Result<[ValueId; 3]> {
+    let counts = ["num_heads", "kv_num_heads", "kv_num_heads"];
+    let first = node.input(0)?;
+    let &[_, _, features] = &node.shape(first)[..] else {
+        refuse!("its queries must have three axes");
+    };
+    let parts = if node.optional(1).is_some() {
+        vec![first, node.input(1)?, node.input(2)?]
+    } else {
+        let heads =
+            |name| size(required(node.attributes.int(name)?, name)?, 1, "a number of heads");
+        let heads = counts.into_iter().map(heads).collect::<Result<Vec<_>>>()?;
+        let width = features / heads.iter().sum::<usize>();
+        cut(node, first, 2, heads.iter().map(|heads| heads * width).collect())?
+    };
+    try_map([0, 1, 2], |part| split_heads(node, parts[part], counts[part]))
+}
+
+/// Normalises each head, if there are weights for that at `position`.
+fn normalize(node: &mut Node, x: ValueId, position: usize, which: &str) -> Result<ValueId> {
+    let shared = node.attributes.float_or("qk_norm_epsilon", 1e-6)?;
+    let epsilon = node.attributes.float(&format!("{which}_norm_epsilon"))?.unwrap_or(shared);
+    let Some(weights) = node.optional(position) else { return Ok(x) };
+    node.add(Op::RmsNorm { axes: vec![3], epsilon: Scalar::Float(epsilon) }, &[x, weights])
+}
+
+/// How many angles each position has, in the table that is the input at `position`.
+fn pairs(node: &Node, position: usize) -> Result<usize> {
+    match node.shape(node.input(position)?)[..] {
+        [_, pairs @ (1..)] => Ok(pairs),
+        ref other => refuse!("{other:?} is not a table of angles by position"),
+    }
+}
+
+/// A row of `count` consecutive positions from each of `starts` plus `offset`.
+fn count_from(node: &mut Node, starts: ValueId, offset: i64, count: usize) -> Result<ValueId> {
+    node.define("range", Class::Indexing, &[starts], |task, x| {
+        Ok(task.map("range", &[x[0].shape()[0], count], |i| {
+            x[0].at([&i[0]]).cast(DType::I64) + Expr::from(&i[1] + offset)
+        }))
+    })
+}
+
+pub(super) fn rotary(node: &mut Node) -> Result<ValueId> {
+    refuse_flags(node, &["is_packed_batching"])?;
+    // ONNX Runtime reads it and does nothing with it.
+    node.attributes.ignore(&["scale"]);
+    let (x, listed) = (node.input(0)?, pairs(node, 2)?);
+    let count = size(node.attributes.int_or("num_heads", 0)?, 0, "`num_heads`")?;
+    let (heads, axis, length) = match node.shape(x)[..] {
+        [_, _, length, _] => (x, 1, length),
+        [batch, length, features] => {
+            let width = features.checked_div(count).unwrap_or(2 * listed).max(1);
+            (node.reshape(x, &[batch, length, features / width, width])?, 2, length)
+        }
+        ref other => refuse!("cannot split {other:?} into heads"),
+    };
+    let mut positions = node.input(1)?;
+    if node.rank(positions) < 2 {
+        let start = node.reshape(positions, &[1])?;
+        positions = count_from(node, start, 0, length)?;
+    }
+    let rotation = Rotation {
+        tables: [node.input(2)?, node.input(3)?],
+        positions: Some(positions),
+        pairs: match node.attributes.int_or("rotary_embedding_dim", 0)? {
+            0 => node.shape(heads)[3] / 2,
+            given => size(given, 2, "`rotary_embedding_dim`")? / 2,
+        },
+        interleaved: node.attributes.flag("interleaved", false)?,
+    };
+    let turned = rotation.apply(node, heads, axis)?;
+    node.reshape(turned, &node.shape(x))
+}

@@ -1,0 +1,93 @@
+//! Sequences whose lengths, and the positions that are used in them, are known at compile time.
+
+use super::constant::integers;
+use super::layout::cut;
+use crate::error::{Result, refuse};
+use crate::graph::{Removal, ValueId};
+use crate::import::attributes::required;
+use crate::import::node::{MAX_LIST, Node, Value, axis, size, sizes};
+use crate::ops::Op;
+
+/// The result of a node that only rearranges a sequence.
+fn rearranged(node: &mut Node, tensors: Vec<ValueId>) -> Result<Vec<ValueId>> {
+    if tensors.len() > MAX_LIST {
+        refuse!("a sequence can hold at most {MAX_LIST} tensors");
+    }
+    node.builder.graph.remove(&node.origins.sources, Removal::Folded);
+    Ok(tensors)
+}
+
+/// The place among `places` that the input at `input` gives, or else the last.
+fn place(node: &mut Node, input: usize, length: usize, places: usize) -> Result<usize> {
+    let given = node.known_scalar(input)?.map_or(places as i64 - 1, |position| position.int());
+    match usize::try_from(if given < 0 { given + length as i64 } else { given }) {
+        Ok(place) if place < places => Ok(place),
+        _ => refuse!("there is no position {given} in a sequence of {length}"),
+    }
+}
+
+pub(super) fn empty(node: &mut Node) -> Result<Vec<ValueId>> {
+    node.attributes.ignore(&["dtype"]);
+    rearranged(node, Vec::new())
+}
+
+pub(super) fn construct(node: &mut Node) -> Result<Vec<ValueId>> {
+    rearranged(node, node.operands()?)
+}
+
+pub(super) fn length(node: &mut Node, tensors: &[ValueId]) -> Result<Value> {
+    Ok(Value::Tensor(node.folded(integers(&[], [tensors.len() as i64]))))
+}
+
+pub(super) fn at(node: &mut Node, tensors: &[ValueId]) -> Result<Value> {
+    node.input(1)?;
+    let place = place(node, 1, tensors.len(), tensors.len())?;
+    Ok(Value::Tensor(node.unchanged(tensors[place])))
+}
+
+pub(super) fn insert(node: &mut Node, tensors: &[ValueId]) -> Result<Value> {
+    let mut tensors = tensors.to_vec();
+    tensors.insert(place(node, 2, tensors.len(), tensors.len() + 1)?, node.input(1)?);
+    Ok(Value::Sequence(rearranged(node, tensors)?.into()))
+}
+
+pub(super) fn erase(node: &mut Node, tensors: &[ValueId]) -> Result<Value> {
+    let mut tensors = tensors.to_vec();
+    tensors.remove(place(node, 1, tensors.len(), tensors.len())?);
+    Ok(Value::Sequence(rearranged(node, tensors)?.into()))
+}
+
+pub(super) fn concat(node: &mut Node, tensors: &[ValueId]) -> Result<Value> {
+    let Some(&first) = tensors.first() else { refuse!("the sequence is empty") };
+    let stacks = node.attributes.flag("new_axis", false)?;
+    let rank = node.rank(first) + usize::from(stacks);
+    let along = axis(required(node.attributes.int("axis")?, "axis")?, rank)?;
+    let mut parts = tensors.to_vec();
+    for part in parts.iter_mut().filter(|_| stacks) {
+        let mut shape = node.shape(*part);
+        shape.insert(along.min(shape.len()), 1);
+        *part = node.reshape(*part, &shape)?;
+    }
+    node.add(Op::Concat(along), &parts).map(Value::Tensor)
+}
+
+pub(super) fn split(node: &mut Node) -> Result<Vec<ValueId>> {
+    let x = node.input(0)?;
+    let (along, mut shape) = (node.axis_of(x, 0)?, node.shape(x));
+    let (total, given) = (shape.remove(along), node.optional(1));
+    let keeps_axis = node.attributes.flag("keepdims", true)? || given.is_some();
+    let lengths = if given.is_some_and(|lengths| node.rank(lengths) > 0) {
+        sizes(&required(node.list("split", 1)?, "split")?, 0, "a length")?
+    } else {
+        let each = size(node.known_scalar(1)?.map_or(1, |each| each.int()), 1, "`split`")?;
+        if total.div_ceil(each) > MAX_LIST {
+            refuse!("a sequence can hold at most {MAX_LIST} tensors");
+        }
+        (0..total).step_by(each).map(|start| each.min(total - start)).collect()
+    };
+    let parts = cut(node, x, along, lengths)?;
+    if keeps_axis {
+        return Ok(parts);
+    }
+    parts.into_iter().map(|part| node.reshape(part, &shape)).collect()
+}

@@ -1,0 +1,66 @@
+"""Runs small models in kernym and in ONNX Runtime, and compares their outputs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import command
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MICROSOFT = "com.microsoft"
+
+
+def random(*shape):
+    return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
+
+
+def levels(*shape, dtype=np.uint8):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, True)
+
+
+@dataclass
+class Beside:
+    folder: Path
+    target: str
+
+    def node(self, operator, operands, outputs, constants=(), steps=0, **attributes):
+        """An operand of `None` is skipped."""
+        names = ["" if value is None else name for name, value in operands.items()]
+        inputs = {n: np.asarray(operands[n]) for n in names if n and n not in constants}
+        stored = {name: operands[name] for name in names if name in constants}
+        node = helper.make_node(operator, names, outputs, **attributes)
+        self.graph([node], inputs, list(filter(None, outputs)), stored, steps)
+
+    def graph(self, nodes, inputs, outputs, constants, steps=0):
+        self.file(self.save(nodes, inputs, outputs, constants), inputs, steps)
+
+    def save(self, nodes, inputs, outputs, constants):
+        dtype = helper.np_dtype_to_tensor_dtype
+        graph = helper.make_graph(
+            nodes,
+            "graph",
+            [helper.make_tensor_value_info(n, dtype(x.dtype), x.shape) for n, x in inputs.items()],
+            [helper.make_empty_tensor_value_info(name) for name in outputs],
+            [numpy_helper.from_array(value, name) for name, value in constants.items()],
+        )
+        path = self.folder / "model.onnx"
+        opsets = [helper.make_opsetid("", 19), helper.make_opsetid(MICROSOFT, 1)]
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
+        return path
+
+    def file(self, path, inputs, steps=0):
+        """Integers may differ by `steps`, for quantised results that lie at a tie."""
+        got = command.run(path, inputs, "--target", self.target)
+        session = onnxruntime.InferenceSession(path)
+        for output, value in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+            tolerance = 1e-4 * np.abs(value).max() if value.dtype.kind == "f" else steps
+            np.testing.assert_allclose(
+                got[output.name], value, 0, tolerance, err_msg=output.name, strict=True
+            )
+            if value.dtype.kind != "f":
+                assert (got[output.name] != value).mean() <= 0.02, "too many to be ties"
