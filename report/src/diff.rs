@@ -1,12 +1,10 @@
 //! What changed between two profiles.
 
-use std::collections::HashSet;
-
 use indexmap::IndexMap;
 
-use crate::layer::{self, Kernel, Layer};
+use crate::render::printable;
 use crate::tally::{Band, Estimate};
-use crate::{Options, Profile, Result};
+use crate::{Options, Profile, Result, join, layer};
 
 /// A change must exceed this many deviations of the spread between runs.
 const DEVIATIONS: f64 = 3.0;
@@ -79,19 +77,19 @@ impl Diff {
             [Err(error), Err(_)] => return Err(error),
             sides => sides.map(Result::unwrap_or_default),
         };
-        let by_layer = layers_to_join(&sides, options);
+        let rows = join::layers(&sides, options);
         let is_per_run = old.runs.is_some() && new.runs.is_some();
         let is_gpu = old.is_gpu && new.is_gpu;
-        let lacks_repeats = !is_gpu && old.files.min(new.files) < ENOUGH_REPEATS;
+        let lacks_repeats = !is_gpu && old.repeats().min(new.repeats()) < ENOUGH_REPEATS;
         let band = if lacks_repeats { Band::Faster } else { Band::Middle };
         let mut changes = IndexMap::<_, Change>::new();
-        for (kernels, (profile, is_new)) in sides.iter().zip([(old, false), (new, true)]) {
-            for kernel in kernels {
-                let is_layer = by_layer.contains(&kernel.layer);
-                let name = if is_layer { kernel.layer.name() } else { kernel.name };
+        for (side, (profile, is_new)) in [(old, false), (new, true)].into_iter().enumerate() {
+            for (kernel, row) in sides[side].iter().zip(&rows[side]) {
+                let (is_layer, layer) = (row.is_some(), row.unwrap_or(&kernel.layer));
+                let name = if is_layer { layer.name() } else { kernel.name };
                 let change = changes.entry((name, is_layer)).or_insert_with(|| Change {
                     name: name.into(),
-                    layer: (!kernel.layer.is_foreign()).then(|| kernel.layer.name().into()),
+                    layer: (!layer.is_foreign()).then(|| layer.name().into()),
                     is_layer,
                     ..Change::default()
                 });
@@ -137,7 +135,11 @@ impl Diff {
             slower.map(|change| (change.name.as_str(), change.delta_ns() / change.old.time.ns));
         let all = rows.chain([("the whole", self.real_delta_ns() / self.whole.old.time.ns)]);
         let failed = all.filter(|(_, share)| share * 100.0 > percent);
-        failed.map(|(name, share)| format!("{name} is {:.1}% slower", share * 100.0)).collect()
+        let line = |(name, share): (&str, f64)| match share {
+            f64::INFINITY => format!("{} took no time before", printable(name)),
+            _ => format!("{} is {:.1}% slower", printable(name), share * 100.0),
+        };
+        failed.map(line).collect()
     }
 
     /// The whole's change if that is beyond noise, and else the sum of the rows' that are.
@@ -148,19 +150,6 @@ impl Diff {
         let real = self.changes.iter().filter(|change| change.verdict() != Verdict::Same);
         real.fold(0.0, |sum, change| sum + change.delta_ns())
     }
-}
-
-/// The layers that are on both sides, but whose kernels cannot be compared one by one.
-fn layers_to_join<'k>(sides: &'k [Vec<Kernel>; 2], options: &Options) -> HashSet<&'k Layer> {
-    let all = sides.iter().flatten().filter(|kernel| !kernel.layer.is_foreign());
-    if options.fold || options.depth.is_some() {
-        return all.map(|kernel| &kernel.layer).collect();
-    }
-    let names = sides.each_ref().map(|side| side.iter().map(|k| k.name).collect::<HashSet<_>>());
-    let layers = sides.each_ref().map(|side| side.iter().map(|k| &k.layer).collect::<HashSet<_>>());
-    let unmatched = all.filter(|kernel| !names.iter().all(|names| names.contains(kernel.name)));
-    let shared = |layer: &&Layer| layers.iter().all(|layers| layers.contains(layer));
-    unmatched.map(|kernel| &kernel.layer).filter(shared).collect()
 }
 
 fn allow_for_chance(changes: &mut [Change]) -> Option<String> {
@@ -181,7 +170,7 @@ fn allow_for_chance(changes: &mut [Change]) -> Option<String> {
     };
     Some(format!(
         "{}{others} moved by under {:.0}%, which on a CPU may be chance; folders of {ENOUGH_REPEATS} repeats would tell",
-        largest.name,
+        printable(&largest.name),
         CHANCE_ON_CPU * 100.0
     ))
 }

@@ -24,6 +24,7 @@
 mod diff;
 mod error;
 mod html;
+mod join;
 mod layer;
 mod onnx_runtime;
 mod origins;

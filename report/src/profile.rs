@@ -119,6 +119,11 @@ impl Profile {
         votes.into_iter().max_by_key(|&(_, votes)| votes).map(|(count, _)| count)
     }
 
+    /// How many times the job was profiled. Its ranks are not repeats.
+    pub(crate) fn repeats(&self) -> usize {
+        self.files / self.ranks.len().max(1)
+    }
+
     pub(crate) fn per_run(&self, tally: &Tally, runs: u64, band: Band) -> Estimate {
         if self.is_sampled() { tally.per_sampled_run(runs) } else { tally.per_run(runs, band) }
     }

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 /// Medians are exact up to this many launches, and come from a uniform sample beyond.
 const KEPT: usize = 1024;
+/// Launches that cannot be put into runs are compared in this many stretches at most.
+const STRETCHES: u64 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tally {
@@ -15,6 +17,8 @@ pub(crate) struct Tally {
     kept: Vec<f64>,
     /// How many times were offered to `kept`.
     offered: u64,
+    /// The count and the total so far, at up to `KEPT` points that are evenly spread.
+    progress: Vec<(u64, f64)>,
     /// In a folder of traces, the total of each rank.
     pub rank_ns: BTreeMap<u64, f64>,
 }
@@ -38,9 +42,13 @@ impl Tally {
     pub(crate) fn add(&mut self, ns: f64) {
         self.widen(1, ns, ns, ns);
         self.offer(ns);
+        self.mark(self.count, self.total_ns);
     }
 
     pub(crate) fn absorb(&mut self, other: &Self, rank: Option<u64>) {
+        for &(count, ns) in &other.progress {
+            self.mark(self.count + count, self.total_ns + ns);
+        }
         self.widen(other.count, other.total_ns, other.min_ns, other.max_ns);
         other.kept.iter().for_each(|&ns| self.offer(ns));
         if let Some(rank) = rank {
@@ -67,9 +75,45 @@ impl Tally {
         }
     }
 
+    fn mark(&mut self, count: u64, total_ns: f64) {
+        let stride = count.div_ceil(KEPT as u64 / 2).next_power_of_two();
+        if self.progress.last().is_some_and(|last| count - last.0 < stride) {
+            return;
+        }
+        self.progress.push((count, total_ns));
+        if self.progress.len() > KEPT {
+            self.progress.dedup_by(|later, earlier| later.0 - earlier.0 < stride);
+        }
+    }
+
+    /// The time that the first `launches` took, interpolated.
+    fn total_after(&self, launches: f64) -> f64 {
+        let next = self.progress.partition_point(|&(count, _)| (count as f64) < launches);
+        let (from, below) = next.checked_sub(1).map_or((0, 0.0), |last| self.progress[last]);
+        let (to, above) = self.progress.get(next).copied().unwrap_or((self.count, self.total_ns));
+        below + (above - below) * (launches - from as f64) / (to - from).max(1) as f64
+    }
+
+    /// The time of each run, or else the mean time of a run in each of several stretches.
+    fn times_of_runs(&self, runs: u64) -> Vec<f64> {
+        let is_whole = self.kept.len() as u64 == self.count && self.count.is_multiple_of(runs);
+        if is_whole || self.count == runs {
+            let each = (self.count / runs) as usize;
+            return self.kept.chunks(each).map(|run| run.iter().sum()).collect();
+        }
+        let stretches = runs.min(self.count).min(STRETCHES);
+        let after = |run: u64| self.total_after(run as f64 * self.count as f64 / runs as f64);
+        let mean = |stretch: u64| {
+            let [first, end] = [stretch, stretch + 1].map(|edge| edge * runs / stretches);
+            (after(end) - after(first)) / (end - first) as f64
+        };
+        (0..stretches).map(mean).collect()
+    }
+
     pub(crate) fn scale(&mut self, factor: f64) {
         let totals = [&mut self.total_ns, &mut self.min_ns, &mut self.max_ns];
         totals.into_iter().chain(&mut self.kept).for_each(|ns| *ns *= factor);
+        self.progress.iter_mut().for_each(|(_, ns)| *ns *= factor);
     }
 
     pub(crate) fn median_ns(&self) -> f64 {
@@ -78,22 +122,12 @@ impl Tally {
 
     /// From launches.
     pub(crate) fn per_run(&self, runs: u64, band: Band) -> Estimate {
-        let launches = self.count as f64 / runs as f64;
-        let is_whole = self.kept.len() as u64 == self.count && self.count.is_multiple_of(runs);
-        if !is_whole && launches.round() != 1.0 {
-            // Launches cannot be put into runs, so their differences all count as noise.
-            let mean = self.total_ns / self.count as f64;
-            let squares: f64 = self.kept.iter().map(|ns| (ns - mean).powi(2)).sum();
-            let variance = squares / self.kept.len() as f64;
-            return Estimate { ns: mean * launches, spread_ns: (variance * launches).sqrt() };
-        }
-        let sums = self.kept.chunks(launches.round() as usize).map(|run| run.iter().sum());
         // The last figure is how many deviations wide that band of a normal distribution is.
         let (shares, deviations) = match band {
             Band::Middle => ([0.25, 0.5, 0.75], 1.35),
             Band::Faster => ([0.05, 0.25, 0.45], 1.52),
         };
-        let [low, middle, high] = quantiles(sums.collect(), shares);
+        let [low, middle, high] = quantiles(self.times_of_runs(runs), shares);
         Estimate { ns: middle, spread_ns: (high - low) / deviations }
     }
 
@@ -137,5 +171,25 @@ mod tests {
     fn a_kernel_with_several_sizes_in_a_run_is_summed_by_run() {
         let steady = tally([1.0, 100.0, 5.0].repeat(10));
         assert_eq!(steady.per_run(10, Band::Middle), Estimate { ns: 106.0, spread_ns: 0.0 });
+    }
+
+    #[test]
+    fn sizes_within_a_run_are_not_noise_however_many_launches_there_are() {
+        let run: Vec<_> = (0..71).map(|launch| if launch < 50 { 20.0 } else { 400.0 }).collect();
+        for runs in [14, 15, 333, 20_000] {
+            let mut long = tally(run.repeat(runs));
+            long.absorb(&long.clone(), None);
+            let Estimate { ns, spread_ns } = long.per_run(2 * runs as u64, Band::Middle);
+            assert!((ns - 9400.0).abs() < 94.0 && spread_ns < 94.0, "{runs}: {ns} {spread_ns}");
+            assert!(long.progress.len() <= KEPT);
+        }
+    }
+
+    #[test]
+    fn a_kernel_that_not_every_run_launches_counts_for_its_share() {
+        for launches in [1, 5, 14] {
+            let ns = tally(vec![100.0; launches]).per_run(10, Band::Middle).ns;
+            assert!((ns - 10.0 * launches as f64).abs() < 1e-9, "{launches}: {ns}");
+        }
     }
 }

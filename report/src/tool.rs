@@ -24,7 +24,8 @@ pub enum Tool {
 }
 
 /// Words in a tool's complaint, and what to do about it.
-const REMEDIES: [(&str, &str); 7] = [
+const REMEDIES: [(&str, &str); 8] = [
+    ("TIME attribute", "record with `perf record -T`, which --per-thread needs too"),
     (
         "ERR_NVGPUCTRPERM",
         "run as root (in a container, with --cap-add SYS_ADMIN), or load the nvidia module with \

@@ -13,7 +13,7 @@ use kernym_runtime::manifest::{Machine, Manifest};
 
 use super::embed::{Description, Given};
 use super::inputs::{self, Inputs};
-use super::{Failure, Outcome, say};
+use super::{Failure, Outcome, refuse_to_replace, say};
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -83,6 +83,12 @@ pub enum GpuNeed {
 impl ModelArgs {
     pub fn path(&self) -> &std::path::Path {
         &self.path
+    }
+
+    /// Refuses an `output` that would replace the model or one of its inputs.
+    pub fn protect_from(&self, output: Option<&PathBuf>) -> Outcome {
+        let inputs = self.inputs.iter().map(|path| (path.as_path(), "an input"));
+        refuse_to_replace(output, inputs.chain([(self.path(), "the model")]))
     }
 
     /// Makes CUDA the target, unless an option or an artifact says what it is.

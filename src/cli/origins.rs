@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use kernym_report::{Origin, Origins, Profile, Roofline, spinner};
@@ -39,6 +40,10 @@ pub struct Known {
 }
 
 impl OptionalModel {
+    pub fn protect_from(&self, output: Option<&PathBuf>) -> Outcome {
+        self.model.as_ref().map_or(Ok(()), |model| model.protect_from(output))
+    }
+
     /// Its target, unless one is given, is the profile's.
     pub fn open(self, profile: &Profile) -> Outcome<Known> {
         let Some(mut model) = self.model else { return Ok(Known::default()) };

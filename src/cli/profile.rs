@@ -38,8 +38,8 @@ pub struct Profile {
     /// How many runs to profile, after a warm-up [default: 20 for nsys, 1 for ncu, 2 s for perf]
     #[arg(long, value_name = "N")]
     runs: Option<NonZeroUsize>,
-    /// Where to keep the profiler's own file [default: a new one here, named for the model]
-    #[arg(short, long, value_name = "FILE")]
+    /// Where to keep the profiler's own file; in a folder, it gets a new name [default: here]
+    #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
     #[command(flatten)]
     show: ShowArgs,
@@ -61,6 +61,10 @@ impl Profile {
     pub fn execute(mut self) -> Outcome {
         let (tool, needs_cuda) = (self.with.tool(), self.with != With::Perf);
         let program = tool.find()?;
+        let output = self.output_path();
+        for written in [Some(&output), self.show.html.as_ref()] {
+            self.session.model.protect_from(written)?;
+        }
         if self.session.words(&[]).count() != self.session.words(&["focus"]).count() {
             return Err(Failure::Refused(
                 "`profile` picks kernels with --layer, not --focus".into(),
@@ -96,7 +100,7 @@ impl Profile {
             (None, With::Perf) => self.runs_for_perf(&artifact, &inputs)?,
         };
 
-        let (output, fifos) = (self.output_path(), tempfile::tempdir()?);
+        let fifos = tempfile::tempdir()?;
         let mut words = vec![program.into()];
         words.extend(self.with.flags(&output, picked.as_deref(), fifos.path())?);
         words.extend(self.flags.iter().cloned());
@@ -126,18 +130,16 @@ impl Profile {
     /// does not exist yet.
     fn output_path(&self) -> PathBuf {
         let extension = self.with.extension();
-        let Some(asked) = &self.output else {
+        let Some(asked) = self.output.as_ref().filter(|path| !path.is_dir()) else {
+            let folder = Path::new(".").join(self.output.clone().unwrap_or_default());
             let stem =
                 self.session.model.path().file_stem().unwrap_or("model".as_ref()).to_string_lossy();
             let numbered = (2..).map(|number| format!("{stem}-{number}"));
             let mut paths = [stem.to_string()]
                 .into_iter()
                 .chain(numbered)
-                .map(|name| format!("./{name}.{extension}"));
-            return paths
-                .find(|path| !Path::new(path).exists())
-                .expect("numbers do not run out")
-                .into();
+                .map(|name| folder.join(format!("{name}.{extension}")));
+            return paths.find(|path| !path.exists()).expect("numbers do not run out");
         };
         // perf takes `-` for stdout, and all take a leading dash for an option.
         let path = Path::new(".").join(asked);

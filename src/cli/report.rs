@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use kernym_report::{Options, Profile, Roofline, Style, View};
 
 use super::origins::{Known, OptionalModel};
-use super::{Failure, Outcome, print, print_json, say};
+use super::{Failure, Outcome, print, print_json, refuse_to_replace, say};
 
 /// About a screen, so that the slowest rows stay in sight.
 const ROWS_ON_A_TERMINAL: usize = 20;
@@ -60,7 +60,7 @@ pub struct ShowArgs {
     top: Option<usize>,
     /// Also write a page with an icicle, a timeline, a roofline and each kernel's sources
     #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
+    pub html: Option<PathBuf>,
     /// The roofline of the machine that was profiled [default: this one's, measured]
     #[arg(long, value_name = "TFLOP/S,GB/S", value_parser = parse_peak)]
     peak: Option<Roofline>,
@@ -75,6 +75,7 @@ enum By {
 
 impl Report {
     pub fn execute(self) -> Outcome {
+        self.model.protect_from(self.show.html.as_ref())?;
         let profile = Profile::read(&self.profile)?;
         let known = self.model.open(&profile)?;
         self.show.show(&self.profile, &profile, known)
@@ -107,16 +108,10 @@ impl ShowArgs {
         let report = kernym_report::Report::new(profile, &options)?;
         say_notes(report.notes());
         if let Some(page) = &self.html {
-            let refuse = |why: &dyn std::fmt::Display| {
-                Failure::Refused(format!("cannot write {}: {why}", page.display()))
-            };
-            if page
-                .canonicalize()
-                .is_ok_and(|page| path.canonicalize().is_ok_and(|path| path == page))
-            {
-                return Err(refuse(&"it is the profile"));
-            }
-            fs::write(page, report.html()).map_err(|error| refuse(&error))?;
+            refuse_to_replace(Some(page), [(path, "the profile")])?;
+            fs::write(page, report.html()).map_err(|error| {
+                Failure::Refused(format!("cannot write {}: {error}", page.display()))
+            })?;
         }
         match self.rows {
             RowArgs { json: true, .. } => print_json(&report.json()),

@@ -25,6 +25,7 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> Outcome {
+        self.session.model.protect_from(self.outputs.as_ref())?;
         let mut session = self.session.load()?.session;
         session.run()?;
         if let Some(path) = &self.outputs {

@@ -50,6 +50,24 @@ def test_symbols_are_joined_and_then_layers(trace):
     kernym("diff", old, new, "--fail-above", 40)
 
 
+def test_a_layer_that_is_fused_into_its_neighbour_is_compared_with_it(trace):
+    apart = {"up_compute_matmul_add": 100, "act_compute_gelu": 50, "scale_compute_mul": 10}
+    old, new = trace(apart), trace({"up_compute_matmul_add_gelu_mul": 115})
+    assert changes(old, new, "--fail-above", 10) == {"up": "faster"}
+    assert changes(new, old, "--fail-above", 10, status=1) == {"up": "slower"}
+
+
+def test_a_narrow_terminal_keeps_the_verdicts():
+    old, wide = (PROFILES / f"bert-{name}.json.gz" for name in ["old", "wide"])
+    lines = kernym("diff", old, wide, env={"COLUMNS": "80"}).stdout.splitlines()
+    assert any("same" in line and "total" in line for line in lines)
+
+
+def test_a_name_cannot_add_a_line_to_the_log(trace):
+    old, new = (trace({"a\nerror: b": time, "c_compute_x": 9}) for time in [100, 900])
+    assert "a\\nerror: b is" in kernym("diff", old, new, "--fail-above", 1, status=1).stderr
+
+
 def test_the_spread_between_runs_decides(trace):
     for noise, found in [(0.01, {"a_compute_x": "slower"}), (0.15, {})]:
         assert (

@@ -99,8 +99,8 @@ def test_perf_matches_its_own_report_and_leaves_out_the_warm_up(tmp_path):
     probe = ["perf", "record", "-N", "-e", "cpu-clock:u", "-o", tmp_path / "probe", "true"]
     if not shutil.which("perf") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("perf may not record here")
-    data = tmp_path / "perf.data"
-    read, _ = profile("perf", "--threads", 1, "--runs", 500, "-o", data)
+    data = tmp_path / "tiny_encoder.perf.data"
+    read, _ = profile("perf", "--threads", 1, "--runs", 500, "-o", tmp_path)
     assert read["runs"] == 500
 
     own = command.output_of("perf", "report", "-i", data, "-F", "sample,period,sym", "--stdio")

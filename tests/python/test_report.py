@@ -117,3 +117,22 @@ def test_a_closed_pipe_is_no_error():
     result = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_no_command_writes_over_its_model(tmp_path):
+    model = tmp_path / "model.onnx"
+    model.write_bytes(TINY.read_bytes())
+    trace = write_trace(tmp_path / "trace.json", [{"a_compute_x": 1}])
+    for command_line in [
+        ["report", trace, "--model", model, "--html", model],
+        ["trace", model, "-o", model],
+        ["run", model, "--outputs", model],
+        ["profile", model, "--with", "perf", "-o", model],
+    ]:
+        assert "it is the model" in refusal(*command_line)
+    assert model.read_bytes() == TINY.read_bytes()
+
+
+def test_a_formula_after_a_semicolon_stays_text(tmp_path):
+    trace = write_trace(tmp_path / "trace.json", [{"a;=1+1;b": 1}])
+    assert "a;'=1+1;b" in kernym("report", trace, "--csv").stdout

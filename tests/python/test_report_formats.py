@@ -108,6 +108,46 @@ def test_chrome_events_that_begin_and_end(tmp_path):
     assert totals(report(tmp_path / "trace")) == {"outer": (1, 70), "inner": (1, 30)}
 
 
+def span(name, start, length, category="kernel", **more):
+    return {"ph": "X", "cat": category, "name": name, "ts": start, "dur": length, **more}
+
+
+def test_odd_events_lose_no_kernel_and_are_counted(tmp_path):
+    events = [
+        span("a", 0, 100, "KERNEL"),
+        {"ph": "B", "cat": "kernel", "name": "b", "ts": 100},
+        {"ph": "E", "ts": 400},
+        {"ph": "i", "name": "mark", "ts": 0, "args": "__stripped__"},
+        span("host", 0, -1, "cpu_op"),
+        {"ph": "B", "cat": "kernel", "name": "endless", "ts": 500},
+    ]
+    (tmp_path / "trace").write_text(json.dumps(events))
+    found = report(tmp_path / "trace")
+    assert totals(found) == {"a": (1, 100), "b": (1, 300)}
+    assert any("left out: 2" in note for note in found["notes"])
+
+
+def test_a_branch_of_onnx_runtime_is_counted_once(tmp_path):
+    nodes = [("before", 0, 5), ("inner", 12, 20), ("inner", 40, 20), ("loop", 10, 55)]
+    events = [span(f"{name}_kernel_time", *times, "Node") for name, *times in nodes]
+    (tmp_path / "trace").write_text(json.dumps(events))
+    expected = {"before": (1, 5), "inner": (2, 40), "loop": (1, 15)}
+    assert totals(report(tmp_path / "trace")) == expected
+
+
+def test_ncu_amid_the_output_of_its_program(tmp_path):
+    table = PROFILES / "ncu-details.csv"
+    (tmp_path / "log").write_text(f"[INFO] loading\n{table.read_text()}done, in 2 s\n")
+    assert totals(report(tmp_path / "log")) == totals(report(table))
+
+
+def test_other_files_in_a_folder_are_passed_over(tmp_path):
+    write_trace(tmp_path / "trace.json", [{"a": 1}])
+    for name, text in [(".gitkeep", ""), ("run.log", "[INFO] done"), ("sizes.json", "[1, 2]")]:
+        (tmp_path / name).write_text(text)
+    assert totals(report(tmp_path)) == {"a": (1, 1)}
+
+
 def test_our_trace_keeps_its_nanoseconds(tmp_path):
     traced = command.kernym_json("trace", TINY, "--runs", "7", "-o", tmp_path / "trace.json")
     read = report(tmp_path / "trace.json")

@@ -1,57 +1,95 @@
 //! Chrome's trace events, as kernym, Kineto, ONNX Runtime and others write them.
 
+use std::collections::HashMap;
 use std::io::{BufReader, Read};
+use std::iter;
 
 use super::json::{self, Args, Event, Header, id, number};
-use super::self_time::HostSpans;
+use super::self_time::{HostSpans, Thread};
 use super::{hidden_by_graphs, require_kernels};
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
 use crate::timeline::{Kind, Track};
 
+/// The most events of one thread that have begun and not ended.
+const MAX_NESTING: usize = 1 << 16;
+/// The categories whose times make up a report's totals.
+const COUNTED: [&str; 6] = ["node", "kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"];
+
 struct Reader {
     profile: Profile,
     /// What ran on the host, which is reported only if there are no kernels.
     host: HostSpans,
+    /// Each thread's events that have begun and not ended.
+    open: HashMap<Thread, Vec<Event>>,
+    /// The start and length of each thread's outermost nodes so far in ONNX Runtime's current run.
+    nodes: HashMap<i64, Vec<(i64, f64)>>,
+    untimed: usize,
     steps: u64,
     graph_launches: u64,
 }
 
 pub(super) fn read(stream: BufReader<impl Read>) -> Result<Profile, Flaw> {
-    let profile = Profile::new(Format::Chrome);
-    let mut reader = Reader { profile, host: HostSpans::default(), steps: 0, graph_launches: 0 };
+    let mut reader = Reader {
+        profile: Profile::new(Format::Chrome),
+        host: HostSpans::default(),
+        open: HashMap::new(),
+        nodes: HashMap::new(),
+        untimed: 0,
+        steps: 0,
+        graph_launches: 0,
+    };
     let header = json::read(stream, &mut |event| reader.take(event))?;
     reader.finish(header)
 }
 
 impl Reader {
     fn take(&mut self, event: Event) -> Result<(), String> {
-        let Some(phase @ ('X' | 'B' | 'E')) = event.ph else { return Ok(()) };
-        let (name, category) = (event.name.unwrap_or_default(), event.cat.unwrap_or_default());
-        let (args, process) = (event.args.unwrap_or_default(), id(&event.pid).unwrap_or(0));
-        let thread = id(&event.tid).unwrap_or(0);
-        let start_us = number(&event.ts).ok_or_else(|| format!("{name:?} has no `ts`"))?;
-        let start = (start_us * 1e3).round() as i64;
-        if phase != 'X' {
-            self.host.edge((process, thread), (phase == 'B').then_some(&name), start);
-            return Ok(());
+        let thread = (id(&event.pid).unwrap_or(0), id(&event.tid).unwrap_or(0));
+        match event.ph {
+            Some('X') => return self.span(thread, event),
+            Some('B') => match self.open.entry(thread).or_default() {
+                open if open.len() < MAX_NESTING => open.push(event),
+                _ => return Err(format!("over {MAX_NESTING} events begin and do not end")),
+            },
+            Some('E') => {
+                if let Some(begun) = self.open.get_mut(&thread).and_then(Vec::pop) {
+                    let length =
+                        number(&event.ts).zip(number(&begun.ts)).map(|(to, from)| to - from);
+                    return self.span(thread, Event { dur: length.into(), ..begun });
+                }
+            }
+            _ => {}
         }
+        Ok(())
+    }
+
+    fn span(&mut self, (process, thread): Thread, event: Event) -> Result<(), String> {
+        let (name, args) = (event.name.unwrap_or_default(), event.args);
+        let mut category = event.cat.unwrap_or_default();
+        category.make_ascii_lowercase();
         let exact = number(&args.duration_ns).or(number(&event.dur).map(|us| (us * 1e3).round()));
-        let ns = exact.filter(|ns| (0.0..1e18).contains(ns));
-        let ns = ns.ok_or_else(|| format!("{name:?} has no `dur`, or an impossible one"))?;
+        let times = number(&event.ts).zip(exact.filter(|ns| (0.0..1e18).contains(ns)));
+        let Some((start, ns)) = times.map(|(us, ns)| ((us * 1e3).round() as i64, ns)) else {
+            if COUNTED.contains(&category.as_str()) {
+                return Err(format!("{name:?} has no `ts` or no `dur`, or an impossible one"));
+            }
+            self.untimed += 1;
+            return Ok(());
+        };
 
         let device = id(&args.device).unwrap_or(process);
         let stream = id(&args.stream).unwrap_or(thread);
         let profile = &mut self.profile;
         match category.as_str() {
-            "Node" => self.node(&name, &args, thread, start, ns),
+            "node" => self.node(&name, &args, thread, start, ns),
             // Its kernels on a GPU repeat the time of its nodes.
-            "Kernel" if !args.op_name.is_null() => {}
-            "kernel" | "Kernel" => {
+            "kernel" if !args.op_name.is_null() => {}
+            "kernel" => {
                 profile.is_gpu |= args.grid.is_some() || args.duration_ns.is_null();
                 profile.add(Track::stream(device, stream), Kind::Kernel, &name, start, ns);
             }
-            "gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset" => {
+            "gpu_memcpy" | "gpu_memset" | "memcpy" | "memset" => {
                 profile.add(Track::stream(device, stream), Kind::Copy, &name, start, ns);
             }
             "cuda_sync" => {
@@ -61,9 +99,10 @@ impl Reader {
                 };
                 profile.add(track, Kind::Wait, &wait_name(&name, &args), start, ns);
             }
-            "gpu_user_annotation" | "Trace" | "overhead" | "python_function" => {}
+            "gpu_user_annotation" | "trace" | "overhead" | "python_function" => {}
             _ if name.starts_with("ProfilerStep#") || name == "model_run" => {
                 self.steps += 1;
+                self.nodes.remove(&thread);
                 profile.add(Track::Runs, Kind::Run, "run", start, ns);
             }
             _ => {
@@ -86,11 +125,16 @@ impl Reader {
         if !profile.operators.contains_key(node) {
             profile.operators.insert(node.into(), args.op_name.as_str().unwrap_or("").into());
         }
-        profile.add(Track::Thread(thread), Kind::Kernel, node, start, ns);
+        // The nodes of a branch or a loop's body come before the node that holds them.
+        let earlier = self.nodes.entry(thread).or_default();
+        let inner = iter::from_fn(|| earlier.pop_if(|node| node.0 > start)).map(|node| node.1);
+        profile.count(Kind::Kernel, node, (ns - inner.sum::<f64>()).max(0.0));
+        profile.timeline.add(Track::Thread(thread), Kind::Kernel, node, start, ns);
+        earlier.push((start, ns));
     }
 
     fn finish(self, header: Header) -> Result<Profile, Flaw> {
-        let Self { mut profile, host, mut steps, graph_launches } = self;
+        let Self { mut profile, host, open, untimed, mut steps, graph_launches, .. } = self;
         if !header.has_events {
             let reason =
                 "it is JSON, but has no `traceEvents`; `kernym trace -o FILE` writes a trace";
@@ -104,6 +148,10 @@ impl Reader {
                     .notes
                     .push(format!("the tracer lost {dropped} records, so totals are short"));
             }
+        }
+        let untimed = untimed + open.values().map(Vec::len).sum::<usize>();
+        if untimed > 0 {
+            profile.notes.push(format!("events with no start or no end are left out: {untimed}"));
         }
         let mut hidden = None;
         if profile.kernels.is_empty() && graph_launches > 0 {

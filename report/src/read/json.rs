@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{BufReader, Read};
 
 use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::error::Category;
@@ -22,11 +23,39 @@ pub(super) struct Event {
     pub tid: Value,
     pub ts: Value,
     pub dur: Value,
-    pub args: Option<Args>,
+    #[serde(deserialize_with = "arguments")]
+    pub args: Args,
+}
+
+/// Chrome puts a string in the place of arguments that it withholds.
+fn arguments<'de, D: Deserializer<'de>>(parser: D) -> Result<Args, D::Error> {
+    struct Lenient;
+
+    impl<'de> Visitor<'de> for Lenient {
+        type Value = Args;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an event's arguments")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<Args, A::Error> {
+            Args::deserialize(MapAccessDeserializer::new(fields))
+        }
+
+        fn visit_str<E>(self, _: &str) -> Result<Args, E> {
+            Ok(Args::default())
+        }
+
+        fn visit_unit<E>(self) -> Result<Args, E> {
+            Ok(Args::default())
+        }
+    }
+
+    parser.deserialize_any(Lenient)
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, expecting = "an event's arguments")]
+#[serde(default)]
 pub(super) struct Args {
     pub device: Value,
     pub stream: Value,

@@ -52,7 +52,13 @@ fn folder(path: &Path) -> Result<Profile> {
     let entries = fs::read_dir(path).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
     let entries = entries.map_err(|error| Flaw::from(error).at(path))?;
     let mut files: Vec<_> = entries.iter().map(|entry| entry.path()).collect();
-    files.retain(|path| path.is_file());
+    let is_hidden =
+        |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
+    // `nsys stats` leaves such a copy beside a report.
+    let is_export = |path: &Path| {
+        path.extension() == Some("sqlite".as_ref()) && path.with_extension("nsys-rep").is_file()
+    };
+    files.retain(|path| path.is_file() && !is_hidden(path) && !is_export(path));
     files.sort();
     let (mut all, mut passed_over) = (None, Vec::new());
     for path in &files {
@@ -114,9 +120,11 @@ fn text(stream: impl Read) -> Result<Profile, Flaw> {
     let (head, stream) = peek(decoder.utf8_passthru(true).strip_bom(true).build(stream))?;
     let stream = BufReader::with_capacity(1 << 16, stream);
     let unknown = || Flaw::Foreign(format!("it is not a profile; {KNOWN}"));
-    match head.trim_ascii_start().first() {
-        None if head.len() < HEAD as usize => Err(Flaw::damaged("it is empty")),
-        Some(b'{' | b'[') => chrome::read(stream),
+    let mut marks = head.iter().filter(|byte| !byte.is_ascii_whitespace());
+    match [marks.next(), marks.next()] {
+        [None, _] if head.len() < HEAD as usize => Err(Flaw::damaged("it is empty")),
+        // A program's log may start with a bracket too.
+        [Some(b'{'), _] | [Some(b'['), None | Some(b'{' | b']')] => chrome::read(stream),
         _ if head.contains(&0) => Err(unknown()),
         _ => ncu::read(stream)?.ok_or_else(unknown),
     }

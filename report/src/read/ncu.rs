@@ -163,7 +163,9 @@ impl Table {
 
     fn take(&mut self, row: &[&str], line: u64) -> Result<(), Flaw> {
         let is_log = row[0].starts_with("==") || row.iter().all(|field| field.is_empty());
-        if is_log || row.get(self.name) == Some(&NAME) {
+        // The program may print more after the table. A row of the table starts with its number.
+        let is_prose = self.id == Some(0) && !row[0].bytes().all(|byte| byte.is_ascii_digit());
+        if is_log || (is_prose && row.len() <= self.value) || row.get(self.name) == Some(&NAME) {
             return Ok(());
         }
         let field = |column: usize| {

@@ -1,7 +1,6 @@
 //! A trace with no kernels, such as PyTorch's on the CPU, counted by each event's own time.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
 use indexmap::IndexSet;
 
@@ -13,7 +12,7 @@ use crate::timeline::{Kind, Track};
 const LIMIT: usize = 8 << 20;
 
 /// A process, and a thread in it.
-type Thread = (i64, i64);
+pub(super) type Thread = (i64, i64);
 
 struct Span {
     thread: u32,
@@ -27,8 +26,6 @@ pub(super) struct HostSpans {
     threads: IndexSet<Thread>,
     names: IndexSet<String>,
     spans: Vec<Span>,
-    /// Each thread's events that have begun and not ended.
-    open: HashMap<Thread, Vec<(String, i64)>>,
 }
 
 impl HostSpans {
@@ -38,16 +35,6 @@ impl HostSpans {
             let name = known.unwrap_or_else(|| self.names.insert_full(name.into()).0) as u32;
             let thread = self.threads.insert_full(thread).0 as u32;
             self.spans.push(Span { thread, name, start, end: start.saturating_add(ns.max(0)) });
-        }
-    }
-
-    /// The beginning of the event `name`, or else the end of the thread's innermost.
-    pub(super) fn edge(&mut self, thread: Thread, name: Option<&String>, time: i64) {
-        let open = self.open.entry(thread).or_default();
-        if let Some(name) = name {
-            open.push((name.clone(), time));
-        } else if let Some((name, start)) = open.pop() {
-            self.add(thread, &name, start, time.saturating_sub(start));
         }
     }
 

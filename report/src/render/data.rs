@@ -150,14 +150,17 @@ pub(super) fn csv(columns: &[impl AsRef<str>], records: &[Value]) -> String {
     String::from_utf8(writer.into_inner().expect("it is in memory")).expect("cells are text")
 }
 
+/// `text` in a form that a spreadsheet does not run as a formula.
+fn inert(text: &str) -> String {
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']);
+    format!("{}{}", if is_formula { "'" } else { "" }, printable(text))
+}
+
 fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        // A spreadsheet would run it as a formula.
-        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
-            format!("'{}", printable(text))
-        }
-        Value::String(text) => printable(text),
+        // In many locales, a spreadsheet starts a new cell at each semicolon.
+        Value::String(text) => text.split(';').map(inert).collect::<Vec<_>>().join(";"),
         other => other.to_string(),
     }
 }

@@ -24,7 +24,7 @@ impl Diff {
         column("delta", 2, |change| Some(format!("{:+.1}", change.delta_ns() / 1e3)));
         column("noise", 3, |change| percent(change).map(|_| format!("±{}", time(change.noise_ns))));
         column("change", 0, |change| percent(change).map(|percent| format!("{percent:+.1}%")));
-        column("", 1, |change| Some(change.verdict().name().into()));
+        column("", 0, |change| Some(change.verdict().name().into()));
 
         let verdicts = [Verdict::Slower, Verdict::Faster, Verdict::Appeared, Verdict::Vanished];
         let count =

@@ -34,7 +34,7 @@ impl Style {
 }
 
 /// `text` with escapes for all that a terminal would obey, or that would reorder a line.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let is_hidden =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()

@@ -29,7 +29,7 @@ impl Report<'_> {
         let copies = self.profile.copies.values();
         let (count, ns) =
             copies.fold((0, 0.0), |(count, ns), copy| (count + copy.count, ns + copy.total_ns));
-        if count > 0 {
+        if count > 0 && self.options.layer.is_none() {
             sections.push(sentence(
                 style,
                 DIM,
