@@ -255,3 +255,33 @@ fn bf16_products_take_pairs() {
     });
     check_levels(&case.finish(&[&out]), Some(Precision::Bf16), instruction);
 }
+
+/// A strided convolution of an image of three channels, whose numbers bf16 holds exactly.
+fn stem(dtype: DType, channels_last: bool, [tall, wide]: [usize; 2]) -> (Model, Tensors) {
+    let mut case = Case::new("stem");
+    let shape = if channels_last { [13, 29, 3] } else { [3, 13, 29] };
+    let (image, summed, stored) = match dtype {
+        DType::F32 => (convert(&convert(&random(&shape, 1), DType::Bf16), dtype), dtype, dtype),
+        _ => (bytes(&shape, dtype, 1), DType::I32, DType::I8),
+    };
+    let x = case.input("x", image);
+    let w = weights(&mut case, "w", stored, &[21, 3, tall, wide]);
+    let out = case.task.reduce("out", &[7, 15, 21], Sum, &[3, tall, wide], |i, k| {
+        let mut place = [k[0].clone(), &i[0] * 2 + &k[1] - 2, &i[1] * 2 + &k[2] - 3];
+        place.rotate_left(channels_last.into());
+        x.at_or(place, 0).cast(summed) * w.at([&i[2], &k[0], &k[1], &k[2]]).cast(summed)
+    });
+    case.finish(&[&out])
+}
+
+#[test]
+fn an_image_is_packed_a_run_of_taps_at_a_time() {
+    for (channels_last, taps) in
+        [(false, [7, 7]), (false, [3, 15]), (false, [1, 19]), (true, [5, 3])]
+    {
+        for precision in [None, Some(Precision::Bf16)] {
+            check_levels(&stem(DType::F32, channels_last, taps), precision, |_| "blocks of");
+        }
+        check_levels(&stem(DType::U8, channels_last, taps), None, integer_instruction);
+    }
+}

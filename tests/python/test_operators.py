@@ -1,5 +1,6 @@
 """Operators agree with ONNX Runtime on attributes and sizes that the node tests leave out."""
 
+import command
 import numpy as np
 import pytest
 from beside_runtime import TARGETS, random
@@ -129,3 +130,18 @@ def test_sequences_inside_a_model(beside):
     ]
     constants = {"last": np.array(-1), "second": np.array(1), "two": np.array(2)}
     beside.graph(nodes, {"x": random(3, 4, 7)}, ["stacked", "count", "joined"], constants)
+
+
+@pytest.mark.parametrize(
+    ("taps", "attributes"),
+    [
+        ([4, 4], {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ([3, 5], {"strides": [2, 3], "pads": [1, 1, 1, 1], "output_padding": [1, 0], "group": 2}),
+    ],
+    ids=str,
+)
+def test_a_transposed_convolution_is_a_product_for_each_phase(beside, target, taps, attributes):
+    operands = {"x": random(2, 6, 5, 7), "w": random(6, 19, *taps)}
+    beside.node("ConvTranspose", operands, ["y"], ["w"], **attributes)
+    emit = ["compile", beside.folder / "model.onnx", "--target", target, "--emit", "schedule"]
+    assert "product of" in command.output_of(command.KERNYM, *emit)

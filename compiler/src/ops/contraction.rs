@@ -73,12 +73,14 @@ pub(crate) fn conv_transpose(
         let mut guards = Vec::new();
         for (axis, along) in window.0.iter().enumerate() {
             let (stride, skip) = (along.stride as i64, skips[axis] as i64);
-            let (output, step) = (&i[axis + 2] + along.padding as i64, &k[axis + 1]);
-            let tap = &output % skip + step * skip;
+            let (output, step, padding) = (&i[axis + 2], &k[axis + 1], along.padding as i64);
+            // Outputs of one phase share their taps, so each phase is a plain convolution.
+            let phase = output % skip + padding;
+            let tap = &phase % skip + step * skip;
             if along.dilation == 1 {
-                element.push(&output / stride - step);
+                element.push(output / stride + phase / stride - step);
             } else {
-                let origin = output - &tap * along.dilation as i64;
+                let origin = output + padding - &tap * along.dilation as i64;
                 guards.push(Guard { index: &origin % stride, bound: 1 });
                 element.push(origin / stride);
             }

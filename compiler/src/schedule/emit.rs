@@ -274,7 +274,7 @@ impl<'b> Scope<'b> {
             .1
     }
 
-    fn index(&mut self, index: &Index) -> Val<'b> {
+    pub fn index(&mut self, index: &Index) -> Val<'b> {
         let (varying, uniform): (Vec<_>, Vec<_>) =
             index.terms().iter().partition(|term| term.0.free().has(LANE));
         let mut sum = self.kernel.builder.index(0);

@@ -5,6 +5,7 @@
 
 mod copy;
 mod ordered;
+mod product;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -129,7 +130,10 @@ impl<'a> Run<'a> {
                 }
                 values.to_vec()
             }
-            Kind::Reduce(reduce) => self.reduce(reduce)?,
+            Kind::Reduce(reduce) => match self.sum_of_products(reduce)? {
+                Some(sums) => sums,
+                None => self.reduce(reduce)?,
+            },
             Kind::Literal(_) | Kind::Ordered(_) | Kind::Hole(_) | Kind::Mistake(_) => {
                 return Err(Error::bug("interpret", "a task holds an unfinished expression"));
             }

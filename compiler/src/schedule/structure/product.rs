@@ -9,9 +9,11 @@ use kernym_runtime::DType;
 
 use super::digits::Digits;
 use super::with_hole;
-use crate::dsl::{BinaryOp, Expr, Kind, Reduction, Var, VarSet};
+use crate::dsl::{BinaryOp, Expr, Index, Kind, Reduction, Var, VarSet};
 use crate::schedule::inline::Formula;
-use crate::schedule::space::{BATCH, Bindings, COLUMN, DEPTH, ROW, in_memory_order, main_offset};
+use crate::schedule::space::{
+    BATCH, Bindings, COLUMN, DEPTH, DIGIT_IDS, ROW, flatten, in_memory_order, main_offset,
+};
 
 /// For a single row with fewer columns than this, a dot product for each is faster.
 const MIN_COLUMNS: usize = 4;
@@ -88,6 +90,27 @@ pub(super) fn is_matrix_product(expr: &Expr) -> bool {
 impl Product {
     pub fn is_integer(&self) -> bool {
         !self.left.dtype().is_float()
+    }
+
+    /// The digits of the depth as variables, and `expr` in terms of those.
+    pub fn by_depth_digits(&self, expr: &Expr) -> (Vec<Var>, Expr) {
+        let digits = Var::sequence(DIGIT_IDS.start.into(), &self.depth_digits);
+        let indices: Vec<_> = digits.iter().map(|&digit| Index::from(digit)).collect();
+        (digits, expr.substitute(&[(self.depth, Index::flatten(&indices, &self.depth_digits))]))
+    }
+
+    /// The same product, with a depth that follows the left factor through memory, padding or not.
+    pub fn in_memory_order(&self) -> Self {
+        let (digits, left) = self.by_depth_digits(&self.left);
+        let ordered = in_memory_order(&digits, main_offset(&left, &digits));
+        let bindings = flatten(&ordered, DEPTH).1;
+        Self {
+            run: ordered.last().map_or(1, |digit| digit.extent),
+            depth_digits: ordered.iter().map(|digit| digit.extent).collect(),
+            left: left.substitute(&bindings),
+            right: self.by_depth_digits(&self.right).1.substitute(&bindings),
+            ..self.clone()
+        }
     }
 
     pub(super) fn find(formula: &Formula, is_constant: &dyn Fn(&Expr) -> bool) -> Option<Self> {

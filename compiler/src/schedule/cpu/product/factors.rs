@@ -6,7 +6,7 @@ use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var, VarSet};
 use crate::error::Result;
 use crate::schedule::cpu::interior::Interior;
 use crate::schedule::cpu::tile::Tile;
-use crate::schedule::space::{LANE, SEGMENT};
+use crate::schedule::space::{DEPTH, LANE, SEGMENT, Strip, flatten};
 use crate::schedule::structure;
 use crate::schedule::task::Tensors;
 use crate::schedule::template::tensors_of;
@@ -24,7 +24,34 @@ pub(super) enum Left {
         /// For rows in the padding to point at.
         zeros: Option<TensorId>,
     },
-    Packed(Expr),
+    Packed(Runs),
+}
+
+/// A factor as runs of the depth, each of which is copied by whole vectors.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Runs {
+    /// These number the runs. With none, the depth is one run.
+    pub outer: Vec<Var>,
+    pub strip: Strip,
+    /// With the strip applied.
+    pub factor: Expr,
+}
+
+impl Runs {
+    /// Takes the longest runs that need no gathers.
+    pub fn new(shape: &structure::Product, factor: &Expr, lanes: usize) -> Self {
+        let (digits, by_digits) = shape.by_depth_digits(factor);
+        let cut = |outer: usize| {
+            let (run, bindings) = flatten(&digits[outer..], DEPTH);
+            let strip = Strip::new(run, lanes.min(run.extent.next_power_of_two()));
+            let factor = by_digits.substitute(&bindings);
+            let outer = digits[..outer].to_vec();
+            strip.streams(&factor).then(|| Self { outer, strip, factor: strip.apply(&factor) })
+        };
+        let whole = Strip::new(shape.depth, lanes);
+        let gathered = || Self { outer: Vec::new(), strip: whole, factor: whole.apply(factor) };
+        (0..digits.len()).find_map(cut).unwrap_or_else(gathered)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -75,7 +102,7 @@ impl Left {
             Self::InPlace { load, zeros, .. } => {
                 [tensors_of([load]), Vec::from_iter(*zeros)].concat()
             }
-            Self::Packed(factor) => tensors_of([factor]),
+            Self::Packed(runs) => tensors_of([&runs.factor]),
         }
     }
 }
@@ -90,7 +117,11 @@ impl Right {
     ) -> Result<Self> {
         let structure::Product { batch, column, depth, .. } = *shape;
         if !tensors.is_constant(factor) {
-            return Ok(Self::Packed(factor.cast(dtype)));
+            return Ok(Self::Packed(if tile.dot.is_some() {
+                factor.clone()
+            } else {
+                factor.cast(dtype)
+            }));
         }
         let (group, panels) = (tile.group(), tile.panels(column));
         let packed = [batch.extent, panels, depth.extent.div_ceil(group), tile.columns(), group];

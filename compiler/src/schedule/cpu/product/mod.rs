@@ -9,7 +9,8 @@
 //! ```
 //!
 //! The left factor is read where it lies. A row in a convolution's padding points at zeros, so the
-//! inner loop tests nothing. Only a factor with arithmetic or a cast in it is packed first.
+//! inner loop tests nothing. It is packed first if it has arithmetic or a cast in it, or if its
+//! segments would be very short, as those of an image with three channels are.
 
 mod factors;
 mod integers;
@@ -32,8 +33,11 @@ use crate::schedule::structure;
 use crate::schedule::task::Tensors;
 use crate::schedule::template::{Emit, tensors_of};
 use crate::target::Isa;
-use factors::{Left, Right};
+use factors::{Left, Right, Runs};
 use integers::Shifts;
+
+/// Fewer steps than this do not repay finding where they lie in each row of a tile.
+const SHORT_RUN: usize = 8;
 
 /// What the cost model, or a timing, decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,22 +91,27 @@ impl Product {
     ) -> Result<Self> {
         let operand = operand_type(&shape, tensors);
         let [left_type, right_type, _] = tile.dot.map_or([operand; 3], Dot::types);
+        let steps = shape.depth.extent.div_ceil(tile.group());
+        let cut =
+            |run| Some(largest_divisor(run, longest)).filter(|&n| n >= longest / 8).unwrap_or(run);
+        let (segment, for_packing) =
+            (cut(shape.run.div_ceil(tile.group())), shape.in_memory_order());
+        let is_choppy = shape.run < SHORT_RUN && for_packing.run >= 2 * shape.run;
+        let in_place = (left_type == tile.left_type() && !shape.is_integer() && !is_choppy)
+            .then(|| Left::in_place(&shape, tile, segment, tensors));
+        let in_place = in_place.transpose()?.flatten();
+        let (shape, segment) =
+            if in_place.is_some() { (shape, segment) } else { (for_packing, cut(steps)) };
+
         let shifts = Shifts::of(&shape).filter(|_| tile.dot == Some(Dot::ByteQuads));
         let [left, right] = match &shifts {
             Some(shifts) => [&shape.left + &shifts.left, &shape.right + &shifts.right],
             None => [shape.left.clone(), shape.right.clone()],
         };
-
-        let steps = shape.depth.extent.div_ceil(tile.group());
-        let cut =
-            |run| Some(largest_divisor(run, longest)).filter(|&n| n >= longest / 8).unwrap_or(run);
-        let segment = cut(shape.run.div_ceil(tile.group()));
-        let in_place = (left_type == tile.left_type() && !shape.is_integer())
-            .then(|| Left::in_place(&shape, tile, segment, tensors));
-        let (left, segment) = match in_place.transpose()?.flatten() {
-            Some(in_place) => (in_place, segment),
-            None => (Left::Packed(left.cast(left_type)), cut(steps)),
-        };
+        // Storing a number for a dot product rounds it anyway.
+        let left = if tile.dot.is_some() { left } else { left.cast(left_type) };
+        let packed = || Left::Packed(Runs::new(&shape, &left, tile.lanes));
+        let left = in_place.unwrap_or_else(packed);
         let block = segment * largest_divisor(steps / segment, longest / segment);
 
         let right = Right::new(&shape, &right, (tile, right_type), tensors)?;
@@ -121,7 +130,11 @@ impl Product {
 
     /// The distance between packed rows, in lanes.
     fn packed_pitch(&self) -> usize {
-        odd_lines(self.steps())
+        let spill = match &self.left {
+            Left::Packed(runs) if !runs.outer.is_empty() => runs.strip.lanes,
+            _ => 0,
+        };
+        odd_lines(self.steps() + spill)
     }
 }
 
@@ -163,9 +176,9 @@ impl Emit for Product {
             let tiles = (builder.index(all_tiles) - first_tile).min(self.slab);
             let end = end.min(tiles);
             let scope = kernel.scope().with(shape.batch, batch);
-            if let Left::Packed(factor) = &self.left {
+            if let Left::Packed(runs) = &self.left {
                 let pack = |range| {
-                    self.pack_left(&scope, factor, first_tile, range, [packed_rows, row_sums])
+                    self.pack_left(&scope, runs, first_tile, range, [packed_rows, row_sums])
                 };
                 match panels {
                     1 => pack([first, end]),

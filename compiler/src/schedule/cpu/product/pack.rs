@@ -3,42 +3,77 @@
 use kernym_runtime::DType;
 
 use super::Product;
-use super::factors::Right;
-use crate::dsl::Expr;
+use super::factors::{Right, Runs};
+use crate::dsl::{Expr, Index, VarSet};
 use crate::kir::Val;
 use crate::schedule::cpu::block::Block;
+use crate::schedule::cpu::interior::Interior;
+use crate::schedule::cpu::tile::Tile;
 use crate::schedule::emit::{Emitter, Scope};
-use crate::schedule::space::Strip;
+
+/// A row of so few vectors is written out, so that its runs share their tests for padding.
+const UNROLLED_VECTORS: usize = 32;
 
 impl Product {
     /// Packs the tiles `first..end` of a slab, and adds up each row if a correction needs that.
     pub(super) fn pack_left<'b>(
         &self,
         scope: &Scope<'b>,
-        factor: &Expr,
+        runs: &Runs,
         first_tile: Val<'b>,
         [first, end]: [Val<'b>; 2],
         [rows, row_sums]: [Val<'b>; 2],
     ) {
-        let (builder, tile) = (rows.builder, self.tile);
-        let strip = Strip::new(self.shape.depth, tile.lanes);
-        let (factor, dtype) = (strip.apply(factor), tile.left_type());
-        let rest = builder.index(self.shape.row.extent) - first_tile * tile.rows;
+        let (builder, tile, shape) = (rows.builder, self.tile, &self.shape);
+        let interior = Interior::of(&runs.factor, VarSet::of(&[shape.batch, shape.row]));
+        let rest = builder.index(shape.row.extent) - first_tile * tile.rows;
         builder.for_range(first * tile.rows, (end * tile.rows).min(rest), |row| {
-            let scope = scope.with(self.shape.row, first_tile * tile.rows + row);
-            let to = rows.offset(row * self.packed_pitch(), DType::U32);
-            let total = builder.variable(tile.zero(builder));
-            builder.repeat(strip.steps(), 2, |step| {
-                let value = scope.at_vector(strip, step, strip.steps()).padded(&factor);
-                to.offset(step * strip.lanes, dtype).write(value.encode(dtype));
+            let mut scope = scope.with(shape.row, first_tile * tile.rows + row);
+            let places = [
+                rows.offset(row * self.packed_pitch(), DType::U32),
+                row_sums.offset(row, DType::I32),
+            ];
+            let Some(Interior { holds, value }) = &interior else {
+                return self.pack_row(&scope, runs, &runs.factor, places);
+            };
+            let is_interior = scope.value(holds);
+            builder.when(is_interior, || self.pack_row(&scope, runs, value, places));
+            builder.when(!is_interior, || self.pack_row(&scope, runs, &runs.factor, places));
+        });
+    }
+
+    fn pack_row<'b>(
+        &self,
+        scope: &Scope<'b>,
+        Runs { outer, strip, .. }: &Runs,
+        factor: &Expr,
+        [row, row_sum]: [Val<'b>; 2],
+    ) {
+        let (builder, tile, dtype) = (row.builder, self.tile, self.tile.left_type());
+        let extents: Vec<_> = outer.iter().map(|digit| digit.extent).collect();
+        let digits: Vec<_> = outer.iter().map(|&digit| Index::from(digit)).collect();
+        let start = Index::flatten(&digits, &extents) * strip.axis.extent as i64;
+        let vectors = extents.iter().product::<usize>() * strip.steps();
+        let unroll = if vectors <= UNROLLED_VECTORS && !outer.is_empty() { vectors } else { 2 };
+        let alignment = dtype.size() * if outer.is_empty() { strip.lanes } else { 1 };
+        if !self.shape.depth.extent.is_multiple_of(tile.group()) {
+            row.offset(self.steps() - 1, DType::U32).write(builder.index(0).to(DType::U32));
+        }
+        let total = builder.variable(Tile { lanes: strip.lanes, ..tile }.zero(builder));
+        // A run's last vector spills zeros over the start of the next, which then writes there.
+        scope.for_each(outer, unroll, &mut |mut scope| {
+            let to = row.offset(scope.index(&start), dtype);
+            builder.repeat(strip.steps(), unroll, |step| {
+                let value = scope.at_vector(*strip, step, strip.steps()).padded(factor);
+                to.offset(step * strip.lanes, dtype).store(value.encode(dtype), alignment, None);
                 if self.correction.is_some() {
                     total.set(total.get() + value.to(DType::I32));
                 }
             });
-            if self.correction.is_some() {
-                row_sums.offset(row, DType::I32).write(total.get().fold_lanes(|a, b| a + b));
-            }
         });
+        if self.correction.is_some() {
+            row_sum.write(total.get().fold_lanes(|a, b| a + b));
+        }
     }
 
     /// Block `number` of a panel, for `tiles` to pass over. Unless it is of weights, it is packed
