@@ -1,8 +1,11 @@
 """Models that are called like functions."""
 
+import itertools
 import os
 import threading
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from . import _native, _tensors, _trace
@@ -38,6 +41,16 @@ class Runner:
         return outputs
 
 
+@dataclass
+class Loaded:
+    """A model at one set of shapes."""
+
+    runner: Runner
+    order: list[str]
+    description: _native.Description
+    last_call: int = 0
+
+
 class Model:
     """What `compile` returns. Any number of threads may call it at once."""
 
@@ -56,9 +69,11 @@ class Model:
         self._inputs = self._description.inputs
         # The inputs whose values decide a shape, and so are compiled in.
         self._fixed: list[str] = []
-        # The most recently used comes last.
-        self._loaded: dict[Hashable, tuple[Runner, list[str], _native.Description]] = {}
-        self._lock = threading.Lock()
+        self._loaded: dict[Hashable, Loaded] = {}
+        self._calls = itertools.count()
+        # Calls at shapes that are loaded do not wait for it.
+        self._compiling = threading.Lock()
+        _models.add(self)
 
     @property
     def inputs(self) -> list[str]:
@@ -88,15 +103,12 @@ class Model:
         tensors = [array for array in given.values() if _tensors.is_torch(array)]
         like = max(tensors, key=_tensors.is_on_gpu, default=None)
         on_gpu = like is not None and like.is_cuda
-        with self._lock:
-            key = self._key(given, like)
-            entry = self._loaded.pop(key, None)
-            if entry is None:
-                entry = self._load(given, like, on_gpu)
-                key = self._key(given, like)
-            self._loaded[key] = entry
-            runner, order, self._description = entry
-        outputs = runner([given[name] for name in order], on_gpu)
+        loaded = self._loaded.get(self._key(given, like))
+        if loaded is None:
+            with self._compiling:
+                loaded = self._loaded.get(self._key(given, like)) or self._load(given, like, on_gpu)
+        loaded.last_call, self._description = next(self._calls), loaded.description
+        outputs = loaded.runner([given[name] for name in loaded.order], on_gpu)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __repr__(self) -> str:
@@ -123,9 +135,7 @@ class Model:
     def _options_for(self, on_gpu: bool) -> dict[str, object]:
         return {"target": "cuda" if on_gpu else None, **self._options}
 
-    def _load(
-        self, given: Mapping[str, Array], like: Array, on_gpu: bool
-    ) -> tuple[Runner, list[str], _native.Description]:
+    def _load(self, given: Mapping[str, Array], like: Array, on_gpu: bool) -> Loaded:
         if missing := [name for name in self._inputs if name not in given]:
             raise _native.Error(f"missing inputs: {_quoted(missing)}")
         program = self._source.ask(_native.Request.load, self._options_for(on_gpu), given)
@@ -134,8 +144,23 @@ class Model:
             raise _native.Error(f'the model has no input "{name}"; its inputs are {_quoted(order)}')
         self._fixed = [name for name, _, _, is_fixed in program.inputs if is_fixed]
         if len(self._loaded) >= LOADED_SHAPES:
-            del self._loaded[next(iter(self._loaded))]
-        return Runner(program, [like] * len(program.outputs)), order, program.describe()
+            del self._loaded[min(self._loaded, key=lambda key: self._loaded[key].last_call)]
+        loaded = Loaded(Runner(program, [like] * len(program.outputs)), order, program.describe())
+        self._loaded[self._key(given, like)] = loaded
+        return loaded
+
+
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _forget_the_parents_work() -> None:
+    """The threads that held locks, and the tracer's, do not exist in a forked child."""
+    _trace.running = None
+    for model in _models:
+        model._compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_work)
 
 
 def _quoted(names: Sequence[str]) -> str:

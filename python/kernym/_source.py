@@ -39,6 +39,7 @@ class Source:
                 "the model must be a path, a program's text, an ONNX ModelProto or its bytes, or "
                 f"an ONNXProgram, not {type(model).__name__}{hint * hasattr(model, 'forward')}"
             )
+        self._version = _version(self._path)
 
     def _temporary(self) -> Path:
         self._folder = tempfile.mkdtemp(prefix="kernym-")
@@ -54,6 +55,8 @@ class Source:
         taken: Sequence[str] = (),
     ) -> T:
         """Describes or loads it for the shapes of `inputs`, with none of the symbols in `taken`."""
+        if self._text is None and _version(self._path) != self._version:
+            raise _native.Error(f"{self._path} has changed or gone since it was compiled")
         arrays = [(name, _tensors.capsule(name, _tensors.on_host(x))) for name, x in inputs.items()]
         words = [*arguments(options), self._path]
         try:
@@ -61,6 +64,14 @@ class Source:
         except _native.Error as error:
             message = str(error).replace(f"{self._folder}/", "") if self._folder else str(error)
             raise _native.Error(message) from None
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    try:
+        file = os.stat(path)
+    except OSError:
+        return None
+    return file.st_mtime_ns, file.st_size
 
 
 def _remove(folder: str, owner: int) -> None:
@@ -76,6 +87,8 @@ def arguments(options: Mapping[str, object]) -> list[str]:
         option = f"--{name.replace('_', '-')}"
         if isinstance(value, Mapping):
             words += [f"{option}={key}={entry}" for key, entry in value.items()]
+        elif isinstance(value, list | tuple):
+            words += [f"{option}={entry}" for entry in value]
         elif value is True:
             words.append(option)
         elif value is not None and value is not False:

@@ -15,7 +15,7 @@ class Trace:
     """What `trace` returns. It can be read once its `with` block has ended."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._path = path
+        self._path = None if path is None else _destination(path)
         self._result: _native.Recorded | None = None
 
     def __enter__(self) -> "Trace":
@@ -65,8 +65,9 @@ class Trace:
         A path that does not end with `.json` is a folder, in which each worker of a job writes
         its own `rank-N.json`. Gives the file's path.
         """
-        name = os.fspath(path)
-        return self._recorded.save(name if name.endswith(".json") else os.path.join(name, ""))
+        recorded, name = self._recorded, _destination(path)
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+        return recorded.save(name)
 
     def assert_ran(self, *patterns: str) -> None:
         """Fails unless kernels like these started, in this order. `*` stands for any text."""
@@ -103,6 +104,14 @@ class Trace:
             return None
         style = "width: 100%; height: 640px; border: 0"
         return f'<iframe style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
+
+
+def _destination(path: str | os.PathLike[str]) -> str:
+    """A file's name, or a folder's with a slash at its end."""
+    name = os.fspath(path)
+    if name.endswith((".gz", ".html")):
+        raise _native.Error(f"cannot save {name}: a trace is a .json file, and .html() is its page")
+    return name if name.endswith(".json") else os.path.join(name, "")
 
 
 def trace(path: str | os.PathLike[str] | None = None) -> Trace:

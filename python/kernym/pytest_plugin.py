@@ -1,6 +1,7 @@
 """The `kernym_snapshot` fixture, which pytest finds by its entry point."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from . import Model, Trace, _native
 
 UPDATE = "--kernym-update"
+SYMBOL = re.compile(r"\w+_compute_\w+", re.ASCII)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,9 +32,7 @@ class Snapshot:
         __tracebackhide__ = True
         if isinstance(subject, str):
             raise TypeError("a snapshot is of a model, a trace or a list of symbols")
-        names = subject.names if isinstance(subject, Model | Trace) else subject
-        # A trace of several runs has each symbol several times.
-        symbols = list(dict.fromkeys(names))
+        symbols = _symbols(subject)
         stem = _file_name(self._test if name is None else f"{self._test}-{name}")
         path = self._folder / f"{stem}.names"
         if path in self._used:
@@ -48,6 +48,16 @@ class Snapshot:
             pytest.fail("\n".join([heading, *changes]))
 
 
+def _symbols(subject: Model | Trace | Iterable[str]) -> list[str]:
+    if isinstance(subject, Trace):
+        # It may have other people's kernels, and each of ours once for every run.
+        return list(dict.fromkeys(filter(SYMBOL.fullmatch, subject._whole())))
+    names = list(dict.fromkeys(subject.names if isinstance(subject, Model) else subject))
+    for name in itertools.filterfalse(SYMBOL.fullmatch, names):
+        pytest.fail(f"{name!r} is not a symbol")
+    return names
+
+
 def _file_name(text: str) -> str:
     """A parameter's id may be any text, so one that has to be changed gets a hash."""
     name = re.sub(r"[^\w.\[\]-]", "_", text)[:120]
@@ -59,6 +69,6 @@ def kernym_snapshot(request: pytest.FixtureRequest) -> Snapshot:
     """Fails the test if a model's symbols differ from those that were stored."""
     test = request.node.name
     if request.cls is not None:
-        test = f"{request.cls.__name__}.{test}"
+        test = f"{request.cls.__qualname__}.{test}"
     folder = request.path.parent / "snapshots" / request.path.stem
     return Snapshot(folder, test, request.config.getoption(UPDATE))

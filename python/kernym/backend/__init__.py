@@ -4,6 +4,7 @@ Dynamo hands over graphs whose weights are arguments, and one graph may serve ma
 nothing is compiled until a call shows which module is running, on what weights and shapes:
 
 | `graph.py`     | keeps a compiled callable for each of those                                |
+| `weights.py`   | notices that a weight has changed                                          |
 | `scopes.py`    | finds the modules' paths, and keeps symbols unique across graph breaks     |
 | `static.py`    | fixes the sizes, and learns what each node gives                           |
 | `export.py`    | compiles through PyTorch's ONNX exporter, which is why the symbols agree   |
@@ -28,7 +29,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are `strict` and those of `kernym.compile`. Inductor's modes change nothing."""
+    """`options` are `strict` and the command's. Inductor's modes change nothing."""
     if find_spec("onnxscript") is None:
         raise _native.Error("the backend needs onnxscript; pip install 'kernym[torch]' brings it")
     options = dict(options or {})

@@ -23,6 +23,20 @@ from .static import Static, Unsupported, layer, storage, value
 # Makes a result from the graph's arguments and the kernels' outputs.
 Maker = Callable[[Sequence[Any], list[Any]], Any]
 
+# No submodule of a graph's module can have these names.
+RESERVED = frozenset(dir(fx.GraphModule({}, fx.Graph())))
+# With which arguments the exporter takes an operator, but gives something else for it.
+MISEXPORTED: dict[str, Callable[[Mapping[str, Any]], object]] = {
+    "aten::_assert_async": lambda _: True,
+    "aten::as_strided": lambda _: True,
+    "aten::avg_pool2d": lambda given: given.get("divisor_override"),
+    "aten::avg_pool3d": lambda given: given.get("divisor_override"),
+    "aten::instance_norm": lambda given: given["use_input_stats"] and given["running_mean"],
+    "aten::scaled_dot_product_attention": lambda given: given.get("dropout_p"),
+    "aten::scatter_reduce": lambda given: given["reduce"] == "mean",
+    "aten::scatter_reduce_": lambda given: given["reduce"] == "mean",
+}
+
 
 @dataclass
 class Compiler:
@@ -34,7 +48,9 @@ class Compiler:
 
     def check(self, static: Static) -> None:
         """Raises what `compile` would, without making code."""
-        Function(static).export().ask(_native.Request.describe, {}, {})
+        function = Function(static)
+        if function.outputs:
+            function.export().ask(_native.Request.describe, {}, {})
 
     def compile(self, static: Static) -> Callable[..., list[Any]]:
         function = Function(static)
@@ -70,8 +86,9 @@ class Function:
         if any(owners[storage(value(node))] is not node for node in tensors) and self._written:
             raise Unsupported("it writes to tensors that share memory")
 
-        nodes = [result for result in results if isinstance(result, fx.Node)]
-        wholes = {storage(value(node)): node for node in reversed(nodes) if _is_whole(value(node))}
+        # A slice is a view of the whole tensor, as in PyTorch, which is a result if any is.
+        nodes = [*static.operators, *(x for x in reversed(results) if isinstance(x, fx.Node))]
+        wholes = {storage(value(node)): node for node in nodes if _is_whole(value(node))}
 
         def maker(result: Any) -> Maker:
             if not isinstance(result, fx.Node):
@@ -115,6 +132,7 @@ class Function:
         examples = tuple(_example(value(node)) for node in self._inputs)
         with _quiet(), torch.inference_mode(False), torch.no_grad():
             exported = torch.export.export(self._module(), examples, strict=False)
+            _refuse_what_would_change(exported.graph)
             model = _core.export(exported, registry=_registry(), opset_version=OPSET, verbose=False)
         assert model.exported_program is not None
         signature = model.exported_program.graph_signature
@@ -133,8 +151,8 @@ class Function:
                 copies[node] = _within(graph.call_method("clone", (copies[node],)), node)
             elif node in static.weights and node.users:
                 # The importer takes a weight's module from its name.
-                module = layer(next(iter(node.users))) or "model"
-                name = f"{module}.weight_{len(attributes)}"
+                first, dot, rest = (layer(next(iter(node.users))) or "model").partition(".")
+                name = f"{first}{'_' * (first in RESERVED)}{dot}{rest}.weight_{len(attributes)}"
                 attributes[name], copies[node] = static.weights[node].detach(), graph.get_attr(name)
             elif node.op not in ("placeholder", "output"):
                 copies[node] = _within(graph.node_copy(node, copies.__getitem__), node)
@@ -149,6 +167,17 @@ class Function:
 
         graph.output([in_memory_order(node) for node in self.outputs])
         return fx.GraphModule(attributes, graph).eval()
+
+
+def _refuse_what_would_change(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema is not None and schema.name in MISEXPORTED:
+            names = [argument.name for argument in schema.arguments]
+            if MISEXPORTED[schema.name](
+                {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+            ):
+                raise Unsupported(f"PyTorch's ONNX exporter would change what {schema.name} does")
 
 
 @functools.cache
@@ -177,8 +206,10 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
     return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else axes
 
 
-def _is_whole(tensor: torch.Tensor) -> bool:
+def _is_whole(tensor: object) -> bool:
     """Whether it covers its storage, so that any other view can be made from it."""
+    if not isinstance(tensor, torch.Tensor):
+        return False
     is_dense = tensor.permute(_memory_order(tensor)).is_contiguous()
     return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
 
@@ -212,14 +243,19 @@ def _view(make_base: Maker, base: torch.Tensor, view: torch.Tensor) -> Maker:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter's remarks are about a file that the user never asked for."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    names = [
+        name for name in [*logging.root.manager.loggerDict] if name.startswith(("torch", "onnx"))
+    ]
+    loggers = [logger for logger in map(logging.getLogger, names) if not logger.disabled]
+    for logger in loggers:
+        logger.disabled = True
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(disabled)
+        for logger in loggers:
+            logger.disabled = False
 
 
 def reason(error: BaseException) -> str:

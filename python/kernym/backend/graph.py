@@ -1,15 +1,14 @@
 """One of dynamo's graphs, compiled for each module, set of weights and shape that it meets."""
 
-import operator
-import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from .. import FallbackWarning, _native
@@ -17,7 +16,8 @@ from .._model import LOADED_SHAPES
 from . import partition
 from .export import Compiler, reason
 from .scopes import Layers, Network, Position, running_module
-from .static import Unsupported, is_number_in_a_tensor, specialize
+from .static import Static, Unsupported, is_number_in_a_tensor, specialize
+from .weights import batch_counts, is_weight, stamp
 
 # A weight that is new in this many calls in a row is an input in all but name.
 RESTLESS_CALLS = 2
@@ -29,40 +29,48 @@ USERS_FRAME = 6
 # The weights' stamp, the other tensors' shapes, and the numbers.
 Key = tuple[Hashable, Hashable, Hashable]
 
-_version = operator.attrgetter("_version")
-# Neither the exporter nor the tables of symbols may be used by two threads at once.
-_compiling = threading.RLock()
-
-
-def _stamp(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    """Changes when a weight is replaced or written to."""
-    try:
-        return (*map(torch.Tensor.data_ptr, weights), *map(_version, weights))
-    except RuntimeError:
-        # Tensors that were made under inference mode count no versions.
-        versions = (0 if weight.is_inference() else weight._version for weight in weights)
-        return (*map(torch.Tensor.data_ptr, weights), *versions)
-
 
 def _number(argument: Any) -> Hashable:
-    return argument.item() if isinstance(argument, torch.Tensor) else argument
+    """As text, since 0.0 equals -0.0 and NaN equals nothing."""
+    return repr(argument.item() if isinstance(argument, torch.Tensor) else argument)
+
+
+def _any_overlap(arguments: Sequence[Any], written: Sequence[int]) -> bool:
+    """Whether another tensor has addresses among those of one at the positions `written`."""
+    spans = {
+        position: _span(argument)
+        for position, argument in enumerate(arguments)
+        if isinstance(argument, torch.Tensor) and argument.numel()
+    }
+    return any(
+        other != at and start < spans[at][1] and spans[at][0] < end
+        for at in written
+        if at in spans
+        for other, (start, end) in spans.items()
+    )
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in pairs)
+    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
 
 
 class Entry:
-    """A compiled callable, and the weights that are in it."""
+    """A compiled callable, and for each weight that is in it, the tensors that show a change."""
 
-    def __init__(self, run: Callable[..., Any], weights: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self, run: Callable[..., Any], signs: Iterable[tuple[int, torch.Tensor]]) -> None:
         self.run, self.calls = run, 0
         # Holding the memory keeps another tensor from getting the same stamp.
-        self._weights = {
-            position: (weakref.ref(weight), _stamp([weight]), weight.untyped_storage())
-            for position, weight in weights.items()
-        }
+        self._signs = [
+            (position, weakref.ref(sign), stamp([sign]), sign.untyped_storage())
+            for position, sign in signs
+        ]
 
     def changed(self) -> set[int]:
         """The positions of the weights that are gone, or are not what they were."""
-        now = ((position, ref(), stamp) for position, (ref, stamp, _) in self._weights.items())
-        return {at for at, weight, stamp in now if weight is None or _stamp([weight]) != stamp}
+        now = ((position, ref(), then) for position, ref, then, _ in self._signs)
+        return {at for at, sign, then in now if sign is None or stamp([sign]) != then}
 
 
 @dataclass
@@ -71,6 +79,7 @@ class Instance:
 
     # The positions of the arguments that are compiled in.
     weights: list[int]
+    counts: dict[int, torch.Tensor]
     entries: dict[Key, Entry] = field(default_factory=dict)
     restless_calls: int = 0
 
@@ -91,9 +100,7 @@ class Graph:
         for position, (node, example) in enumerate(zip(placeholders, examples, strict=True)):
             if is_number_in_a_tensor(node) or isinstance(example, torch.SymInt | torch.SymFloat):
                 self._numbers.append(position)
-            elif type(example) is nn.Parameter or (
-                type(example) is torch.Tensor and "_buffers_" in node.name
-            ):
+            elif is_weight(node, example):
                 self._weights.append(position)
             elif isinstance(example, torch.Tensor):
                 self._tensors.append(position)
@@ -108,18 +115,22 @@ class Graph:
         owner = self if module is None else module
         instance = self._instances.get(owner)
         if instance is None:
-            instance = self._instances[owner] = Instance(list(self._weights))
+            weights = {position: arguments[position] for position in self._weights}
+            instance = Instance(list(weights), batch_counts(module, weights))
+            self._instances[owner] = instance
         entry = instance.entries.get(self._key(instance, arguments))
         if entry is None:
-            with _compiling:
+            # The exporter changes PyTorch's global state, which dynamo reads while it compiles.
+            with compile_lock:
                 entry = self._admit(instance, arguments)
         entry.calls += 1
         return entry.run(*arguments)
 
     def _key(self, instance: Instance, arguments: Sequence[Any]) -> Key:
         """Dynamo's guards have checked types, devices, strides and modes."""
+        weights = [arguments[position] for position in instance.weights]
         return (
-            _stamp([arguments[position] for position in instance.weights]),
+            stamp([*weights, *instance.counts.values()]),
             tuple([arguments[position].shape for position in self._tensors]),
             tuple([_number(arguments[position]) for position in self._numbers]),
         )
@@ -133,13 +144,14 @@ class Graph:
         instance.restless_calls = instance.restless_calls + 1 if used_once else 0
         if instance.restless_calls >= RESTLESS_CALLS:
             instance.weights = [at for at in instance.weights if at not in used_once[-1]]
+            instance.counts = {at: n for at, n in instance.counts.items() if at in instance.weights}
             entries.clear()
         if len(entries) >= LOADED_SHAPES:
             del entries[next(iter(entries))]
-        weights = {position: arguments[position] for position in instance.weights}
+        signs = [*((at, arguments[at]) for at in instance.weights), *instance.counts.items()]
         key = self._key(instance, arguments)
         variants = sum(other[:2] == key[:2] for other in entries)
-        entries[key] = Entry(self._compile(arguments, instance.weights, variants), weights)
+        entries[key] = Entry(self._compile(arguments, instance.weights, variants), signs)
         return entries[key]
 
     def _compile(
@@ -173,7 +185,22 @@ class Graph:
             self._fall_back(here.network, lines, error)
         known = here.network.symbols[place]
         known += [symbol for symbol in compiler.symbols if symbol not in known]
-        return run
+        return self._unless_aliased(run, static, here.network, whole) if static.writes else run
+
+    def _unless_aliased(
+        self, run: Callable[..., Any], static: Static, network: Network, whole: str
+    ) -> Callable[..., Any]:
+        """Dynamo's guards let arguments share memory in one call and not in another."""
+        written = static.written_arguments
+
+        def checked(*arguments: Any) -> Any:
+            if not _any_overlap(arguments, written):
+                return run(*arguments)
+            error = Unsupported("it writes to tensors that share memory")
+            self._fall_back(network, [f"{whole}: {error}"], error)
+            return self._module.forward(*arguments)
+
+        return checked if written else run
 
     def _fall_back(self, network: Network, lines: Sequence[str], cause: Exception) -> None:
         """Each line is a place and a reason. A model is warned of each reason once."""

@@ -57,6 +57,12 @@ class Static:
         return list(self.graph.find_nodes(op="output")[0].args[0])  # type: ignore[arg-type]
 
     @property
+    def written_arguments(self) -> list[int]:
+        written = set().union(*self.writes.values())
+        values = enumerate(map(value, self.placeholders))
+        return [at for at, x in values if isinstance(x, torch.Tensor) and storage(x) in written]
+
+    @property
     def operators(self) -> list[fx.Node]:
         return [node for node in self.graph.nodes if node.op.startswith("call_")]
 

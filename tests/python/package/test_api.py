@@ -247,3 +247,22 @@ def test_assertions_on_what_ran():
         trace.assert_ran("layers_1_*", "layers_0_*")
     with pytest.raises(AssertionError, match=r"layers_0_\w+ ran, but nothing like \*_gelu"):
         trace.assert_did_not_run("*_gelu")
+
+
+def test_a_file_that_changed_is_not_mixed_with_its_former_self(tmp_path):
+    path = tmp_path / "scale.kn"
+    path.write_text("task scale(x: f32[n]) -> y { y[i] = x[i] * 2 }")
+    model = kernym.compile(path)
+    assert model(np.ones(2, np.float32)).tolist() == [2, 2]
+    path.write_text("task scale(x: f32[n]) -> y { y[i] = x[i] * 30 }")
+    assert model(np.ones(2, np.float32)).tolist() == [2, 2]
+    with pytest.raises(kernym.Error, match="has changed"):
+        model(np.ones(3, np.float32))
+
+
+def test_a_trace_makes_its_folder_and_refuses_another_format_at_once(tmp_path):
+    with kernym.trace(tmp_path / "a" / "b" / "trace.json"):
+        kernym.compile("task twice(x: f32[n]) -> y { y[i] = x[i] * 2 }")(np.ones(2, np.float32))
+    assert (tmp_path / "a" / "b" / "trace.json").is_file()
+    with pytest.raises(kernym.Error, match=".json file"):
+        kernym.trace(tmp_path / "report.html")

@@ -205,8 +205,13 @@ def test_what_is_refused_runs_in_pytorch_with_one_warning(device):
 
 def test_complex_numbers_stay_in_pytorch():
     with pytest.warns(kernym.FallbackWarning, match="`abs` .* no type for torch.complex64"):
-        symbols = launched(lambda x: torch.fft.rfft(x + 1).abs() * 2, torch.randn(8))
+        symbols = launched(lambda x: torch.linalg.eigvals(x + 1).abs() * 2, torch.randn(4, 4))
     assert symbols == ["model_compute_add", "model_compute_mul"]
+
+
+def test_a_spectrum_is_compiled_whole():
+    symbols = launched(lambda x: torch.fft.rfft(x + 1).abs() * 2, torch.randn(3, 8))
+    assert any("_compute_dft" in symbol for symbol in symbols)
 
 
 def test_a_number_that_keeps_changing_is_not_compiled_for_ever():
