@@ -127,7 +127,7 @@ fn the_tiny_encoder_is_right_everywhere() {
     check(&model, &inputs.into());
 }
 
-/// The small files of `tests/cases.py`, each with its expected result or refusal.
+/// The small files of `tests/cases`, each with its expected result or refusal.
 #[test]
 fn awkward_files_give_their_expected_results() {
     let Some(cases) = provided("KERNYM_TEST_CASES") else { return };
