@@ -6,8 +6,10 @@ many functions ran as there are bodies.
 
 import argparse
 import json
+import math
 import os
 import shutil
+import statistics
 import struct
 import subprocess
 import sys
@@ -70,6 +72,13 @@ def kernym(verb: str, artifact: Path, variables: dict[str, str]) -> Any:
     return json.loads(result.stdout)
 
 
+def median_and_interval(values: list[float]) -> str:
+    """The ranks that hold the true median with 95% confidence, whatever the distribution."""
+    ordered = sorted(values)
+    outside = max(int((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2) - 1, 0)
+    return f"{statistics.median(ordered):.1f} ({ordered[outside]:.1f} to {ordered[~outside]:.1f})"
+
+
 def measure(model: Path, target: str, rounds: int, folder: Path) -> list[str]:
     named, shared = folder / "named", folder / "shared"
     precision = ["--precision", "f16"] if target == "cuda" else []
@@ -92,7 +101,12 @@ def measure(model: Path, target: str, rounds: int, folder: Path) -> list[str]:
         for side in (shared, named) if number % 2 else (named, shared):
             times[side].append(kernym("bench", side, sides[side])["median_us"])
     slower = [100 * (a / b - 1) for a, b in zip(*times.values(), strict=True)]
-    return [model.stem, *map(str, counts), *map(spread, times.values()), spread(slower, 1)]
+    return [
+        model.stem,
+        *map(str, counts),
+        *map(spread, times.values()),
+        median_and_interval(slower),
+    ]
 
 
 def main() -> None:
