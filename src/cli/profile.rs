@@ -60,11 +60,11 @@ enum With {
 impl Profile {
     pub fn execute(mut self) -> Outcome {
         let (tool, needs_cuda) = (self.with.tool(), self.with != With::Perf);
-        let program = tool.find()?;
         let output = self.output_path();
         for written in [Some(&output), self.show.html.as_ref()] {
             self.session.model.protect_from(written)?;
         }
+        let program = tool.find()?;
         if self.session.words(&[]).count() != self.session.words(&["focus"]).count() {
             return Err(Failure::Refused(
                 "`profile` picks kernels with --layer, not --focus".into(),
