@@ -152,7 +152,8 @@ impl Tuner<'_> {
         let plan = model.plan(self.options)?;
         let folder = self.cache.staging_folder()?;
         plan.write(folder.path())?;
-        let mut session = Session::new(&Artifact::open_just_written(folder.path())?, &self.session)?;
+        let mut session =
+            Session::new(&Artifact::open_just_written(folder.path())?, &self.session)?;
         session.seed_missing_inputs(0)?;
         Ok(Trial { session, decisions: plan.decisions().to_vec(), _folder: folder })
     }
