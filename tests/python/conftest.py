@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from beside_runtime import Beside
 
 
 def has_gpu():
@@ -20,9 +21,6 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def beside(tmp_path, target):
-    # The tests of the installed package run where there is no ONNX Runtime to import.
-    from beside_runtime import Beside
-
     return Beside(tmp_path, target)
 
 

@@ -5,7 +5,7 @@ use kernym_runtime::DType;
 use super::Window;
 use super::pad::Border;
 use super::resize::Filter;
-use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef, TensorType};
+use crate::dsl::{Expr, Guard, Index, Reduction, TaskBuilder, TensorRef, TensorType};
 use crate::error::{Result, refuse};
 
 #[derive(Clone, Copy)]
@@ -143,18 +143,16 @@ pub(crate) fn fold(
     };
     let shape = [&[batch, rows / per_channel], space].concat();
     let sum = task.reduce("fold", &shape, Reduction::Sum, &taps, |i, k| {
-        let (mut which, mut lands) = (Vec::new(), Expr::constant(1.0, DType::Bool));
+        let (mut which, mut lands) = (Vec::new(), Vec::new());
         for ((axis, position), tap) in window.0.iter().zip(&i[2..]).zip(k) {
             let start = position + axis.padding as i64 - tap * axis.dilation as i64;
-            let number = Expr::from(&start / axis.stride as i64);
-            lands = lands
-                & Expr::from(&start % axis.stride as i64).equals(0)
-                & !number.less_than(0)
-                & number.less_than(axis.outputs as i64);
-            which.push(start / axis.stride as i64);
+            let number = &start / axis.stride as i64;
+            lands.push(Guard { index: start % axis.stride as i64, bound: 1 });
+            lands.push(Guard { index: number.clone(), bound: axis.outputs });
+            which.push(number);
         }
         let row = &i[1] * per_channel as i64 + Index::flatten(k, &taps);
-        lands.select(columns.at_or([&i[0], &row, &Index::flatten(&which, &outputs)], 0), 0)
+        columns.at_or([&i[0], &row, &Index::flatten(&which, &outputs)], 0).guarded(lands)
     });
     Ok(task.stored_as(sum, columns.dtype()))
 }

@@ -78,8 +78,7 @@ class Function:
                 raise Unsupported(f"`{node.name}` is a {type(value(node)).__name__}, not a tensor")
             if str(value(node).dtype).removeprefix("torch.") not in TYPES.values():
                 raise Unsupported(f"kernym has no type for {value(node).dtype}")
-        written = set().union(*static.writes.values())
-        self._written = [node for node, x in tensors.items() if storage(x) in written]
+        self._written = [placeholders[position] for position in static.written_arguments]
         self._inputs = [n for n in tensors if n not in static.weights or n in self._written]
         self.outputs = list(self._written)
         owners = {storage(x): node for node, x in tensors.items()}

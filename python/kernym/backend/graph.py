@@ -185,7 +185,7 @@ class Graph:
             self._fall_back(here.network, lines, error)
         known = here.network.symbols[place]
         known += [symbol for symbol in compiler.symbols if symbol not in known]
-        return self._unless_aliased(run, static, here.network, whole) if static.writes else run
+        return self._unless_aliased(run, static, here.network, whole)
 
     def _unless_aliased(
         self, run: Callable[..., Any], static: Static, network: Network, whole: str

@@ -158,15 +158,20 @@ impl<'a> Run<'a> {
         Ok(totals)
     }
 
-    fn load(&mut self, load: &'a Load) -> Result<Vec<Scalar>> {
+    fn offsets(&mut self, load: &'a Load) -> Result<Vec<i64>> {
         let tensor = &self.tensors[load.tensor.0];
-        let (bytes, dtype) = (tensor.bytes(), tensor.dtype());
         let mut offsets = vec![0; self.length];
         let mut stride = 1;
         for (index, &size) in load.index.iter().zip(tensor.shape()).rev() {
             self.accumulate(index, stride, &mut offsets)?;
             stride *= size as i64;
         }
+        Ok(offsets)
+    }
+
+    fn load(&mut self, load: &'a Load) -> Result<Vec<Scalar>> {
+        let tensor = &self.tensors[load.tensor.0];
+        let (bytes, dtype, offsets) = (tensor.bytes(), tensor.dtype(), self.offsets(load)?);
         let zero = Scalar::number(0.0, dtype);
         let read = |(offset, holds)| {
             if holds { Scalar::read(bytes, offset as usize, dtype) } else { zero }

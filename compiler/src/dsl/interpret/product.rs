@@ -20,6 +20,13 @@ struct Factor<'a> {
 }
 
 impl Sliding {
+    fn new(index: &Index, vars: &[Var], starts: Vec<i64>) -> Option<Self> {
+        Some(Self {
+            starts,
+            strides: vars.iter().map(|var| index.stride(var.id)).collect::<Option<_>>()?,
+        })
+    }
+
     fn at(&self, step: &[i64]) -> impl Iterator<Item = i64> {
         let moved: i64 = self.strides.iter().zip(step).map(|(stride, value)| stride * value).sum();
         self.starts.iter().map(move |start| start + moved)
@@ -73,30 +80,15 @@ impl<'a> Run<'a> {
         let load = expr.as_load().filter(|load| tensors[load.tensor.0].dtype() == DType::F32);
         let Some(load) = load else { return Ok(None) };
         let tensor = &tensors[load.tensor.0];
-        let mut scales = vec![1; load.index.len()];
-        for axis in (1..scales.len()).rev() {
-            scales[axis - 1] = scales[axis] * tensor.shape()[axis] as i64;
-        }
-        let offset = self.sliding(&load.index.iter().zip(scales).collect::<Vec<_>>(), vars)?;
+        let offset =
+            Sliding::new(&Index::flatten(&load.index, tensor.shape()), vars, self.offsets(load)?);
         let guards = load.guards.iter().map(|guard| {
-            Ok(self.sliding(&[(&guard.index, 1)], vars)?.map(|index| (index, guard.bound)))
+            let index = Sliding::new(&guard.index, vars, self.index(&guard.index)?);
+            Ok(index.map(|index| (index, guard.bound)))
         });
         let guards = guards.collect::<Result<Option<Vec<_>>>>()?;
         let numbers = tensor.bytes().as_chunks().0;
         Ok(offset.zip(guards).map(|(offset, guards)| Factor { numbers, offset, guards }))
-    }
-
-    /// The sum of these indices, each with its scale.
-    fn sliding(&mut self, parts: &[(&'a Index, i64)], vars: &[Var]) -> Result<Option<Sliding>> {
-        let stride = |var: &Var| {
-            parts.iter().map(|(index, scale)| Some(index.stride(var.id)? * scale)).sum()
-        };
-        let Some(strides) = vars.iter().map(stride).collect() else { return Ok(None) };
-        let mut starts = vec![0; self.length];
-        for (index, scale) in parts {
-            self.accumulate(index, *scale, &mut starts)?;
-        }
-        Ok(Some(Sliding { starts, strides }))
     }
 }
 

@@ -9,9 +9,13 @@ use crate::import::node::{Node, size};
 use crate::ops::position::{self, Band, Bias};
 use crate::ops::{Attention, Class, Op, SliceAxis};
 
+pub(super) fn head_count(node: &Node, name: &str) -> Result<usize> {
+    size(required(node.attributes.int(name)?, name)?, 1, "the number of heads")
+}
+
 /// `[batch, length, heads × width]` as `[batch, length, heads, width]`, by the attribute `count`.
 pub(super) fn unpack_heads(node: &mut Node, x: ValueId, count: &str) -> Result<ValueId> {
-    let heads = size(required(node.attributes.int(count)?, count)?, 1, "the number of heads")?;
+    let heads = head_count(node, count)?;
     match node.shape(x)[..] {
         [batch, length, features] => node.reshape(x, &[batch, length, heads, features / heads]),
         ref other => refuse!("cannot split {other:?} into heads"),

@@ -55,7 +55,7 @@ pub(super) fn convolution(node: &Node, weights: ValueId) -> Result<Op> {
 }
 
 /// The window, and the number of groups.
-fn geometry(node: &Node, weights: ValueId) -> Result<(Geometry, usize)> {
+pub(super) fn geometry(node: &Node, weights: ValueId) -> Result<(Geometry, usize)> {
     let rank = spatial(&node.shape(node.input(0)?))?.len();
     let geometry = Geometry::read(&node.attributes, rank, Some(spatial(&node.shape(weights))?))?;
     Ok((geometry, size(node.attributes.int_or("group", 1)?, 1, "`group`")?))

@@ -1,5 +1,6 @@
 //! Operators that read or write an image at computed positions.
 
+use super::product::geometry;
 use super::window::{Geometry, spatial};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
@@ -54,12 +55,11 @@ pub(super) fn deformable_conv(node: &mut Node) -> Result<ValueId> {
     let (x, weights) = (node.input(0)?, node.input(1)?);
     let (shape, filters) = (node.shape(x), node.shape(weights));
     let space = spatial(&shape)?;
-    let mut geometry = Geometry::read(&node.attributes, space.len(), Some(spatial(&filters)?))?;
+    let (mut geometry, groups) = geometry(node, weights)?;
     let window = geometry.slide(space, false)?;
     if window.sizes() != filters[2..] {
         refuse!("the weights {filters:?} do not suit the window {:?}", window.sizes());
     }
-    let groups = size(node.attributes.int_or("group", 1)?, 1, "`group`")?;
     let moved_together = size(node.attributes.int_or("offset_group", 1)?, 1, "`offset_group`")?;
     let operands: Vec<_> = [x, node.input(2)?].into_iter().chain(node.optional(4)).collect();
     let columns = node.define("deform", Class::Product, &operands, |task, x| {

@@ -8,11 +8,16 @@ use crate::import::attributes::required;
 use crate::import::node::{MAX_LIST, Node, Value, axis, size, sizes};
 use crate::ops::Op;
 
-/// The result of a node that only rearranges a sequence.
-fn rearranged(node: &mut Node, tensors: Vec<ValueId>) -> Result<Vec<ValueId>> {
-    if tensors.len() > MAX_LIST {
+fn check_length(length: usize) -> Result<()> {
+    if length > MAX_LIST {
         refuse!("a sequence can hold at most {MAX_LIST} tensors");
     }
+    Ok(())
+}
+
+/// The result of a node that only rearranges a sequence.
+fn rearranged(node: &mut Node, tensors: Vec<ValueId>) -> Result<Vec<ValueId>> {
+    check_length(tensors.len())?;
     node.builder.graph.remove(&node.origins.sources, Removal::Folded);
     Ok(tensors)
 }
@@ -80,9 +85,7 @@ pub(super) fn split(node: &mut Node) -> Result<Vec<ValueId>> {
         sizes(&required(node.list("split", 1)?, "split")?, 0, "a length")?
     } else {
         let each = size(node.known_scalar(1)?.map_or(1, |each| each.int()), 1, "`split`")?;
-        if total.div_ceil(each) > MAX_LIST {
-            refuse!("a sequence can hold at most {MAX_LIST} tensors");
-        }
+        check_length(total.div_ceil(each))?;
         (0..total).step_by(each).map(|start| each.min(total - start)).collect()
     };
     let parts = cut(node, x, along, lengths)?;

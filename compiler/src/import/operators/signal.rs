@@ -55,13 +55,10 @@ pub(super) fn fourier(node: &mut Node) -> Result<ValueId> {
     let x = node.add(Op::Transpose(swap.clone()), &[x])?;
     let rows = node.reshape(x, &[&shape[..last - 1], &[from[0] * from[1]]].concat())?;
     let basis = basis(node, Transform { length, inverse, from, to }, x)?;
-    let result = product(node, "dft", rows, basis)?;
+    let result =
+        node.define("dft", Class::Product, &[rows, basis], |task, x| Op::MatMul.build(task, x))?;
     let result = node.reshape(result, &[&shape[..last - 1], &to].concat())?;
     node.add(Op::Transpose(swap), &[result])
-}
-
-fn product(node: &mut Node, word: &str, rows: ValueId, basis: ValueId) -> Result<ValueId> {
-    node.define(word, Class::Product, &[rows, basis], |task, x| Op::MatMul.build(task, x))
 }
 
 pub(super) fn short_time(node: &mut Node) -> Result<ValueId> {

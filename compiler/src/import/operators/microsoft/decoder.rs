@@ -8,7 +8,9 @@ use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::attributes::required;
 use crate::import::node::{Node, size};
-use crate::import::operators::attention::{Hiding, Rotation, Scoring, join_heads, split_heads};
+use crate::import::operators::attention::{
+    Hiding, Rotation, Scoring, head_count, join_heads, split_heads,
+};
 use crate::import::operators::layout::cut;
 use crate::ops::position::{self, Band};
 use crate::ops::{Class, Op};
@@ -79,9 +81,7 @@ fn projections(node: &mut Node) -> Result<[ValueId; 3]> {
     let parts = if node.optional(1).is_some() {
         vec![first, node.input(1)?, node.input(2)?]
     } else {
-        let heads =
-            |name| size(required(node.attributes.int(name)?, name)?, 1, "a number of heads");
-        let heads = counts.into_iter().map(heads).collect::<Result<Vec<_>>>()?;
+        let heads = counts.iter().map(|name| head_count(node, name)).collect::<Result<Vec<_>>>()?;
         let width = features / heads.iter().sum::<usize>();
         cut(node, first, 2, heads.iter().map(|heads| heads * width).collect())?
     };
