@@ -23,6 +23,21 @@ def levels(*shape, dtype=np.uint8):
     return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, True)
 
 
+def run_in_runtime(path, inputs):
+    session = onnxruntime.InferenceSession(path)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def assert_agree(got, expected, steps=0):
+    """Integers may differ by `steps`, for quantised results that lie at a tie."""
+    for name, value in expected.items():
+        tolerance = 1e-4 * np.abs(value).max() if value.dtype.kind == "f" else steps
+        np.testing.assert_allclose(got[name], value, 0, tolerance, err_msg=name, strict=True)
+        if value.dtype.kind != "f":
+            assert (got[name] != value).mean() <= 0.02, "too many to be ties"
+
+
 @dataclass
 class Beside:
     folder: Path
@@ -30,11 +45,21 @@ class Beside:
 
     def node(self, operator, operands, outputs, constants=(), steps=0, **attributes):
         """An operand of `None` is skipped."""
+        self.file(*self.save_node(operator, operands, outputs, constants, **attributes), steps)
+
+    def equivalent_node(self, operator, operands, simpler, outputs, constants=(), **attributes):
+        """For operands that ONNX Runtime refuses on the CPU: it gets the `simpler` ones."""
+        path, inputs = self.save_node(operator, simpler, outputs, constants, **attributes)
+        expected = run_in_runtime(path, inputs)
+        path, inputs = self.save_node(operator, operands, outputs, constants, **attributes)
+        assert_agree(command.run(path, inputs, "--target", self.target), expected)
+
+    def save_node(self, operator, operands, outputs, constants, **attributes):
         names = ["" if value is None else name for name, value in operands.items()]
         inputs = {n: np.asarray(operands[n]) for n in names if n and n not in constants}
         stored = {name: operands[name] for name in names if name in constants}
         node = helper.make_node(operator, names, outputs, **attributes)
-        self.graph([node], inputs, list(filter(None, outputs)), stored, steps)
+        return self.save([node], inputs, list(filter(None, outputs)), stored), inputs
 
     def graph(self, nodes, inputs, outputs, constants, steps=0):
         self.file(self.save(nodes, inputs, outputs, constants), inputs, steps)
@@ -54,13 +79,5 @@ class Beside:
         return path
 
     def file(self, path, inputs, steps=0):
-        """Integers may differ by `steps`, for quantised results that lie at a tie."""
         got = command.run(path, inputs, "--target", self.target)
-        session = onnxruntime.InferenceSession(path)
-        for output, value in zip(session.get_outputs(), session.run(None, inputs), strict=True):
-            tolerance = 1e-4 * np.abs(value).max() if value.dtype.kind == "f" else steps
-            np.testing.assert_allclose(
-                got[output.name], value, 0, tolerance, err_msg=output.name, strict=True
-            )
-            if value.dtype.kind != "f":
-                assert (got[output.name] != value).mean() <= 0.02, "too many to be ties"
+        assert_agree(got, run_in_runtime(path, inputs), steps)

@@ -91,6 +91,16 @@ def test_multi_head_attention_with_a_past(check, unidirectional):
     check("MultiHeadAttention", operands, ["y", "all_keys", "all_values"], ["b"], **attributes)
 
 
+@pytest.mark.parametrize("together", [2, 3], ids=["keys and values", "all three"])
+def test_multi_head_attention_with_packed_inputs(beside, together):
+    parts = random(3, BATCH, LENGTH, HEADS, WIDTH)
+    apart = dict(zip("qkv", parts.reshape(3, BATCH, LENGTH, FEATURES), strict=True))
+    packed = {"q": apart["q"]} if together == 2 else {}
+    packed["packed"] = np.stack(parts[-together:], 3)
+    attributes = {"domain": MICROSOFT, "num_heads": HEADS}
+    beside.equivalent_node("MultiHeadAttention", packed, apart, ["y"], **attributes)
+
+
 def test_cross_attention_to_a_cache(check):
     keys, values = random(2, BATCH, HEADS, 11, WIDTH)
     operands = {"query": random(BATCH, 1, FEATURES), "k": keys, "v": values, "b": None}
@@ -120,6 +130,12 @@ def decoder_operands(fresh, room, totals, packed=False):
     }
 
 
+def check_decoder(check, *operands, **attributes):
+    outputs, constants = ["y", "all_keys", "all_values"], ["total", "cos", "sin"]
+    attributes |= {"num_heads": HEADS, "kv_num_heads": 2, "do_rotary": 1}
+    check("GroupQueryAttention", *operands, outputs, constants, **attributes)
+
+
 @pytest.mark.parametrize(
     ("fresh", "room", "totals", "packed", "attributes"),
     [
@@ -132,10 +148,44 @@ def decoder_operands(fresh, room, totals, packed=False):
     ids=["prompt", "window", "step", "second prompt", "spare room"],
 )
 def test_grouped_query_attention(check, fresh, room, totals, packed, attributes):
-    operands = decoder_operands(fresh, room, totals, packed)
-    outputs, constants = ["y", "all_keys", "all_values"], ["total", "cos", "sin"]
-    attributes = attributes | {"num_heads": HEADS, "kv_num_heads": 2, "do_rotary": 1}
-    check("GroupQueryAttention", operands, outputs, constants, **attributes)
+    check_decoder(check, decoder_operands(fresh, room, totals, packed), **attributes)
+
+
+each_stage = pytest.mark.parametrize(
+    ("fresh", "room", "totals"),
+    [(LENGTH, 0, [LENGTH] * 2), (1, 0, [1, 1]), (1, PAST, [6, 4]), (3, PAST, [8]), (1, 20, [9, 4])],
+    ids=["prompt", "prompt of one token", "step", "second prompt", "spare room"],
+)
+
+
+@each_stage
+def test_grouped_query_attention_at_given_positions(check, fresh, room, totals):
+    positions = levels(len(totals), fresh).astype(np.int64) % 20
+    check_decoder(check, decoder_operands(fresh, room, totals) | {"positions": positions})
+
+
+@each_stage
+@pytest.mark.parametrize("softcap", [0.0, 0.5])
+def test_grouped_query_attention_with_a_bias(check, fresh, room, totals, softcap):
+    extra = {"positions": None, "bias": random(1, HEADS, fresh, max(totals)) * 3}
+    check_decoder(check, decoder_operands(fresh, room, totals) | extra, softcap=softcap)
+
+
+def normalise_heads(x, weights, epsilon):
+    heads = x.reshape(-1, WIDTH)
+    return (heads / np.sqrt((heads**2).mean(1, keepdims=True) + epsilon) * weights).reshape(x.shape)
+
+
+def test_grouped_query_attention_with_normalised_heads(beside):
+    plain, (q_norm, k_norm) = decoder_operands(3, PAST, [8]), random(2, WIDTH) + 2
+    skipped = dict.fromkeys(["positions", "bias", "sink", "k_scale", "v_scale"])
+    operands = plain | skipped | {"q_norm": q_norm, "k_norm": k_norm}
+    normalised = plain | {
+        "query": normalise_heads(plain["query"], q_norm, 0.1),
+        "keys": normalise_heads(plain["keys"], k_norm, 0.5),
+    }
+    check = partial(beside.equivalent_node, domain=MICROSOFT)
+    check_decoder(check, operands, normalised, qk_norm_epsilon=0.1, k_norm_epsilon=0.5)
 
 
 def test_a_sequence_longer_than_its_cache_is_an_error(beside, target):

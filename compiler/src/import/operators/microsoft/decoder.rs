@@ -13,7 +13,7 @@ use crate::import::operators::attention::{
 };
 use crate::import::operators::layout::cut;
 use crate::ops::position::{self, Band};
-use crate::ops::{Class, Op};
+use crate::ops::{Class, Op, SliceAxis};
 
 pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
     refuse_inputs(node, 11, &["head_sink", "k_scale", "v_scale"])?;
@@ -42,6 +42,11 @@ pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
     if node.attributes.flag("do_rotary", false)? {
         let tables = [node.input(7)?, node.input(8)?];
         let positions = match node.optional(9) {
+            // In a first prompt, every sequence counts on from the first position that is given.
+            Some(given) if total == fresh as i64 => {
+                let first = first_element(node, given)?;
+                count_from(node, first, 0, fresh)?
+            }
             Some(given) => given,
             None => count_from(node, ends, -(fresh as i64), fresh)?,
         };
@@ -102,6 +107,15 @@ fn pairs(node: &Node, position: usize) -> Result<usize> {
         [_, pairs @ (1..)] => Ok(pairs),
         ref other => refuse!("{other:?} is not a table of angles by position"),
     }
+}
+
+fn first_element(node: &mut Node, positions: ValueId) -> Result<ValueId> {
+    let count = node.shape(positions).iter().product();
+    if count == 0 {
+        refuse!("`position_ids` is empty");
+    }
+    let flat = node.reshape(positions, &[count])?;
+    node.add(Op::Slice(SliceAxis::along(&[count], 0, 0, 1)), &[flat])
 }
 
 /// A row of `count` consecutive positions from each of `starts` plus `offset`.
