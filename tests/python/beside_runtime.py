@@ -47,10 +47,16 @@ class Beside:
         """An operand of `None` is skipped."""
         self.file(*self.save_node(operator, operands, outputs, constants, **attributes), steps)
 
-    def equivalent_node(self, operator, operands, simpler, outputs, constants=(), **attributes):
-        """For operands that ONNX Runtime refuses on the CPU: it gets the `simpler` ones."""
+    def equivalent_node(
+        self, operator, operands, simpler, outputs, constants=(), only_ours=None, **attributes
+    ):
+        """For operands that ONNX Runtime refuses on the CPU: it gets the `simpler` ones.
+
+        `only_ours` has the attributes that go with the refused operands.
+        """
         path, inputs = self.save_node(operator, simpler, outputs, constants, **attributes)
         expected = run_in_runtime(path, inputs)
+        attributes |= only_ours or {}
         path, inputs = self.save_node(operator, operands, outputs, constants, **attributes)
         assert_agree(command.run(path, inputs, "--target", self.target), expected)
 

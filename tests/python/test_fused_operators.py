@@ -185,7 +185,8 @@ def test_grouped_query_attention_with_normalised_heads(beside):
         "keys": normalise_heads(plain["keys"], k_norm, 0.5),
     }
     check = partial(beside.equivalent_node, domain=MICROSOFT)
-    check_decoder(check, operands, normalised, qk_norm_epsilon=0.1, k_norm_epsilon=0.5)
+    epsilons = {"qk_norm_epsilon": 0.1, "k_norm_epsilon": 0.5}
+    check_decoder(check, operands, normalised, only_ours=epsilons)
 
 
 def test_a_sequence_longer_than_its_cache_is_an_error(beside, target):

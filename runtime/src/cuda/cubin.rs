@@ -4,28 +4,27 @@
 //! the code, so every kernel then gets a copy with its own symbol stamped on it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::CString;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
-use std::{fs, ptr, slice, thread};
+use std::{fs, thread};
 
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::{self, CUjit_option, CUjitInputType};
 use object::{Object, ObjectSection};
 
+use super::assembler;
 use super::cache::CubinCache;
-use super::device::{Device, describe, output};
+use super::device::Device;
 use crate::manifest::{PTX_ENTRY, ptx_file};
 use crate::{Artifact, Error, Result};
 
 const _: () = assert!(PTX_ENTRY.len() >= kernym_naming::MAX_SYMBOL_LEN);
 
-/// The machine code of one body, still under the placeholder.
+/// The code of one body as [`assembler::assemble`] gives it, still under the placeholder.
 pub(super) struct Cubin {
     image: Vec<u8>,
     placeholders: Vec<usize>,
-    /// Where a body with line tables keeps its PTX, for a profiler to show.
+    /// The part that is PTX. A body with line tables keeps that, for a profiler to show.
     listing: Range<usize>,
     /// Whether it waits for the kernel before it by itself, and so may be started early.
     pub(super) awaits_inputs: bool,
@@ -36,7 +35,10 @@ impl Cubin {
         let windows = image.windows(PTX_ENTRY.len()).enumerate();
         let placeholders = windows.filter(|(_, text)| *text == PTX_ENTRY.as_bytes());
         let placeholders = placeholders.map(|(at, _)| at).collect();
-        let listing = find_listing(&image).unwrap_or_default();
+        let listing = match assembler::is_machine_code(&image) {
+            true => find_listing(&image).unwrap_or_default(),
+            false => 0..image.len(),
+        };
         Self { placeholders, listing, image, awaits_inputs: false }
     }
 
@@ -101,61 +103,16 @@ fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result
         return Ok(Cubin { awaits_inputs, ..Cubin::new(image) });
     }
 
-    device.bind()?;
-    let mut log = vec![0; 8192];
-    let image = assemble(device, &ptx, &mut log).map_err(|error| {
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        let reason = format!("{}\n{log}", describe(error)).trim_end().to_owned();
-        Error::Cuda { action: format!("assemble {}", path.display()), reason }
-    })?;
-    let cubin = Cubin { awaits_inputs, ..Cubin::new(image) };
-    if cubin.placeholders.is_empty() {
+    if !ptx.to_string_lossy().contains(PTX_ENTRY) {
         return Err(Error::damaged(path, "its entry does not have the placeholder name"));
     }
+    device.bind()?;
+    let image = assembler::assemble(device, &ptx)
+        .map_err(|reason| Error::Cuda { action: format!("assemble {}", path.display()), reason })?;
     if let Some(cache) = cache {
-        cache.put(ptx.as_bytes(), &cubin.image);
+        cache.put(ptx.as_bytes(), &image);
     }
-    Ok(cubin)
-}
-
-/// Runs the driver's assembler, which writes any complaints to `log`.
-fn assemble(device: &Device, ptx: &CStr, log: &mut [u8]) -> Result<Vec<u8>, DriverError> {
-    let has_lines =
-        ptx.to_string_lossy().lines().any(|line| line.trim_start().starts_with(".file"));
-    let mut options = [
-        CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-        CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        CUjit_option::CU_JIT_GENERATE_LINE_INFO,
-    ];
-    let mut values: [*mut c_void; 3] = [
-        log.as_mut_ptr().cast(),
-        ptr::without_provenance_mut(log.len()),
-        ptr::without_provenance_mut(has_lines.into()),
-    ];
-    let (count, options, values) =
-        (options.len() as u32, options.as_mut_ptr(), values.as_mut_ptr());
-    let text = ptx.to_bytes_with_nul();
-
-    // SAFETY: the options and the log outlive the linker, as the driver requires. The text is only
-    // read. The image belongs to the linker, and is copied before that is destroyed.
-    unsafe {
-        let create = |linker| sys::cuLinkCreate_v2(count, options, values, linker);
-        let linker = device.own(create, sys::cuLinkDestroy)?;
-        sys::cuLinkAddData_v2(
-            linker.get(),
-            CUjitInputType::CU_JIT_INPUT_PTX,
-            text.as_ptr().cast_mut().cast(),
-            text.len(),
-            c"body.ptx".as_ptr(),
-            0,
-            ptr::null_mut(),
-            ptr::null_mut(),
-        )
-        .result()?;
-        let mut length = 0;
-        let image = output(|image| sys::cuLinkComplete(linker.get(), image, &mut length))?;
-        Ok(slice::from_raw_parts(image.cast::<u8>(), length).to_vec())
-    }
+    Ok(Cubin { awaits_inputs, ..Cubin::new(image) })
 }
 
 #[cfg(test)]
@@ -170,10 +127,9 @@ mod tests {
     }
 
     #[test]
-    fn stamping_adds_no_line_to_the_listing() {
+    fn stamping_adds_no_nul_to_ptx() {
         let image = |name: &str| format!("ld [{name}_param_0]\0ret\0").into_bytes();
-        let cubin = Cubin { listing: 0..usize::MAX, ..Cubin::new(image(PTX_ENTRY)) };
         let padded = format!("{:>1$}", "a_compute_b", PTX_ENTRY.len());
-        assert_eq!(cubin.stamp("a_compute_b"), image(&padded));
+        assert_eq!(Cubin::new(image(PTX_ENTRY)).stamp("a_compute_b"), image(&padded));
     }
 }

@@ -10,10 +10,10 @@ use cudarc::driver::sys::{
 };
 
 use super::cubin::Cubin;
-use super::cupti;
 use super::device::{Device, During, Owned, output};
 use super::once::OnceHandle;
 use super::stream::Stream;
+use super::{assembler, cupti};
 use crate::Result;
 use crate::manifest::{Kernel, Launch};
 
@@ -64,11 +64,9 @@ impl Function {
             unreachable!("validation matches launches to the machine");
         };
         let image = body.stamp(&kernel.symbol);
-        // SAFETY: the image is a whole cubin, which the driver copies; the functions are a pair.
-        let module = unsafe {
-            device.own(|m| sys::cuModuleLoadData(m, image.as_ptr().cast()), sys::cuModuleUnload)
-        }
-        .during(format_args!("load {}", kernel.symbol))?;
+        // SAFETY: the image is the assembler's, and stamping changes only the name.
+        let module = unsafe { assembler::load(device, &image) }
+            .during(format_args!("load {}", kernel.symbol))?;
         let symbol = CString::new(kernel.symbol.as_str()).expect("a legal symbol has no NUL");
         let (awaits_inputs, handle) = (body.awaits_inputs, OnceHandle::new());
         let (module, epoch) = (ManuallyDrop::new(module), cupti::epoch());

@@ -1,6 +1,7 @@
 //! The CUDA target. It needs the driver alone, which is loaded when it is first used.
 
 mod arch;
+mod assembler;
 mod backend;
 mod cache;
 mod cubin;
