@@ -3,16 +3,16 @@
 //! Every instruction set runs in the kernel IR's interpreter, and natively if this processor has it.
 
 use kernym::dsl::Reduction::{Max, Sum};
-use kernym::dsl::{Expr, Index, TensorRef};
 use kernym::{DType, Isa, Model, Precision, Schedule, Stage, Target, Tensor};
 
+use crate::integer_products::quantised;
 use crate::support::*;
 use crate::tilings::check_candidates;
 
 const LEVELS: [Isa; 5] = [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Vnni, Isa::Avx512Bf16];
 
 /// Checks each level, whose schedule must mention what `expected` gives for it.
-fn check_levels(
+pub fn check_levels(
     (model, inputs): &(Model, Tensors),
     precision: Option<Precision>,
     expected: impl Fn(Isa) -> &'static str,
@@ -33,24 +33,6 @@ fn check_levels(
     if Isa::host() < Isa::Avx512Bf16 {
         skip("this processor lacks some instruction sets, which were only interpreted");
     }
-}
-
-/// A node of no inputs, which products take for weights. It has every value of an integer `dtype`.
-fn weights(case: &mut Case, name: &str, dtype: DType, shape: &[usize]) -> TensorRef {
-    case.task.map(name, shape, |i| {
-        let place = i.iter().zip(shape).fold(Index::from(0), |at, (i, &n)| at * n as i64 + i);
-        let scrambled = Expr::from((place * 7919 + 13) % 65521 % 256);
-        match dtype {
-            DType::F32 => (scrambled.cast(dtype) - 128.0) / 128.0,
-            _ => scrambled.cast(dtype),
-        }
-    })
-}
-
-fn bytes(shape: &[usize], dtype: DType, seed: u64) -> Tensor {
-    let mut random = fastrand::Rng::with_seed(seed);
-    let bytes: Vec<u8> = (0..shape.iter().product()).map(|_| random.u8(..)).collect();
-    Tensor::from_bytes(dtype, shape, bytes).unwrap()
 }
 
 /// A convolution with channels last, and a residual and a ReLU after it.
@@ -169,62 +151,8 @@ fn a_concatenation_takes_each_vector_from_its_own_piece() {
     }
 }
 
-/// Has a zero point for each row, and for each column.
-fn quantised(
-    [rows, depth, columns]: [usize; 3],
-    [left, right]: [DType; 2],
-    has_weights: bool,
-) -> (Model, Tensors) {
-    let mut case = Case::new("quantised");
-    let a = case.input("a", bytes(&[rows, depth], left, 1));
-    let a_zero = case.input("a_zero", bytes(&[rows], left, 2));
-    let [b, b_zero] = [("b", &[depth, columns][..]), ("b_zero", &[columns])].map(
-        |(name, shape)| match has_weights {
-            true => weights(&mut case, name, right, shape),
-            false => case.input(name, bytes(shape, right, 3)),
-        },
-    );
-    let centred = |x: Expr, zero: Expr| x.cast(DType::I32) - zero.cast(DType::I32);
-    let out = case.task.reduce("out", &[rows, columns], Sum, &[depth], |i, k| {
-        centred(a.at([&i[0], &k[0]]), a_zero.at([&i[0]]))
-            * centred(b.at([&k[0], &i[1]]), b_zero.at([&i[1]]))
-    });
-    case.finish(&[&out])
-}
-
-fn integer_instruction(isa: Isa) -> &'static str {
+pub fn integer_instruction(isa: Isa) -> &'static str {
     if isa >= Isa::Avx512Vnni { "fours of bytes" } else { "pairs of i16" }
-}
-
-#[test]
-fn integer_products_are_exact() {
-    use DType::{I8, U8};
-    for (sizes, types) in [
-        ([13, 67, 37], [U8, I8]),
-        ([1, 5, 70], [I8, I8]),
-        ([7, 130, 3], [U8, U8]),
-        ([70, 6, 19], [I8, U8]),
-        ([3, 4806, 70], [U8, I8]),
-    ] {
-        check_levels(&quantised(sizes, types, true), None, integer_instruction);
-        check_levels(&quantised(sizes, types, false), None, |_| "pairs of i16");
-    }
-}
-
-#[test]
-fn an_integer_convolution_pads_with_its_zero_point() {
-    let mut case = Case::new("conv");
-    let x = case.input("x", bytes(&[6, 5, 7], DType::U8, 1));
-    let zero = case.input("zero", bytes(&[1], DType::U8, 2));
-    let w = weights(&mut case, "w", DType::I8, &[21, 7, 3, 3]);
-    let centred = case
-        .task
-        .map("centred", &[6, 5, 7], |i| x.at(i).cast(DType::I32) - zero.at([0]).cast(DType::I32));
-    let out = case.task.reduce("out", &[6, 5, 21], Sum, &[7, 3, 3], |i, k| {
-        centred.at_or([&(&i[0] + &k[1] - 1), &(&i[1] + &k[2] - 1), &k[0]], 0)
-            * w.at([&i[2], &k[0], &k[1], &k[2]]).cast(DType::I32)
-    });
-    check_levels(&case.finish(&[&out]), None, integer_instruction);
 }
 
 /// With inputs that bf16 holds exactly, only the order of the sum can differ.

@@ -8,6 +8,7 @@ mod cpu_products;
 mod elementwise;
 mod explain;
 mod inputs;
+mod integer_products;
 mod language;
 mod models;
 mod ordered;

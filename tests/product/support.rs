@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::{env, fs};
 
 use indexmap::IndexMap;
-use kernym::dsl::{TaskBuilder, TensorRef};
+use kernym::dsl::{Expr, Index, TaskBuilder, TensorRef};
 use kernym::{
     Arch, Artifact, DType, Dimensions, Isa, Model, Options, Precision, Schedule, Session,
     SessionOptions, Stage, Target, Tensor,
@@ -244,4 +244,22 @@ pub fn program() -> PathBuf {
 pub fn kernym(arguments: &[&str]) -> Output {
     let cache = tempfile::tempdir().unwrap();
     Command::new(program()).args(arguments).env("KERNYM_CACHE_DIR", cache.path()).output().unwrap()
+}
+
+/// A node of no inputs, which products take for weights. It has every value of an integer `dtype`.
+pub fn weights(case: &mut Case, name: &str, dtype: DType, shape: &[usize]) -> TensorRef {
+    case.task.map(name, shape, |i| {
+        let place = i.iter().zip(shape).fold(Index::from(0), |at, (i, &n)| at * n as i64 + i);
+        let scrambled = Expr::from((place * 7919 + 13) % 65521 % 256);
+        match dtype {
+            DType::F32 => (scrambled.cast(dtype) - 128.0) / 128.0,
+            _ => scrambled.cast(dtype),
+        }
+    })
+}
+
+pub fn bytes(shape: &[usize], dtype: DType, seed: u64) -> Tensor {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let bytes: Vec<u8> = (0..shape.iter().product()).map(|_| random.u8(..)).collect();
+    Tensor::from_bytes(dtype, shape, bytes).unwrap()
 }

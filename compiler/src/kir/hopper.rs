@@ -91,9 +91,9 @@ impl Builder {
 }
 
 impl Val<'_> {
-    /// Reads four floats at this place in the shared memory of block `peer` of the cluster.
-    pub fn read_from_peer(self, peer: usize) -> Self {
-        self.builder.define(Type::data(DType::F32, 4), Op::LoadFromPeer(self.id, peer))
+    /// Reads four words at this place in the shared memory of block `peer` of the cluster.
+    pub fn read_from_peer(self, dtype: DType, peer: usize) -> Self {
+        self.builder.define(Type::data(dtype, 4), Op::LoadFromPeer(self.id, peer))
     }
 }
 

@@ -7,7 +7,7 @@ use kernym_runtime::DType;
 
 use super::lower::{Lowered, Lowering};
 use crate::kir::hopper::{Hopper, SWIZZLE_ALIGNMENT, SWIZZLED_ROW_BYTES, TILE_DEPTH, TileProduct};
-use crate::kir::{Local, Value};
+use crate::kir::{Local, Type, Value};
 
 /// The depth that one `wgmma` covers.
 const INSTRUCTION_DEPTH: usize = 16;
@@ -33,14 +33,20 @@ impl<'c> Lowering<'_, 'c> {
         self.instruction(text, "", &[])
     }
 
-    pub fn load_from_peer(&self, pointer: Value, peer: usize) -> Lowered<BasicValueEnum<'c>> {
+    pub fn load_from_peer(
+        &self,
+        pointer: Value,
+        peer: usize,
+        ty: Type,
+    ) -> Lowered<BasicValueEnum<'c>> {
         let text = format!(
             "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $4, {peer}; \
              ld.shared::cluster.v4.f32 {{$0, $1, $2, $3}}, [remote]; }}"
         );
         let (results, address) =
             ([self.context.f32_type().into(); 4], self.shared_address(pointer)?);
-        self.pack(&self.assembly(&text, "=f,=f,=f,=f,r,~{memory}", &results, &[address])?)
+        let words = self.assembly(&text, "=f,=f,=f,=f,r,~{memory}", &results, &[address])?;
+        Ok(self.builder.build_bit_cast(self.pack(&words)?, self.ty(ty), "")?)
     }
 
     /// All in one piece of assembly, since ptxas serialises products if a copy comes between them.

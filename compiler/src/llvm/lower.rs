@@ -292,7 +292,7 @@ impl<'c> Lowering<'_, 'c> {
             Op::FastExp2(value) => self.each_lane("ex2.approx.ftz.f32", *value),
             Op::Settled(value) => self.settled(*value),
             Op::FastReciprocal(value) => self.each_lane("rcp.approx.ftz.f32", *value),
-            Op::LoadFromPeer(pointer, peer) => self.load_from_peer(*pointer, *peer),
+            Op::LoadFromPeer(pointer, peer) => self.load_from_peer(*pointer, *peer, ty),
             Op::Exchange(value, bits) => self.exchange(*value, *bits),
             Op::LoadFragments { row, transposed } => self.load_fragments(*row, *transposed, ty),
             Op::MatrixMulAdd { a, b, sum } => self.matrix_mul_add(*a, *b, *sum),

@@ -4,7 +4,6 @@
 //! blocks to occupy every multiprocessor, and so share out the depth too.
 
 use indexmap::IndexSet;
-use kernym_runtime::DType;
 
 use super::tiling::{Engine, Tiling};
 use super::warp::Arithmetic;
@@ -73,7 +72,7 @@ pub(super) struct Problem<'a> {
 impl Problem<'_> {
     pub fn candidates(&self) -> Vec<Tiling> {
         let has_groups =
-            self.arch.has_warpgroup_products() && self.arithmetic.dtype() != DType::F32;
+            self.arch.has_warpgroup_products() && matches!(self.arithmetic, Arithmetic::Half(_));
         let fills_panels = |([_, columns], warps): &Shape| columns / warps[1] % TILE_DEPTH == 0;
         let groups = (FOR_WARPGROUPS.into_iter())
             .filter(|shape| has_groups && (!self.transposed || fills_panels(shape)))
@@ -102,7 +101,8 @@ impl Problem<'_> {
     /// As far as registers allow, and as there are blocks for.
     fn most_resident(&self, tiling: &Tiling) -> usize {
         let [rows, columns, _] = tiling.warp_share();
-        let registers = (rows * columns / WARP + SPARE_REGISTERS) * tiling.threads();
+        let copies = if self.arithmetic == Arithmetic::Integer { 2 } else { 1 };
+        let registers = (copies * rows * columns / WARP + SPARE_REGISTERS) * tiling.threads();
         (REGISTERS / registers).clamp(1, self.turns(tiling).max(2))
     }
 

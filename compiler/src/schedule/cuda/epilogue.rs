@@ -162,9 +162,10 @@ impl<'a, 'b> Epilogue<'a, 'b> {
             let parts = (0..tiling.split * tiling.warps[2]).map(|part| {
                 let layer = builder.index(part % tiling.warps[2]);
                 let place = self.shared_sum(layer, vector.row, vector.column);
+                let dtype = tiling.arithmetic.sum_type();
                 match tiling.split {
-                    1 => place.read(DType::F32, SHARED_LANES),
-                    _ => place.read_from_peer(part / tiling.warps[2]),
+                    1 => place.read(dtype, SHARED_LANES),
+                    _ => place.read_from_peer(dtype, part / tiling.warps[2]),
                 }
             });
             parts.collect::<Vec<_>>().into_iter().reduce(|a, b| a + b).expect("there is a part")

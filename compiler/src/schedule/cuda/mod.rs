@@ -4,6 +4,7 @@ mod attention;
 mod attention_tiling;
 mod cost;
 mod epilogue;
+mod integers;
 mod product;
 mod stage;
 mod tiling;
@@ -13,6 +14,7 @@ mod warpgroup;
 use kernym_runtime::manifest::Launch;
 
 pub(super) use attention::Attention;
+pub(super) use integers::is_exact_in_halves;
 pub(super) use product::Product;
 
 use crate::kir::{Builder, Builtin, Val};

@@ -11,6 +11,7 @@ use kernym_runtime::manifest::Launch;
 
 use super::cost::Problem;
 use super::epilogue::Epilogue;
+use super::integers::IntegerSums;
 use super::launch;
 use super::stage::Source;
 use super::tiling::{Engine, Position, Tiling};
@@ -95,7 +96,8 @@ fn pack_weights(shape: &structure::Product, dtype: DType, tensors: &mut Tensors)
             (column, i[1].clone()),
             (depth, &i[2] % depth.extent as i64),
         ]);
-        element.guarded(vec![Guard { index: i[2].clone(), bound: depth.extent }])
+        let number = if shape.is_integer() { element.cast(DType::F32) } else { element };
+        number.guarded(vec![Guard { index: i[2].clone(), bound: depth.extent }])
     })?;
     Ok(Source::new(&Expr::load(weights, dtype, vec![offset], Vec::new()), column, padded))
 }
@@ -151,18 +153,30 @@ impl<'b> Pipeline<'_, 'b> {
     }
 
     fn multiply_in_warps(&self) -> Vec<Vec<Val<'b>>> {
+        let (builder, tiling) = (self.kernel.builder, &self.product.tiling);
+        let [rows, columns, _] = tiling.warp_share();
+        if tiling.arithmetic == Arithmetic::Integer {
+            let sums = IntegerSums::zero(builder, rows, columns);
+            self.for_each_stage(|left, right, depth| sums.add_product(left, right, depth));
+            return sums.values();
+        }
+        let sums = Sums::zero(builder, rows, columns, tiling.arithmetic);
+        self.for_each_stage(|left, right, depth| sums.add_product(left, right, depth));
+        sums.values()
+    }
+
+    /// Gives `multiply` a warp's share of both tiles, and its depth.
+    fn for_each_stage(&self, multiply: impl Fn(Factor<'b>, Factor<'b>, usize)) {
         let (builder, at) = (self.kernel.builder, self.at);
-        let [rows, columns, depth] = self.product.tiling.warp_share();
-        let sums = Sums::zero(builder, rows, columns, self.product.tiling.arithmetic);
+        let [.., depth] = self.product.tiling.warp_share();
         builder.repeat(self.steps, 0, |step| {
             builder.wait_copies(self.ahead - 1);
             // Past this, the step's tiles are there for all, and the last step's stage is free.
             builder.barrier();
             self.refill(step);
             let ([left, right], layer) = (self.factors(step), at.layer * depth);
-            sums.add_product(left.moved(at.row, layer), right.moved(at.column, layer), depth);
+            multiply(left.moved(at.row, layer), right.moved(at.column, layer), depth);
         });
-        sums.values()
     }
 
     fn multiply_in_warpgroups(&self) -> Vec<Vec<Val<'b>>> {

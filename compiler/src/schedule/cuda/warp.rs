@@ -26,6 +26,8 @@ pub(super) enum Arithmetic {
     Half(DType),
     Tf32,
     F32,
+    /// Small integers, which are staged as halves and never round.
+    Integer,
 }
 
 /// A factor in shared memory. Its lines are the rows of a left factor or the columns of a right.
@@ -49,6 +51,7 @@ pub(super) struct Sums<'b> {
 impl Arithmetic {
     pub fn new(factors: &[&Expr], row: Var, tensors: &Tensors) -> Self {
         match tensors.operand_type(factors) {
+            _ if !factors[0].dtype().is_float() => Self::Integer,
             // With few rows the time goes on memory, so rounding would gain nothing.
             DType::F32 if tensors.allows_tf32() && row.extent >= FRAGMENT => Self::Tf32,
             DType::F32 => Self::F32,
@@ -58,13 +61,22 @@ impl Arithmetic {
 
     /// The type of the factors' tiles.
     pub fn dtype(self) -> DType {
-        if let Self::Half(dtype) = self { dtype } else { DType::F32 }
+        match self {
+            Self::Half(dtype) => dtype,
+            Self::Integer => DType::F16,
+            Self::Tf32 | Self::F32 => DType::F32,
+        }
+    }
+
+    pub fn sum_type(self) -> DType {
+        if self == Self::Integer { DType::I32 } else { DType::F32 }
     }
 
     /// About how many multiply-adds the warps of a multiprocessor do in a cycle.
     pub fn rate(self) -> f64 {
         match self {
             Self::Half(_) => 1500.0,
+            Self::Integer => 1000.0,
             Self::Tf32 => 500.0,
             Self::F32 => 100.0,
         }
@@ -73,7 +85,11 @@ impl Arithmetic {
 
 impl fmt::Display for Arithmetic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == Self::Tf32 { f.write_str("tf32") } else { self.dtype().fmt(f) }
+        match self {
+            Self::Tf32 => f.write_str("tf32"),
+            Self::Integer => f.write_str("integer"),
+            _ => self.dtype().fmt(f),
+        }
     }
 }
 

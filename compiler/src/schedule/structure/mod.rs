@@ -11,6 +11,7 @@ pub(super) use product::{Product, integer_range};
 
 use kernym_runtime::DType;
 
+use super::cuda::is_exact_in_halves;
 use super::inline::Formula;
 use super::space::{in_memory_order, main_offset};
 use crate::dsl::{Expr, Kind, TensorId, Var, VarSet};
@@ -33,8 +34,9 @@ pub(super) fn find(
         return Ok(Structure::Attention(attention));
     }
     let node = |part: &Expr| formula.nodes.get(part).copied();
-    let has_template =
-        |product: &Product| matches!(target, Target::Cpu(_)) || !product.is_integer();
+    let has_template = |product: &Product| {
+        matches!(target, Target::Cpu(_)) || !product.is_integer() || is_exact_in_halves(product)
+    };
     if let Some(product) = Product::find(formula, is_constant).filter(has_template) {
         return Ok(Structure::Product(product));
     }
