@@ -10,7 +10,7 @@ use kernym_runtime::manifest::{self, Work};
 
 use crate::fuse::{FusedTask, TaskGraph};
 use crate::rename::Renames;
-use crate::schedule::{Kernel, Scheduled, work};
+use crate::schedule::{Kernel, Scheduled};
 
 /// A kernel: its symbol, where it came from, and what it does.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,29 +58,28 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled, renames: &Renames) 
         }
     }
 
-    // Any other node of a fused task is stored by a helper, which is named for its role.
+    // A helper stores partial results or any other node of a fused task, and is named for its role.
     let mut places = Vec::new();
     for kernel in &scheduled.kernels {
         let task = &tasks.tasks[kernel.task].task;
-        places.push(positions.get(&(kernel.task, kernel.node)).map_or_else(
-            || {
-                let site = positions[&(kernel.task, task.outputs[0])];
-                sites[site].helpers.push(task.tensor(kernel.node).name.clone());
-                (site, Some(sites[site].helpers.len() - 1))
-            },
-            |&site| (site, None),
-        ));
+        let own = positions.get(&(kernel.task, kernel.node)).copied();
+        let site = own.unwrap_or_else(|| positions[&(kernel.task, task.outputs[0])]);
+        let node = own.is_none().then_some(task.tensor(kernel.node).name.as_str());
+        let role: Vec<_> = node.into_iter().chain(kernel.is_partial.then_some("partial")).collect();
+        let helpers = &mut sites[site].helpers;
+        places.push((site, (!role.is_empty()).then_some(helpers.len())));
+        helpers.extend((!role.is_empty()).then(|| role.join("_")));
     }
 
     let assigned = assign_after(&sites, &renames.taken);
     let describe = |(kernel, (site, helper)): (&Kernel, (usize, Option<usize>))| {
-        let (FusedTask { task, origins, .. }, body) =
+        let (FusedTask { origins, .. }, body) =
             (&tasks.tasks[kernel.task], &scheduled.bodies[kernel.body]);
         KernelInfo {
             symbol: helper.map_or(&assigned[site].symbol, |n| &assigned[site].helpers[n]).clone(),
             layer: origins.layer.path.clone(),
             schedule: body.to_string(),
-            work: work::measure(task, kernel.node, body),
+            work: kernel.work.clone(),
             sources: origins
                 .sources
                 .iter()

@@ -1,5 +1,6 @@
 //! Reductions along rows, across them and over windows.
 
+use kernym::dsl::Index;
 use kernym::dsl::Reduction::{Max, Min, Product, Sum};
 use kernym::{DType, Model, Schedule, Target, Tensor, Tracer};
 
@@ -118,5 +119,64 @@ fn a_padded_window_sees_only_real_elements() {
         });
         let (model, inputs) = case.finish(&[&out]);
         check(&model, &inputs);
+    }
+}
+
+/// A group norm's two passes over an image with channels last, through a view with them first.
+fn group_norm([images, pixels, groups, members]: [usize; 4]) -> (Model, Tensors) {
+    let mut case = Case::new("norm");
+    let x = case.random("x", &[images, pixels, groups * members]);
+    let (task, count) = (&mut case.task, members * pixels);
+    let grouped = task.map("grouped", &[images, groups, count], |i| {
+        let channel = &i[1] * members as i64 + &i[2] / pixels as i64;
+        x.at([&i[0], &(&i[2] % pixels as i64), &channel]) + 3.0
+    });
+    let term = |i: &[Index], k: &[Index]| grouped.at([&i[0], &i[1], &k[0]]);
+    let sum = task.reduce("sum", &[images, groups], Sum, &[count], term);
+    let squares = task.reduce("squares", &[images, groups], Sum, &[count], |i, k| {
+        (term(i, k) - sum.at(i) / count as f64).pow(2.0)
+    });
+    let out = task.map("out", x.shape(), |i| {
+        let group = [i[0].clone(), &i[2] / members as i64];
+        let centred = x.at(i) + 3.0 - sum.at(&group) / count as f64;
+        centred / (squares.at(&group) / count as f64).sqrt()
+    });
+    case.finish(&[&out])
+}
+
+#[test]
+fn a_long_or_scattered_reduction_is_cut_in_two() {
+    let expected = ["sum_partial", "sum", "squares_partial", "squares", "out"]
+        .map(|node| format!("norm_compute_{node}"));
+    for sizes in [[2, 1110, 5, 12], [1, 2100, 1, 63], [1, 13_200, 20, 1], [1, 137 * 1999, 1, 1]] {
+        let (model, inputs) = group_norm(sizes);
+        for options in [Target::default(), CUDA].map(tuned) {
+            assert_eq!(symbols(&model, &options), expected, "{sizes:?}");
+            check_with(&model, &inputs, &options, F32_TOLERANCE);
+        }
+    }
+    assert_eq!(symbols(&group_norm([1, 262_147, 1, 1]).0, &tuned(CUDA)), ["norm_compute_out"]);
+}
+
+#[test]
+fn pieces_keep_each_reductions_meaning_and_its_work() {
+    const LENGTH: usize = 5 << 15;
+    let mut case = Case::new("reduce");
+    let mut values: Vec<f32> = random(&[2 * LENGTH], 0).to_vec().unwrap();
+    values[LENGTH + 9000] = f32::NAN;
+    let floats = case.input("floats", Tensor::from_slice(&[2, LENGTH], &values).unwrap());
+    let bytes = case.input("bytes", bytes(&[2, LENGTH], DType::I8, 1));
+    let outputs = [(&floats, Max), (&floats, Sum), (&bytes, Min), (&bytes, Sum)].map(|(x, op)| {
+        let name = format!("{op}_{}", x.dtype());
+        case.task.reduce(&name, &[2], op, &[LENGTH], |i, k| x.at([&i[0], &k[0]]))
+    });
+    let (model, inputs) = case.finish(&outputs.each_ref());
+    for options in [Target::default(), CUDA].map(tuned) {
+        check_with(&model, &inputs, &options, F32_TOLERANCE);
+        let plan = model.plan(&options).unwrap();
+        let [partial, whole, ..] = plan.kernels() else { panic!("nothing was cut") };
+        assert_eq!(partial.symbol.as_str(), format!("{}_partial", whole.symbol));
+        assert_eq!(partial.work.flops, 2 * LENGTH as u64);
+        assert_eq!(whole.work.reads, partial.work.writes);
     }
 }

@@ -22,6 +22,10 @@ use crate::kir::{Builder, Builtin, Dialect, Element, Type, Val, math};
 
 /// A reduction of at most this many terms, such as a 3 × 3 window, is written out.
 const UNROLLED_TERMS: usize = 9;
+/// A GPU's thread issues the loads of up to this many terms before it waits for the first.
+const TERMS_IN_FLIGHT: usize = 16;
+/// Past this many parts, a term has work enough of its own to cover its loads.
+const SMALL_TERM: u32 = 32;
 
 pub(super) struct Emitter<'b> {
     pub builder: &'b Builder,
@@ -426,14 +430,30 @@ impl<'b> Scope<'b> {
         let terms: usize = vars.iter().map(|var| var.extent).product();
         let unroll =
             if terms <= UNROLLED_TERMS && body.reductions().is_empty() { terms } else { 0 };
-        self.for_each(vars, unroll, &mut |mut scope| {
+        let mut add = |mut scope: Self| {
             total.set(match body.as_binary(BinaryOp::Mul) {
                 Some((a, b)) if *op == Reduction::Sum && body.dtype().is_float() => {
                     scope.value(a).mul_add(scope.value(b), total.get())
                 }
                 _ => total.get().binary(op.combiner(), scope.value(body)),
             });
-        });
+        };
+        let builder = self.kernel.builder;
+        let is_small = body.reductions().is_empty() && !body.exceeds(SMALL_TERM, SMALL_TERM);
+        match vars.split_last() {
+            Some((&last, outer)) if builder.dialect == Dialect::Gpu && unroll == 0 && is_small => {
+                let divides = |&count: &usize| last.extent.is_multiple_of(count);
+                let together = (1..=TERMS_IN_FLIGHT).rfind(divides).unwrap_or(1);
+                self.for_each(outer, 0, &mut |scope| {
+                    builder.repeat(last.extent / together, 0, |batch| {
+                        builder.repeat(together, together, |n| {
+                            add(scope.with(last, batch * together + n));
+                        });
+                    });
+                });
+            }
+            _ => self.for_each(vars, unroll, &mut add),
+        }
         total.get()
     }
 }

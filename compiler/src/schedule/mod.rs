@@ -12,20 +12,21 @@ mod emit;
 mod inline;
 mod map;
 mod ordered;
+mod partial;
 mod rows;
 mod space;
 mod storage;
 mod structure;
 mod task;
 mod template;
-pub(crate) mod work;
+mod work;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
 use kernym_runtime::DType;
-use kernym_runtime::manifest::{Precision, Schedule};
+use kernym_runtime::manifest::{Precision, Schedule, Work};
 use petgraph::graph::NodeIndex;
 
 pub(crate) use buffers::{Buffer, BufferId};
@@ -55,12 +56,15 @@ pub(crate) struct Kernel {
     pub task: NodeIndex,
     /// The compute node that it writes.
     pub node: TensorId,
+    /// Whether it only reduces pieces of that node's terms, for a later kernel to finish.
+    pub is_partial: bool,
     /// A position in [`Scheduled::bodies`].
     pub body: usize,
     pub reads: Vec<BufferId>,
     /// Memory that only this kernel uses. Its argument comes before the one that is written.
     pub workspace: Option<BufferId>,
     pub write: BufferId,
+    pub work: Work,
 }
 
 pub(crate) struct Scheduled {

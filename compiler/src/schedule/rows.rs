@@ -63,10 +63,12 @@ impl Rows {
         let (row, by_row) = flatten(&rows, ROW);
         // Neighbouring rows read neighbouring elements instead, which suits the map template; but
         // that gives a GPU only a thread for each row.
-        let starves =
-            matches!(target, Target::Cuda(_)) && row.extent < GPU_FEW_ROWS && depth.extent >= WARP;
+        let on_gpu = matches!(target, Target::Cuda(_));
+        let starves = on_gpu && row.extent < GPU_FEW_ROWS && depth.extent >= WARP;
         let suits = rows.is_empty() || starves || is_contiguous(longest, *depth);
-        if depth.extent < MIN_LENGTH || !suits || repeated_reductions(formula).next().is_some() {
+        let is_short =
+            depth.extent < if on_gpu && row.extent >= GPU_FEW_ROWS { WARP } else { MIN_LENGTH };
+        if is_short || !suits || repeated_reductions(formula).next().is_some() {
             return None;
         }
         let (column, by_column) = flatten(&in_memory_order(&columns, Some(whole.offset())), COLUMN);

@@ -14,9 +14,10 @@ use super::buffers::Stored;
 use super::choice::{self, Choices, Decision};
 use super::inline::{Formula, inline};
 use super::ordered::{OrderedTemplate, WORKSPACE};
+use super::partial::{self, Partial};
 use super::structure::{self, Structure};
 use super::template::{Body, Operand, Template};
-use super::{Kernel, Scheduler, storage};
+use super::{Kernel, Scheduler, storage, work};
 use crate::dsl::{Expr, Index, Kind, Line, Ordered, Task, TaskTensor, TensorId, TensorType};
 use crate::error::Result;
 use crate::fuse::FusedTask;
@@ -34,6 +35,9 @@ struct TaskScheduler<'a, 'b> {
     shared: &'a mut Scheduler<'b>,
     index: NodeIndex,
     fused: &'b FusedTask,
+    /// The fused task, with its long reductions cut in two.
+    task: Task,
+    partials: Vec<Partial>,
     tensors: Tensors,
     product_operands: HashSet<TensorId>,
 }
@@ -45,14 +49,21 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
         stored[input.0] = Some(shared.stored(value));
     }
     let (precision, choices) = (shared.options.precision, shared.choices.clone());
-    let tensors = Tensors { stored, precision, choices, decisions: Vec::new() };
+    let mut tensors = Tensors { stored, precision, choices, decisions: Vec::new() };
     let first_kernel = shared.kernels.len();
     let product_operands = storage::product_operands(&fused.task);
-    let mut scheduler = TaskScheduler { shared, index, fused, tensors, product_operands };
+    let mut task = fused.task.clone();
+    let partials = match shared.options.schedule {
+        Schedule::Tuned => partial::cut(&mut task, &tensors, shared.options.target),
+        _ => Vec::new(),
+    };
+    tensors.stored.resize(task.tensors.len(), None);
+    let mut scheduler =
+        TaskScheduler { shared, index, fused, task, partials, tensors, product_operands };
 
     let mut wanted = scheduler.required_nodes();
     while let Some(&node) = wanted.last() {
-        if fused.task.ordered(node).is_some() && fused.task.tensor(node).ty.elements() > 0 {
+        if scheduler.task.ordered(node).is_some() && scheduler.task.tensor(node).ty.elements() > 0 {
             wanted.extend(scheduler.add_ordered_kernel(node).err());
         } else {
             match scheduler.structure(node) {
@@ -75,12 +86,12 @@ impl TaskScheduler<'_, '_> {
     }
 
     fn line(&self, node: TensorId) -> Option<Line> {
-        self.fused.task.tensor(node).body.as_ref()?.line()
+        self.task.tensor(node).body.as_ref()?.line()
     }
 
     /// The nodes that get a kernel whatever their structure, last first.
     fn required_nodes(&self) -> Vec<TensorId> {
-        let task = &self.fused.task;
+        let task = &self.task;
         let read =
             task.outputs.iter().zip(&self.fused.outputs).filter(|(_, value)| value.is_some());
         let mut required: HashSet<_> = read.map(|(&node, _)| node).collect();
@@ -101,17 +112,28 @@ impl TaskScheduler<'_, '_> {
 
     /// Gives no structure if plain loops are to do; or, as the error, a node to store first.
     fn structure(&self, node: TensorId) -> Result<(Formula, Option<Structure>), TensorId> {
-        let formula = inline(&self.fused.task, &self.tensors.stored, node)?;
-        if self.fused.task.tensor(node).ty.elements() == 0 {
+        let formula = inline(&self.task, &self.tensors.stored, node)?;
+        if self.task.tensor(node).ty.elements() == 0 {
             Ok((formula, None))
         } else if self.is_generic() {
             structure::find_inner_reduction(&formula).map_or(Ok((formula, None)), Err)
+        } else if let Some(first) = self.cut_reduction_in(&formula) {
+            Err(first)
         } else {
             let structure = structure::find(&formula, self.shared.options.target, &|expr| {
                 self.tensors.is_constant(expr)
             })?;
             Ok((formula, Some(structure)))
         }
+    }
+
+    /// Partial results are always stored. So is their total, if many elements share it.
+    fn cut_reduction_in(&self, formula: &Formula) -> Option<TensorId> {
+        let is_inlined = |node: &TensorId| formula.nodes.values().any(|inlined| inlined == node);
+        let mut partials = self.partials.iter().map(|partial| partial.node);
+        let mut wholes = self.partials.iter().map(|partial| partial.whole);
+        let is_shared = || !structure::split_axes(formula).1.is_empty();
+        partials.find(is_inlined).or_else(|| wholes.find(is_inlined).filter(|_| is_shared()))
     }
 
     fn add_kernel(
@@ -144,7 +166,7 @@ impl TaskScheduler<'_, '_> {
 
     /// Fails with a node to store first.
     fn add_ordered_kernel(&mut self, node: TensorId) -> Result<(), TensorId> {
-        let (task, options) = (&self.fused.task, self.shared.options);
+        let (task, options) = (&self.task, self.shared.options);
         let template = OrderedTemplate::new(task, node, options, &mut self.tensors)?;
         self.tensors.stored[node.0] = Some(self.allocate(node, None));
         let values: Vec<_> = template.values().into_iter().cloned().collect();
@@ -191,12 +213,21 @@ impl TaskScheduler<'_, '_> {
                 .or_insert(bound);
             *known = bound.min(*known);
         }
-        let body = self.shared.bodies.insert_full(body).0;
-        self.shared.kernels.push(Kernel { task: self.index, node, body, reads, workspace, write });
+        let partial = self.partials.iter().find(|partial| partial.node == node);
+        self.shared.kernels.push(Kernel {
+            task: self.index,
+            node: partial.map_or(node, |partial| partial.whole),
+            is_partial: partial.is_some(),
+            work: work::measure(&self.task, node, &body),
+            body: self.shared.bodies.insert_full(body).0,
+            reads,
+            workspace,
+            write,
+        });
     }
 
     fn allocate(&mut self, node: TensorId, structure: Option<(&Formula, &Structure)>) -> Stored {
-        let (task, shared) = (&self.fused.task, &mut *self.shared);
+        let (task, shared) = (&self.task, &mut *self.shared);
         let declared = &task.tensor(node).ty;
         let value = task
             .outputs

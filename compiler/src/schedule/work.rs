@@ -6,7 +6,7 @@ use super::Body;
 use crate::dsl::{Expr, Kind, Ordered, Task, TensorId};
 
 /// The work of the kernel that writes `node` with `body`.
-pub(crate) fn measure(task: &Task, node: TensorId, body: &Body) -> Work {
+pub(super) fn measure(task: &Task, node: TensorId, body: &Body) -> Work {
     let operand = |id| body.operands.iter().find(|operand| operand.tensor == id);
     let shaped = |id: TensorId| {
         let ty = &task.tensor(id).ty;
@@ -21,7 +21,9 @@ pub(crate) fn measure(task: &Task, node: TensorId, body: &Body) -> Work {
     let mut steps = vec![1u64; task.tensors.len()];
     let (mut flops, mut reads) = (0u64, Vec::new());
     needed[node.0] = u64::MAX;
-    for id in task.ids().rev() {
+    // A node reads only earlier ones, and partial results, which come last.
+    let (earlier, later): (Vec<_>, Vec<_>) = task.ids().partition(|&id| id <= node);
+    for id in earlier.into_iter().rev().chain(later) {
         let tensor = task.tensor(id);
         needed[id.0] = needed[id.0].min(tensor.ty.elements() as u64 * steps[id.0]);
         match &tensor.body {

@@ -3,10 +3,12 @@
 mod attention;
 mod convolution;
 mod digits;
+mod long_reduction;
 mod product;
 
 pub(super) use attention::Attention;
 pub(super) use convolution::{Convolution, TAPS};
+pub(super) use long_reduction::LongReduction;
 pub(super) use product::{Product, integer_range};
 
 use kernym_runtime::DType;
