@@ -52,7 +52,7 @@ impl Cache {
                 .and_then(|()| fs::rename(staging.path(), &entry))
                 .map_err(failed)?;
         }
-        evict(&entries, SIZE_LIMIT, SystemTime::now() - GRACE).map_err(failed)?;
+        evict(self.evictable(), SIZE_LIMIT, SystemTime::now() - GRACE);
         Ok(Artifact::open_just_written(&entry)?)
     }
 
@@ -69,6 +69,11 @@ impl Cache {
 
     fn entries(&self) -> PathBuf {
         self.folder.join("artifacts")
+    }
+
+    /// Artifacts, and what the runtime keeps in its `cache_dir`. A user's own files are spared.
+    fn evictable(&self) -> impl Iterator<Item = PathBuf> {
+        children(&self.entries()).chain(children(&self.folder.join("cubins")))
     }
 }
 
@@ -87,22 +92,27 @@ impl Default for Cache {
 }
 
 /// Deletes the oldest entries that were last used before `cutoff`, until the rest fit in `limit`.
-fn evict(entries: &Path, limit: u64, cutoff: SystemTime) -> io::Result<()> {
+fn evict(entries: impl Iterator<Item = PathBuf>, limit: u64, cutoff: SystemTime) {
     let measure = |path: PathBuf| {
-        let sizes =
-            fs::read_dir(&path).ok()?.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
-        Some((path.metadata().ok()?.modified().ok()?, sizes.sum::<u64>(), path))
+        let own = path.metadata().ok()?;
+        let files = children(&path).filter_map(|file| file.metadata().ok());
+        let size = if own.is_dir() { files.map(|file| file.len()).sum() } else { own.len() };
+        Some((own.modified().ok()?, size, path))
     };
-    let mut found: Vec<_> =
-        fs::read_dir(entries)?.filter_map(|entry| measure(entry.ok()?.path())).collect();
+    let remove = |path: &Path| fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+    let mut found: Vec<_> = entries.filter_map(measure).collect();
     found.sort();
     let mut total: u64 = found.iter().map(|(_, size, _)| size).sum();
     for (used, size, path) in found {
-        if total > limit && used < cutoff && fs::remove_dir_all(path).is_ok() {
+        if total > limit && used < cutoff && remove(&path).is_ok() {
             total -= size;
         }
     }
-    Ok(())
+}
+
+/// None for a file, or for a folder that cannot be read.
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 #[cfg(test)]
@@ -113,16 +123,20 @@ mod tests {
     fn eviction_takes_the_oldest_and_spares_the_recent() {
         let folder = tempfile::tempdir().unwrap();
         let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-        for (name, used) in [("middle", 20), ("old", 10), ("new", 30)] {
-            let entry = folder.path().join(name);
-            fs::create_dir(&entry).unwrap();
-            fs::write(entry.join("weights.bin"), [0; 100]).unwrap();
-            File::open(entry).unwrap().set_modified(at(used)).unwrap();
+        let files = ["own.cubin", "artifacts/old/w", "cubins/middle.cubin", "artifacts/new/w"]
+            .map(|name| folder.path().join(name));
+        for (file, used) in files.iter().zip([0, 10, 20, 30]) {
+            let parent = file.parent().unwrap();
+            fs::create_dir_all(parent).unwrap();
+            fs::write(file, [0; 100]).unwrap();
+            for path in [file, parent] {
+                File::open(path).unwrap().set_modified(at(used)).unwrap();
+            }
         }
-        let left = || ["old", "middle", "new"].map(|name| folder.path().join(name).exists());
-        evict(folder.path(), 250, at(100)).unwrap();
-        assert_eq!(left(), [false, true, true]);
-        evict(folder.path(), 0, at(25)).unwrap();
-        assert_eq!(left(), [false, false, true]);
+        let (cache, left) = (Cache::at(folder.path()), || files.each_ref().map(|f| f.exists()));
+        evict(cache.evictable(), 250, at(100));
+        assert_eq!(left(), [true, false, true, true]);
+        evict(cache.evictable(), 0, at(25));
+        assert_eq!(left(), [true, false, false, true]);
     }
 }

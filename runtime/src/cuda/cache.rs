@@ -19,7 +19,7 @@ impl CubinCache {
         // The CUDA version stays the same across a driver's bug-fix releases; this file does not.
         let release = fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
         let assembler = blake3::hash(format!("{arch} {driver_version} {release}").as_bytes());
-        Self { dir: dir.to_owned(), assembler }
+        Self { dir: dir.join("cubins"), assembler }
     }
 
     pub(super) fn get(&self, ptx: &[u8]) -> Option<Vec<u8>> {
@@ -53,7 +53,7 @@ mod tests {
     #[test]
     fn an_entry_is_found_only_whole_and_for_the_same_ptx_gpu_and_driver() {
         let dir = tempfile::tempdir().unwrap();
-        let cache = |arch, driver| CubinCache::new(&dir.path().join("cubins"), arch, driver);
+        let cache = |arch, driver| CubinCache::new(dir.path(), arch, driver);
         cache("sm_90", 13000).put(b"ptx", b"cubin");
         assert_eq!(cache("sm_90", 13000).get(b"ptx").unwrap(), b"cubin");
         assert_eq!(cache("sm_90", 13000).get(b"other"), None);

@@ -123,7 +123,7 @@ fn a_warm_cache_serves_a_model_with_other_names() {
     fixture.manifest.kernels[1].symbol = format!("{}_compute_add", "x".repeat(87));
     let mut session = fixture.ready(&options);
     assert_computes(&mut session, 4.0);
-    assert_eq!(fs::read_dir(&cache).unwrap().count(), 2);
+    assert_eq!(fs::read_dir(cache.path().join("cubins")).unwrap().count(), 2);
     assert_eq!(trace(&mut session, 1).check(&fixture.manifest), Ok(()));
 }
 
