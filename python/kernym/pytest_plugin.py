@@ -11,7 +11,6 @@ import pytest
 from . import Model, Trace, _native
 
 UPDATE = "--kernym-update"
-SYMBOL = re.compile(r"\w+_compute_\w+", re.ASCII)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,9 +50,9 @@ class Snapshot:
 def _symbols(subject: Model | Trace | Iterable[str]) -> list[str]:
     if isinstance(subject, Trace):
         # It may have other people's kernels, and each of ours once for every run.
-        return list(dict.fromkeys(filter(SYMBOL.fullmatch, subject._whole())))
+        return list(dict.fromkeys(filter(_native.is_symbol, subject._whole())))
     names = list(dict.fromkeys(subject.names if isinstance(subject, Model) else subject))
-    for name in itertools.filterfalse(SYMBOL.fullmatch, names):
+    for name in itertools.filterfalse(_native.is_symbol, names):
         pytest.fail(f"{name!r} is not a symbol")
     return names
 

@@ -40,6 +40,11 @@ fn check_snapshot(path: PathBuf, symbols: Vec<String>, update: bool) -> PyResult
 }
 
 #[pyfunction]
+fn is_symbol(name: &str) -> bool {
+    kernym::Symbol::parse(name).is_ok()
+}
+
+#[pyfunction]
 fn set_timed_by_other(is_timing: bool) {
     kernym_runtime::trace::set_timed_by_other(is_timing);
 }
@@ -51,6 +56,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(check_snapshot, module)?)?;
+    module.add_function(wrap_pyfunction!(is_symbol, module)?)?;
     module.add_function(wrap_pyfunction!(set_timed_by_other, module)?)?;
     module.add_class::<program::Request>()?;
     module.add_class::<program::Description>()?;
