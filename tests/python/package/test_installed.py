@@ -49,6 +49,14 @@ def test_the_wheel_is_abi3_and_typed_and_holds_the_compiler_once(wheel):
     assert [name for name, size in files.items() if size > 5 << 20] == ["kernym/_native.abi3.so"]
 
 
+def test_the_wheel_has_the_notices_of_what_it_holds(wheel):
+    archive = zipfile.ZipFile(wheel)
+    (name,) = [name for name in archive.namelist() if name.endswith("LICENSE-THIRD-PARTY")]
+    titles = {line.partition(" ")[0] for line in archive.read(name).decode().splitlines()}
+    assert {"LLVM", "libffi", "egg", "pyo3"} <= titles
+    assert "insta" not in titles
+
+
 def test_the_stub_describes_the_extension_module(tmp_path):
     result = python("-m", "mypy.stubtest", "kernym._native", folder=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
