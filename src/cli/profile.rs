@@ -100,7 +100,9 @@ impl Profile {
             (None, With::Perf) => self.runs_for_perf(&artifact, &inputs)?,
         };
 
-        let fifos = tempfile::tempdir()?;
+        // perf's FIFOs outlive the run, so that the printed command can be run again.
+        let mut fifos = tempfile::TempDir::with_prefix("kernym-fifos-")?;
+        fifos.disable_cleanup(self.with == With::Perf);
         let mut words = vec![program.into()];
         words.extend(self.with.flags(&output, picked.as_deref(), fifos.path())?);
         words.extend(self.flags.iter().cloned());

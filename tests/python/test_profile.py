@@ -100,7 +100,8 @@ def test_perf_matches_its_own_report_and_leaves_out_the_warm_up(tmp_path):
     if not shutil.which("perf") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("perf may not record here")
     data = tmp_path / "tiny_encoder.perf.data"
-    read, _ = profile("perf", "--threads", 1, "--runs", 500, "-o", tmp_path)
+    options = {"env": {"TMPDIR": str(tmp_path)}}
+    read, printed = profile("perf", "--threads", 1, "--runs", 500, "-o", tmp_path, **options)
     assert read["runs"] == 500
 
     own = command.output_of("perf", "report", "-i", data, "-F", "sample,period,sym", "--stdio")
@@ -110,6 +111,10 @@ def test_perf_matches_its_own_report_and_leaves_out_the_warm_up(tmp_path):
     assert len(ours) > 4 and ours.items() <= totals(read).items()
     # Loading the model would show the dynamic linker, the importer and the hash of its files.
     assert not re.search("_dl_|import|blake3", own)
+
+    data.unlink()
+    command.output_of(*printed)
+    assert totals(report(data)).keys() & ours.keys()
 
 
 @pytest.mark.gpu
