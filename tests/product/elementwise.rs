@@ -92,6 +92,17 @@ fn library_functions_are_accurate_over_their_range() {
 }
 
 #[test]
+fn logistic_functions_hold_out_to_their_limits() {
+    let values: Vec<_> = (-400..400).map(|n| f64::from(n) / 4.3).chain(SPECIAL).collect();
+    let functions: [Unary; 2] =
+        [("sigmoid", |x| 1.0 / ((-x).exp() + 1.0)), ("silu", |x| x / (1.0 + (-x).exp()))];
+    unary_case(&functions, &values, DType::F32, 1e-5, 1e-35);
+    // The reciprocal of these divisors is subnormal, but the quotient is not.
+    let scaled: Unary = ("scaled", |x| 1e38 / ((-x).exp() + 1.0));
+    unary_case(&[scaled], &[-88.5, -87.5], DType::F32, 1e-5, 0.0);
+}
+
+#[test]
 fn rounding_is_exact() {
     let values: Vec<_> =
         (-40..40).map(|n| f64::from(n) / 4.0).chain(SPECIAL).chain([8388607.5, 1e20]).collect();

@@ -14,8 +14,8 @@ use super::space::{Assignment, LANE, Strip};
 use super::structure::{hole, hole_for};
 use super::template::Operand;
 use crate::dsl::{
-    Atom, BinaryOp, Expr, Guard, Index, Kind, Load, Reduce, Reduction, Scalar, TensorId, Var,
-    VarSet,
+    Atom, BinaryOp, Expr, Guard, Index, Kind, Load, Reduce, Reduction, Scalar, TensorId, UnaryOp,
+    Var, VarSet,
 };
 use crate::kir::hopper::Hopper;
 use crate::kir::{Builder, Builtin, Dialect, Element, Type, Val, math};
@@ -210,6 +210,9 @@ impl<'b> Scope<'b> {
             Kind::Load(load) => self.load(load),
             Kind::Inside(guards) => self.inside(guards),
             Kind::Unary(op, a) => math::unary(*op, self.value(a)),
+            Kind::Binary(BinaryOp::Div, a, b) if self.is_gpu() && is_logistic(a, b) => {
+                self.value(a) * math::reciprocal(self.value(b))
+            }
             Kind::Binary(op, a, b) => math::binary(*op, self.value(a), self.value(b)),
             Kind::Select(condition, a, b) => {
                 self.value(condition).select(self.value(a), self.value(b))
@@ -264,6 +267,10 @@ impl<'b> Scope<'b> {
                 self.with(*var, value).for_each(inner, unroll, body);
             }),
         }
+    }
+
+    fn is_gpu(&self) -> bool {
+        self.kernel.builder.dialect == Dialect::Gpu
     }
 
     fn wanted(&self) -> Val<'b> {
@@ -332,11 +339,7 @@ impl<'b> Scope<'b> {
         let stored = match offset.stride(LANE) {
             Some(0) if inside.lanes() == 1 => scalar(self.address(load).0),
             // On the CPU, a branch around the load costs less than a mask for its lanes.
-            Some(1)
-                if builder.dialect != Dialect::Gpu
-                    && mask.lanes() == 1
-                    && mask.known().is_none() =>
-            {
+            Some(1) if !self.is_gpu() && mask.lanes() == 1 && mask.known().is_none() => {
                 let value = builder
                     .variable(builder.constant(Scalar::number(0.0, ty(1).dtype()), ty(self.lanes)));
                 let pointer = self.index(&offset.without(LANE));
@@ -349,7 +352,7 @@ impl<'b> Scope<'b> {
             Some(1) if mask.lanes() == 1 && operand.elements >= self.lanes => {
                 self.address(load).0.load(ty(self.lanes), self.alignment(load), None, constant)
             }
-            Some(1) if builder.dialect != Dialect::Gpu => {
+            Some(1) if !self.is_gpu() => {
                 let first = self.index(&offset.without(LANE));
                 let pointer = self.element(load.tensor, first);
                 return pointer
@@ -385,7 +388,7 @@ impl<'b> Scope<'b> {
         let (builder, place) = (self.kernel.builder, place.as_load().expect("a place is a load"));
         let dtype = self.kernel.dtype(place.tensor);
         let value = value.splat(self.lanes).encode(dtype);
-        let can_mask = self.ragged.is_none() || builder.dialect != Dialect::Gpu;
+        let can_mask = self.ragged.is_none() || !self.is_gpu();
         if self.lanes == 1 || (place.index[0].stride(LANE) == Some(1) && can_mask) {
             let pointer = self.address(place).0;
             // Some processors are very slow at a masked store, which only the last vector needs.
@@ -441,7 +444,7 @@ impl<'b> Scope<'b> {
         let builder = self.kernel.builder;
         let is_small = body.reductions().is_empty() && !body.exceeds(SMALL_TERM, SMALL_TERM);
         match vars.split_last() {
-            Some((&last, outer)) if builder.dialect == Dialect::Gpu && unroll == 0 && is_small => {
+            Some((&last, outer)) if self.is_gpu() && unroll == 0 && is_small => {
                 let divides = |&count: &usize| last.extent.is_multiple_of(count);
                 let together = (1..=TERMS_IN_FLIGHT).rfind(divides).unwrap_or(1);
                 self.for_each(outer, 0, &mut |scope| {
@@ -456,4 +459,18 @@ impl<'b> Scope<'b> {
         }
         total.get()
     }
+}
+
+/// Whether the quotient is a sigmoid or a SiLU in `f32`. Its divisor is then at least 1, and so large
+/// that a fast reciprocal gives zero only where the quotient is below 1e-35.
+fn is_logistic(dividend: &Expr, divisor: &Expr) -> bool {
+    let is_one = |expr: &Expr| expr.as_const().is_some_and(|value| value.float() == 1.0);
+    let Some((a, b)) = divisor.as_binary(BinaryOp::Add) else { return false };
+    divisor.dtype() == DType::F32
+        && [(a, b), (b, a)].into_iter().any(|(power, one)| match power.kind() {
+            Kind::Unary(UnaryOp::Exp, exponent) if is_one(one) => {
+                is_one(dividend) || *exponent == -dividend
+            }
+            _ => false,
+        })
 }
