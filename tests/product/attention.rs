@@ -103,6 +103,19 @@ fn warps_that_share_the_keys_merge_their_softmaxes() {
     }
 }
 
+#[test]
+fn blocks_that_share_the_keys_merge_their_softmaxes() {
+    for (dtype, sizes, masked, rounding) in [
+        (DType::F16, [3, 2700, 16, 40], f32::NEG_INFINITY, 0.5f64.powi(11)),
+        (DType::F32, [18, 1700, 8, 8], f32::MIN, 0.0),
+    ] {
+        let build = || attention(sizes, mask(sizes[0], sizes[1], masked), true, dtype);
+        let tried = check_candidates(build, HOPPER, None, rounding + F32_TOLERANCE);
+        let likeliest = tried.lines().next().unwrap();
+        assert!(likeliest.contains("keys split"), "{tried}");
+    }
+}
+
 /// With one tile of keys there is no loop to hold the sums in place.
 #[test]
 fn a_few_keys_fit_in_registers() {

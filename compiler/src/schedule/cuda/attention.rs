@@ -2,7 +2,7 @@
 //!
 //! Each warp takes 16 queries. Keys and values pass through shared memory a tile at a time, and a
 //! running maximum and sum keep the softmax exact, so the scores never leave their registers. Where
-//! there are few queries, several warps share out the keys too.
+//! there are few queries, several warps share out the keys too, and so do the blocks of a cluster.
 
 use std::fmt;
 
@@ -14,6 +14,7 @@ use super::stage::Source;
 use super::warp::{Arithmetic, FRAGMENT, FRAGMENT_COLUMNS, Factor, Sums};
 use super::{across_lanes, launch};
 use crate::dsl::TensorId;
+use crate::kir::hopper::Hopper;
 use crate::kir::{Builtin, Directives, Val, Variable, WARP, math};
 use crate::schedule::emit::{Emitter, Scope};
 use crate::schedule::space::{Assignment, Strip};
@@ -38,6 +39,34 @@ struct Running<'b> {
     max: Variable<'b>,
     /// This thread's part of the sum.
     total: Variable<'b>,
+}
+
+/// What some of the keys give for a thread's two rows.
+struct Partial<'b> {
+    /// The two maxima, then the two totals.
+    summary: Val<'b>,
+    fragments: Vec<Val<'b>>,
+}
+
+impl<'b> Partial<'b> {
+    fn merged(parts: impl Iterator<Item = Self>) -> Self {
+        let parts: Vec<_> = parts.collect();
+        let maxima = || parts.iter().map(|part| part.summary.pick([0, 1]));
+        let max = maxima().reduce(greater).expect("there are parts");
+        let shrinks: Vec<_> = maxima().map(|own| math::exp(own - shift_for(max))).collect();
+        let weighted_sum = |term: &dyn Fn(&Self) -> Val<'b>, row_of_lane: &[usize]| {
+            let zero = max.builder.float(0.0, row_of_lane.len());
+            parts.iter().zip(&shrinks).fold(zero, |sum, (part, shrink)| {
+                term(part).mul_add(shrink.pick(row_of_lane.to_vec()), sum)
+            })
+        };
+        let total = weighted_sum(&|part| part.summary.pick([2, 3]), &[0, 1]);
+        let fragment = |number: usize| weighted_sum(&|part| part.fragments[number], &[0, 0, 1, 1]);
+        Self {
+            summary: max.builder.pack(&[max.lane(0), max.lane(1), total.lane(0), total.lane(1)]),
+            fragments: (0..parts[0].fragments.len()).map(fragment).collect(),
+        }
+    }
 }
 
 impl Attention {
@@ -78,18 +107,15 @@ impl Attention {
         arrive: impl FnOnce(),
     ) {
         let (builder, [queries, keys, values]) = (share.builder, factors);
-        let AttentionTiling { key_warps, keys_per_warp, .. } = self.tiling;
+        let (keys_per_warp, limit) =
+            (self.tiling.keys_per_warp, self.tiling.reach(&self.shape) / 2);
         let strip = Strip::new(self.shape.key, 2);
         let (score, pairs) = (strip.apply(&self.shape.score), keys_per_warp / 2);
         // The mask is asked for first, so that it arrives with the keys.
         let places = rows.each_ref().map(|row| {
             let enter = |first: usize| {
                 let step = share * pairs + mixed.place().1 + first;
-                let mut scope = row.scope.at_vector(
-                    strip,
-                    step,
-                    strip.steps().next_multiple_of(key_warps * pairs),
-                );
+                let mut scope = row.scope.at_vector(strip, step, limit);
                 scope.preload(&score);
                 scope
             };
@@ -120,7 +146,8 @@ impl Attention {
         );
     }
 
-    /// Adds up what the warps that shared the keys found. Each finishes some of the columns.
+    /// Adds up what the warps and the blocks that shared the keys found. Each warp of the cluster's
+    /// first block finishes some of the columns.
     fn merge<'b>(&self, rows: &[Running<'b>; 2], mixed: &Sums<'b>, totals: [Val<'b>; 2]) {
         let (builder, tiling) = (totals[0].builder, &self.tiling);
         let (thread, per_part) = (builder.builtin(Builtin::Thread), tiling.row_warps * WARP);
@@ -128,42 +155,46 @@ impl Attention {
             let offset = (number * tiling.threads() + thread) * 4;
             builder.builtin(Builtin::Scratch).offset(offset, DType::F32)
         };
-        let fragments = mixed.values().concat();
+        let set_down = |partial: &Partial<'b>| {
+            builder.barrier();
+            for (number, &value) in partial.fragments.iter().chain([&partial.summary]).enumerate() {
+                slot(builder.index(number), thread).write(value);
+            }
+        };
         let summary = builder.pack(&[rows[0].max.get(), rows[1].max.get(), totals[0], totals[1]]);
-        builder.barrier();
-        for (number, &value) in fragments.iter().chain([&summary]).enumerate() {
-            slot(builder.index(number), thread).write(value);
-        }
-        builder.barrier();
+        let own = Partial { summary, fragments: mixed.values().concat() };
+        let count = own.fragments.len();
+        let numbers: Vec<_> =
+            (0..count).step_by(tiling.key_warps).map(|first| thread / per_part + first).collect();
+        let finish = |Partial { summary, fragments }: Partial<'b>| {
+            for (round, (&number, sum)) in numbers.iter().zip(fragments).enumerate() {
+                let limit = (round + 1) * tiling.key_warps * FRAGMENT_COLUMNS;
+                let totals = [2, 3].map(|lane| summary.lane(lane));
+                self.finish(rows, number * FRAGMENT_COLUMNS, limit, sum, totals);
+            }
+        };
 
-        let parts = |number| -> Vec<_> {
-            let read = |part| slot(number, thread % per_part + part * per_part).read(DType::F32, 4);
-            (0..tiling.key_warps).map(read).collect()
-        };
-        let summaries = parts(builder.index(fragments.len()));
-        let maxima = || summaries.iter().map(|summary| summary.pick([0, 1]));
-        let shift = shift_for(maxima().reduce(greater).expect("there are parts"));
-        let shrinks: Vec<_> = maxima().map(|max| math::exp(max - shift)).collect();
-        let weighted_sum = |parts: &[Val<'b>], lanes: &[usize], row_of_lane: &[usize]| {
-            let terms = parts.iter().zip(&shrinks);
-            terms.fold(builder.float(0.0, lanes.len()), |sum, (part, shrink)| {
-                part.pick(lanes.to_vec()).mul_add(shrink.pick(row_of_lane.to_vec()), sum)
-            })
-        };
-        let totals = weighted_sum(&summaries, &[2, 3], &[0, 1]);
-        for round in 0..fragments.len().div_ceil(tiling.key_warps) {
-            let number = thread / per_part + round * tiling.key_warps;
-            let sum =
-                weighted_sum(&parts(number.min(fragments.len() - 1)), &[0, 1, 2, 3], &[0, 0, 1, 1]);
-            let limit = (round + 1) * tiling.key_warps * FRAGMENT_COLUMNS;
-            self.finish(
-                rows,
-                number * FRAGMENT_COLUMNS,
-                limit,
-                sum,
-                [0, 1].map(|n| totals.lane(n)),
-            );
+        set_down(&own);
+        builder.barrier();
+        let of_block = Partial::merged((0..tiling.key_warps).map(|part| {
+            let read = |at| slot(at, thread % per_part + part * per_part).read(DType::F32, 4);
+            let summary = read(builder.index(count));
+            Partial { summary, fragments: numbers.iter().map(|n| read(n.min(count - 1))).collect() }
+        }));
+        if tiling.split == 1 {
+            return finish(of_block);
         }
+        set_down(&of_block);
+        builder.hopper(Hopper::ClusterBarrier);
+        builder.when((builder.builtin(Builtin::Block) % tiling.split).eq(0), || {
+            finish(Partial::merged((0..tiling.split).map(|peer| {
+                let read = |at| slot(builder.index(at), thread).read_from_peer(DType::F32, peer);
+                let summary = read(numbers.len());
+                Partial { summary, fragments: (0..numbers.len()).map(read).collect() }
+            })));
+        });
+        // A block's shared memory goes when it ends.
+        builder.hopper(Hopper::ClusterBarrier);
     }
 
     /// Stores the fragment whose columns start at `first`, and end before `limit`.
@@ -205,41 +236,33 @@ impl Emit for Attention {
         let (builder, Self { shape, tiling, .. }) = (kernel.builder, self);
         let (threads, stages, row_tiles) =
             (tiling.threads(), tiling.stages(shape), tiling.row_tiles(shape));
-        builder.directives.set(Directives { keeps_loops: true, ..Directives::default() });
+        let cluster = Some(tiling.split).filter(|&size| size > 1);
+        builder.directives.set(Directives { cluster, keeps_loops: true, resident: None });
         let [block, thread, shared] =
             [Builtin::Block, Builtin::Thread, Builtin::Scratch].map(|name| builder.builtin(name));
         let [query_tile, key_tile, value_tile] = tiling.tiles(shape);
-        let (down, zero) = (block % row_tiles, builder.index(0));
-        let scope = kernel.scope().with(shape.batch, block / row_tiles);
-        let key_tiles = tiling.key_tiles(shape);
+        let (down, zero) = (block / tiling.split % row_tiles, builder.index(0));
+        let scope = kernel.scope().with(shape.batch, block / (tiling.split * row_tiles));
+        let (reach, steps) = (tiling.reach(shape), tiling.steps(shape));
+        let tile_at = |step: Val<'b>| step * tiling.split + block % tiling.split;
         let first_row = thread / WARP % tiling.row_warps * FRAGMENT;
         let part = thread / (WARP * tiling.row_warps) % tiling.key_warps;
-        let stage = |tile: Val<'b>| {
+        let stage = |step: Val<'b>| {
             let keys = shared.offset(
-                tile % stages * (key_tile.bytes() + value_tile.bytes()) + query_tile.bytes(),
+                step % stages * (key_tile.bytes() + value_tile.bytes()) + query_tile.bytes(),
                 DType::U8,
             );
             [keys, keys.offset(key_tile.bytes(), DType::U8)]
         };
-        let fetch = |tile| {
-            let [keys, values] = stage(tile);
-            builder.when(tile.lt(key_tiles), || {
-                Source::new(&shape.keys, shape.key, shape.depth).stage(
-                    kernel,
-                    &scope,
-                    key_tile,
-                    [tile, zero],
-                    keys,
-                    threads,
-                );
-                Source::new(&shape.values, shape.key, shape.column).stage(
-                    kernel,
-                    &scope,
-                    value_tile,
-                    [tile, zero],
-                    values,
-                    threads,
-                );
+        let fetch = |step: Val<'b>| {
+            let sources = [(&shape.keys, shape.depth), (&shape.values, shape.column)]
+                .map(|(expr, inner)| Source::new(expr, shape.key, inner).reaching(reach));
+            builder.when(step.lt(steps), || {
+                for ((source, tile), to) in
+                    sources.iter().zip([key_tile, value_tile]).zip(stage(step))
+                {
+                    source.stage(kernel, &scope, tile, [tile_at(step), zero], to, threads);
+                }
             });
             builder.commit_copies();
         };
@@ -263,24 +286,19 @@ impl Emit for Attention {
             Running { scope, max, total }
         });
         let queries = Factor::new(shared, query_tile, false).moved(first_row, zero);
-        builder.repeat(key_tiles, 0, |tile| {
-            let [keys, values] = stage(tile);
+        builder.repeat(steps, 0, |step| {
+            let [keys, values] = stage(step);
             let keys = Factor::new(keys, key_tile, false).moved(part * tiling.keys_per_warp, zero);
             let values =
                 Factor::new(values, value_tile, true).moved(zero, part * tiling.keys_per_warp);
-            self.key_tile(
-                &rows,
-                &mixed,
-                tile * tiling.key_warps + part,
-                [queries, keys, values],
-                || {
-                    builder.wait_copies(stages - 1);
-                    builder.barrier();
-                },
-            );
-            if key_tiles > stages {
+            let share = tile_at(step) * tiling.key_warps + part;
+            self.key_tile(&rows, &mixed, share, [queries, keys, values], || {
+                builder.wait_copies(stages - 1);
                 builder.barrier();
-                fetch(tile + stages);
+            });
+            if steps > stages {
+                builder.barrier();
+                fetch(step + stages);
             } else {
                 builder.commit_copies();
             }

@@ -49,11 +49,21 @@ const FOR_WARPGROUPS: [Shape; 17] = [
     ([64, 16], [4, 1, 1]),
 ];
 /// Eight is the largest cluster that every GPU with clusters has.
-const SPLITS: [usize; 6] = [1, 2, 3, 4, 6, 8];
+pub(super) const SPLITS: [usize; 6] = [1, 2, 3, 4, 6, 8];
 const MAX_STAGES: usize = 12;
 const REGISTERS: usize = 1 << 16;
 /// About how many registers a thread needs beside its sums.
 const SPARE_REGISTERS: usize = 64;
+
+/// A cluster stays within one group of multiprocessors, which leaves some over.
+pub(super) fn usable_multiprocessors(arch: Arch, cluster: usize) -> usize {
+    arch.multiprocessors() * if cluster > 2 { 10 } else { 11 } / 11
+}
+
+/// What it costs a cluster's blocks to start together and to add up their results.
+pub(super) fn cluster_cycles(cluster: usize) -> f64 {
+    if cluster > 1 { 1300.0 + 400.0 * cluster as f64 } else { 0.0 }
+}
 
 /// All that the choice of a tiling depends on.
 #[derive(Clone, Copy, Hash)]
@@ -108,9 +118,7 @@ impl Problem<'_> {
 
     /// How many blocks the busiest multiprocessor gets.
     fn turns(&self, tiling: &Tiling) -> usize {
-        // A cluster stays within one group of multiprocessors, which leaves some over.
-        let usable = self.arch.multiprocessors() * if tiling.split > 2 { 10 } else { 11 } / 11;
-        tiling.blocks(self.product).div_ceil(usable)
+        tiling.blocks(self.product).div_ceil(usable_multiprocessors(self.arch, tiling.split))
     }
 
     /// The tiling with as many stages as let `sharers` blocks share a multiprocessor's memory.
@@ -180,9 +188,8 @@ impl Problem<'_> {
         let sharing = if tiling.run.is_some() { 0.0 } else { results * tiling.warps[2] as f64 };
         let work = steps as f64 * step_work + 0.23 * own_results + 0.09 * sharing;
         let start = 740.0 + 1.2 * threads;
-        let cluster = if tiling.split > 1 { 1300.0 + 400.0 * tiling.split as f64 } else { 0.0 };
         let finish = 2.2 * own_results / threads * epilogue_work as f64;
-        let wait = start + steps as f64 * step_wait + cluster + finish;
+        let wait = start + steps as f64 * step_wait + cluster_cycles(tiling.split) + finish;
         // Multiprocessors that are left free let the neighbouring kernels overlap this one.
         let occupied = tiling.blocks(self.product) as f64 / self.arch.multiprocessors() as f64;
         let waves = turns.div_ceil(self.resident(tiling));

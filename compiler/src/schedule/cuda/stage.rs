@@ -21,6 +21,8 @@ pub(super) struct Source {
     pub expr: Expr,
     pub outer: Var,
     pub inner: Var,
+    /// Tiles may be asked for as far as this along the outer axis; past its end they are zeros.
+    reach: usize,
 }
 
 /// The shape of a tile in shared memory.
@@ -89,7 +91,11 @@ impl TileShape {
 
 impl Source {
     pub fn new(expr: &Expr, outer: Var, inner: Var) -> Self {
-        Self { expr: expr.clone(), outer, inner }
+        Self { expr: expr.clone(), outer, inner, reach: outer.extent }
+    }
+
+    pub fn reaching(self, reach: usize) -> Self {
+        Self { reach, ..self }
     }
 
     /// Whether its inner axis is contiguous in memory.
@@ -142,7 +148,7 @@ impl Source {
                 let row = down * tile.rows + tile.source_row(rows[1]) + tile.source_row(rows[0]);
                 let limit = strip.steps().next_multiple_of(per_row);
                 let mut scope = scope
-                    .with_clamped(self.outer, row, self.outer.extent.next_multiple_of(tile.rows))
+                    .with_clamped(self.outer, row, self.reach.next_multiple_of(tile.rows))
                     .at_vector(strip, across * per_row + chunk, limit);
                 let place = tile.place(to, rows[1] + rows[0], chunk);
                 match copied {
