@@ -46,7 +46,7 @@ impl<'c> Lowering<'_, 'c> {
         let (results, address) =
             ([self.context.f32_type().into(); 4], self.shared_address(pointer)?);
         let words = self.assembly(&text, "=f,=f,=f,=f,r,~{memory}", &results, &[address])?;
-        Ok(self.builder.build_bit_cast(self.pack(&words)?, self.ty(ty), "")?)
+        self.builder.build_bit_cast(self.pack(&words)?, self.ty(ty), "")
     }
 
     /// All in one piece of assembly, since ptxas serialises products if a copy comes between them.
