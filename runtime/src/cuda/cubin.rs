@@ -103,12 +103,12 @@ fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result
         return Ok(Cubin { awaits_inputs, ..Cubin::new(image) });
     }
 
-    if !ptx.to_string_lossy().contains(PTX_ENTRY) {
-        return Err(Error::damaged(path, "its entry does not have the placeholder name"));
-    }
     device.bind()?;
     let image = assembler::assemble(device, &ptx)
         .map_err(|reason| Error::Cuda { action: format!("assemble {}", path.display()), reason })?;
+    if !ptx.to_string_lossy().contains(PTX_ENTRY) {
+        return Err(Error::damaged(path, "its entry does not have the placeholder name"));
+    }
     if let Some(cache) = cache {
         cache.put(ptx.as_bytes(), &image);
     }

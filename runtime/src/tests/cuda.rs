@@ -144,6 +144,7 @@ fn a_model_does_not_inherit_the_names_of_one_that_was_unloaded() {
 
 #[test]
 fn what_the_gpu_cannot_do_is_an_error_and_the_process_goes_on() {
+    const MISNAMED: &str = ".version 7.0\n.target sm_80\n.address_size 64\n.entry other() { ret; }";
     let Some(_gpu) = gpu() else { return };
     let failure = |change: fn(&mut Fixture)| {
         let mut fixture = model();
@@ -155,6 +156,7 @@ fn what_the_gpu_cannot_do_is_an_error_and_the_process_goes_on() {
         (failure(|f| f.manifest.buffers[2].bytes = 1 << 42), "out of GPU memory"),
         (failure(|f| f.manifest.kernels[1].launch = GREEDY), "bytes of shared memory"),
         (failure(|f| f.write(&ptx_file(1), ".version 7.0\n.target sm_80\nnonsense")), "nonsense"),
+        (failure(|f| f.write(&ptx_file(1), MISNAMED)), "placeholder name"),
     ] {
         assert!(message.contains(expected), "{message}");
     }
