@@ -35,6 +35,10 @@ pub struct ModelArgs {
     /// tuned, or generic for plain loops [default: tuned]
     #[arg(long, value_parser = by_name::<Schedule>)]
     schedule: Option<Schedule>,
+    /// Allow Winograd's method for 3x3 convolutions in f32 on the CPU: faster, but rounding error
+    /// crosses between windows
+    #[arg(long)]
+    winograd: bool,
     /// Time the likeliest schedules on this machine, and remember the fastest
     #[arg(long)]
     tune: bool,
@@ -127,6 +131,7 @@ impl ModelArgs {
         options.target = self.target(if self.tune { GpuNeed::Required } else { gpu })?;
         options.precision = self.precision;
         options.schedule = self.schedule.unwrap_or_default();
+        options.winograd = self.winograd;
         if self.given.is_none() {
             model.notes().iter().for_each(|note| say(format_args!("note: {note}")));
         }
@@ -203,6 +208,7 @@ impl ModelArgs {
                 json(manifest.schedule),
             ),
             ("--tune", self.tune, "schedules of its own".into()),
+            ("--winograd", self.winograd, "schedules of its own".into()),
             ("--rename", !self.rename.is_empty(), "names of its own".into()),
             ("--dim", self.dim.iter().any(other_dim), json(&manifest.dims)),
             ("--shape", self.shape.iter().any(other_shape), json(shapes)),

@@ -19,7 +19,8 @@ pub fn check_levels(
 ) {
     let reference = model.evaluate(inputs).unwrap();
     for isa in LEVELS {
-        let options = options(Target::Cpu(isa), precision, Schedule::Tuned);
+        let mut options = options(Target::Cpu(isa), precision, Schedule::Tuned);
+        options.winograd = true;
         let plan = model.plan(&options).unwrap();
         let schedule = format!("{isa:?}: {}", plan.text(Stage::Schedule).unwrap());
         assert!(schedule.contains(expected(isa)), "{schedule}");
@@ -54,6 +55,14 @@ fn conv(
     });
     let out = case.task.map("out", &shape, |i| (sum.at(i) + residual.at(i)).max(0.0));
     case.finish(&[&out])
+}
+
+#[test]
+fn winograd_is_not_even_a_candidate_unless_it_is_allowed() {
+    let (model, _) = conv([1, 15, 11], [1, 48, 61], [1, 1, 1]);
+    let plan = model.plan(&Default::default()).unwrap();
+    let candidates = plan.decisions()[0].candidates.concat();
+    assert!(candidates.contains("blocks of") && !candidates.contains("Winograd"), "{candidates}");
 }
 
 #[test]

@@ -17,7 +17,8 @@ pub fn check_candidates(
     precision: Option<Precision>,
     tolerance: f64,
 ) -> String {
-    let options = options(target, precision, Schedule::Tuned);
+    let mut options = options(target, precision, Schedule::Tuned);
+    options.winograd = true;
     let decisions = build().0.plan(&options).unwrap().decisions().to_vec();
     let count = decisions[0].candidates.len();
     let step = if runs_here(target) { 1 } else { count.div_ceil(INTERPRETED) };

@@ -42,6 +42,7 @@ def assert_agree(got, expected, steps=0):
 class Beside:
     folder: Path
     target: str
+    opset: int = 19
 
     def node(self, operator, operands, outputs, constants=(), steps=0, **attributes):
         """An operand of `None` is skipped."""
@@ -70,6 +71,16 @@ class Beside:
     def graph(self, nodes, inputs, outputs, constants, steps=0):
         self.file(self.save(nodes, inputs, outputs, constants), inputs, steps)
 
+    def ours(self, nodes, inputs, constants=None, *options):
+        """The output `y`, from kernym alone."""
+        path = self.save(nodes, inputs, ["y"], constants or {})
+        return command.run(path, inputs, "--target", self.target, *options)["y"]
+
+    def both(self, nodes, inputs, constants=None, *options):
+        """The output `y` from kernym, and from ONNX Runtime."""
+        got = self.ours(nodes, inputs, constants, *options)
+        return got, run_in_runtime(self.folder / "model.onnx", inputs)["y"]
+
     def save(self, nodes, inputs, outputs, constants):
         dtype = helper.np_dtype_to_tensor_dtype
         graph = helper.make_graph(
@@ -77,10 +88,10 @@ class Beside:
             "graph",
             [helper.make_tensor_value_info(n, dtype(x.dtype), x.shape) for n, x in inputs.items()],
             [helper.make_empty_tensor_value_info(name) for name in outputs],
-            [numpy_helper.from_array(value, name) for name, value in constants.items()],
+            [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
         )
         path = self.folder / "model.onnx"
-        opsets = [helper.make_opsetid("", 19), helper.make_opsetid(MICROSOFT, 1)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid(MICROSOFT, 1)]
         onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
         return path
 

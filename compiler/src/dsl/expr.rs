@@ -206,6 +206,12 @@ impl Expr {
         }
     }
 
+    /// The factors of a sum of products that is not a sum of squares.
+    pub(crate) fn as_product(&self) -> Option<(&Self, &Self)> {
+        let sum = self.as_reduce().filter(|reduce| reduce.op == Reduction::Sum)?;
+        sum.body.as_binary(BinaryOp::Mul).filter(|(a, b)| a != b)
+    }
+
     pub(crate) fn load(
         tensor: TensorId,
         dtype: DType,

@@ -57,6 +57,8 @@ pub(crate) struct Scatter {
 pub(crate) struct Sort {
     pub axis: usize,
     pub order: Order,
+    /// Whether NaN comes before every number, and not after.
+    pub nan_first: bool,
     pub key: Expr,
 }
 

@@ -22,6 +22,8 @@ pub(crate) enum UnaryOp {
     Exp,
     Log,
     Erf,
+    /// `1 - erf`, with no cancellation where that is small.
+    Erfc,
     Tanh,
     Sin,
     Cos,
@@ -230,6 +232,7 @@ impl Scalar {
                 UnaryOp::Exp => libm::exp(value),
                 UnaryOp::Log => libm::log(value),
                 UnaryOp::Erf => libm::erf(value),
+                UnaryOp::Erfc => libm::erfc(value),
                 UnaryOp::Tanh => libm::tanh(value),
                 UnaryOp::Sin => libm::sin(value),
                 UnaryOp::Cos => libm::cos(value),

@@ -1,8 +1,10 @@
 //! Tasks: inputs and named compute nodes.
 
+use std::collections::HashSet;
+
 use kernym_runtime::DType;
 
-use super::{Expr, Var};
+use super::{Expr, Kind, Var, compute_type};
 use crate::error::{Result, refuse};
 
 /// The most axes that a tensor, or a reduction, may have.
@@ -88,5 +90,36 @@ impl Task {
 
     pub(crate) fn output_type(&self, position: usize) -> &TensorType {
         &self.tensor(self.outputs[position]).ty
+    }
+
+    /// The tensors that a sum of products reads, directly or through views.
+    pub(crate) fn product_operands(&self) -> HashSet<TensorId> {
+        let mut operands = HashSet::new();
+        let read = |expr: &Expr| expr.as_load().map(|load| load.tensor);
+        for id in self.ids().rev() {
+            let Some(body) = &self.tensor(id).body else { continue };
+            match body.as_product() {
+                Some((a, b)) => operands.extend(read(a).into_iter().chain(read(b))),
+                None if operands.contains(&id) => operands.extend(read(body)),
+                None => {}
+            }
+        }
+        operands
+    }
+
+    /// Declares as `f32` the halves that lie between the task's inputs and outputs, since a kernel
+    /// keeps them so in its registers. One that a helper kernel must store, such as attention's
+    /// scores before their scale, then has the same range. The operands of products stay halves.
+    pub(crate) fn with_wide_intermediates(mut self) -> Self {
+        let (operands, scans) = (self.product_operands(), self.enclosing_scans());
+        for id in self.ids().filter(|id| !operands.contains(id) && scans[id.0].is_none()) {
+            let TaskTensor { ty, body: Some(body), .. } = &mut self.tensors[id.0] else { continue };
+            if !matches!(body.kind(), Kind::Cast(..) | Kind::Ordered(_))
+                && !self.outputs.contains(&id)
+            {
+                ty.dtype = compute_type(ty.dtype);
+            }
+        }
+        self
     }
 }

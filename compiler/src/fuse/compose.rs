@@ -1,21 +1,30 @@
 //! Writes a group of nodes as one DSL task.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::FusedTask;
 use super::groups::{Cut, Group};
+use super::rematerialise::Definitions;
+use super::rounding::rounded_values;
 use crate::dsl::{Expr, TaskBuilder, TensorRef};
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Layer, Origins, ValueId};
 use crate::ops::{Class, Op};
 
-pub(super) fn compose(graph: &Graph, cut: &Cut, group: &Group) -> Result<FusedTask> {
+pub(super) fn compose(
+    graph: &Graph,
+    cut: &Cut,
+    definitions: &Definitions,
+    group: &Group,
+) -> Result<FusedTask> {
     let result = &graph[group.result];
     let words = (!matches!(result.op, Op::Call(_))).then(|| words(graph, group));
     let mut composer = Composer {
         graph,
         cut,
         group,
+        definitions,
+        rounded: rounded_values(graph, cut, group)?,
         task: TaskBuilder::new(words.as_ref().unwrap_or(&result.op.word())),
         tensors: HashMap::new(),
         inputs: Vec::new(),
@@ -35,7 +44,7 @@ pub(super) fn compose(graph: &Graph, cut: &Cut, group: &Group) -> Result<FusedTa
     };
     let Composer { task, inputs, origins, .. } = composer;
     let task = task.finish_builtin(&tensors.iter().collect::<Vec<_>>());
-    let task = task.map_err(|error| Error::bug("fuse", error))?;
+    let task = task.map_err(|error| Error::bug("fuse", error))?.with_wide_intermediates();
     Ok(FusedTask { task, inputs, outputs, origins, words })
 }
 
@@ -62,6 +71,8 @@ struct Composer<'a> {
     graph: &'a Graph,
     cut: &'a Cut,
     group: &'a Group,
+    definitions: &'a Definitions,
+    rounded: HashSet<ValueId>,
     task: TaskBuilder,
     tensors: HashMap<ValueId, TensorRef>,
     inputs: Vec<ValueId>,
@@ -84,10 +95,18 @@ impl Composer<'_> {
         let is_member = self.group.nodes.contains(&value) && !matches!(node.op, Op::Call(_));
         let tensor = if is_member || self.cut.is_free_view(self.graph, value) {
             let operands = self.operands(value)?;
-            let tensor = node.op.build(&mut self.task, &operands)?;
+            let mut tensor = node.op.build(&mut self.task, &operands)?;
+            if self.rounded.contains(&value) {
+                let rounded = |i: &[_]| tensor.at(i).cast(node.ty.dtype);
+                tensor = self.task.map("rounded", &node.ty.shape, rounded);
+            }
             let line = node.origins.sources.first().and_then(|s| self.graph.lines.get(s));
             self.task.locate(line.copied());
             tensor
+        } else if let Some((definition, operands)) = self.definitions.get(&value) {
+            let operands = operands.iter().map(|&operand| self.tensor(operand));
+            let operands = operands.collect::<Result<Vec<_>>>()?;
+            self.task.call(definition, &operands).swap_remove(0)
         } else if let Some(number) = constant.and_then(|constant| constant.scalar()) {
             let element = |_: &[_]| Expr::scalar(number, node.ty.dtype);
             self.task.map_as("number", node.ty.dtype, &node.ty.shape, element)

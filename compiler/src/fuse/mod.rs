@@ -6,6 +6,8 @@
 
 mod compose;
 mod groups;
+mod rematerialise;
+mod rounding;
 #[cfg(test)]
 mod tests;
 
@@ -46,9 +48,10 @@ pub(crate) fn fuse(mut graph: Graph) -> Result<TaskGraph> {
 
     let mut tasks = DiGraph::new();
     let mut writers: HashMap<ValueId, NodeIndex> = HashMap::new();
+    let definitions = rematerialise::find(&mut graph);
     let cut = groups::cut(&graph, &stored_outputs);
     for group in &cut.groups {
-        let task = tasks.add_node(compose::compose(&graph, &cut, group)?);
+        let task = tasks.add_node(compose::compose(&graph, &cut, &definitions, group)?);
         for input in tasks[task].inputs.clone() {
             if let Some(&writer) = writers.get(&input) {
                 tasks.add_edge(writer, task, input);

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use kernym_runtime::Tensor;
 
-use crate::dsl::{Scalar, Task, TensorType};
+use super::fold::fold;
+use crate::dsl::{Scalar, Task, TaskBuilder, TensorRef, TensorType};
 use crate::error::{Error, Result};
 
 /// Constants up to this many elements, such as shapes, are computed at once.
@@ -69,7 +70,30 @@ impl Constant {
     }
 
     pub fn tensor(&self) -> Result<Tensor> {
-        self.compute(&mut HashMap::new())
+        match &self.0.value {
+            Value::Stored(tensor) => Ok(tensor.clone()),
+            Value::Computed(..) => {
+                let (task, operands) = self.flatten(&|_| true);
+                fold(task, &operands.iter().map(Self::tensor).collect::<Result<Vec<_>>>()?)
+            }
+            Value::Derived(derive, from) => {
+                let (ty, bytes) = (self.ty(), derive(&from.tensor()?, self.ty()));
+                Tensor::from_bytes(ty.dtype, &ty.shape, bytes)
+                    .map_err(|error| Error::bug("a weight", error))
+            }
+        }
+    }
+
+    /// The last step of computing it, if it is computed by a task.
+    pub fn definition(&self) -> Option<&Task> {
+        if let Value::Computed(task, _) = &self.0.value { Some(task) } else { None }
+    }
+
+    /// One task for all the steps that `include` accepts, and the constants that it reads.
+    pub fn flatten(&self, include: &dyn Fn(&Self) -> bool) -> (Task, Vec<Self>) {
+        let (mut task, mut inputs) = (TaskBuilder::new("constant"), Vec::new());
+        let output = self.add_to(&mut task, &mut inputs, &mut HashMap::new(), include);
+        (task.finish_unchecked(&[&output]), inputs)
     }
 
     pub fn scalars(&self) -> Result<Vec<Scalar>> {
@@ -83,23 +107,29 @@ impl Constant {
         if self.ty().elements() == 1 { self.scalars().ok()?.pop() } else { None }
     }
 
-    fn compute(&self, done: &mut HashMap<*const Definition, Tensor>) -> Result<Tensor> {
-        let (task, operands) = match &self.0.value {
-            Value::Stored(tensor) => return Ok(tensor.clone()),
-            Value::Computed(task, operands) => (task, operands),
-            Value::Derived(derive, from) => {
-                let (ty, bytes) = (self.ty(), derive(&from.compute(done)?, self.ty()));
-                return Tensor::from_bytes(ty.dtype, &ty.shape, bytes)
-                    .map_err(|error| Error::bug("a weight", error));
+    fn add_to(
+        &self,
+        task: &mut TaskBuilder,
+        inputs: &mut Vec<Self>,
+        done: &mut HashMap<*const Definition, TensorRef>,
+        include: &dyn Fn(&Self) -> bool,
+    ) -> TensorRef {
+        if let Some(tensor) = done.get(&Arc::as_ptr(&self.0)) {
+            return tensor.clone();
+        }
+        let tensor = match &self.0.value {
+            Value::Computed(step, operands) if include(self) => {
+                let add = |operand: &Self| operand.add_to(task, inputs, done, include);
+                let operands: Vec<_> = operands.iter().map(add).collect();
+                task.call(step, &operands).swap_remove(0)
+            }
+            _ => {
+                inputs.push(self.clone());
+                task.input("weight", self.ty().dtype, &self.ty().shape)
             }
         };
-        if let Some(tensor) = done.get(&Arc::as_ptr(&self.0)) {
-            return Ok(tensor.clone());
-        }
-        let operands = operands.iter().map(|operand| operand.compute(done));
-        let tensor = task.evaluate(&operands.collect::<Result<Vec<_>>>()?)?.swap_remove(0);
         done.insert(Arc::as_ptr(&self.0), tensor.clone());
-        Ok(tensor)
+        tensor
     }
 
     /// Its value, if it is a single number or a small table of integers, such as a shape.

@@ -1,6 +1,7 @@
 //! The graph: operators on whole tensors, in topological order, each with its origins.
 
 mod constant;
+mod fold;
 mod origin;
 mod text;
 

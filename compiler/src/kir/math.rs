@@ -16,6 +16,7 @@ pub(crate) fn unary(op: UnaryOp, x: Val) -> Val {
         UnaryOp::Log => log(x),
         UnaryOp::Erf if x.dtype() == DType::F64 => erf_series(x),
         UnaryOp::Erf => ERF.apply(x),
+        UnaryOp::Erfc => erfc(x),
         UnaryOp::Tanh if x.dtype() == DType::F64 => tanh_from_exp(x),
         UnaryOp::Tanh => TANH.apply(x),
         UnaryOp::Sin => sine(x, 0),
@@ -212,6 +213,33 @@ fn erf_series(x: Val) -> Val {
         sum.set(sum.get() + term.get());
     });
     clamp(sum.get() * exp(-(x * x)) * FRAC_2_SQRT_PI, 1.0)
+}
+
+/// `erfc(t) / (u e^(-t²))` as a polynomial in `u = 1 / (1 + t/2)`. It is a minimax fit whose relative
+/// error starts at 3e-7 and, like that of rounding `t²`, grows to 1e-5 where the result underflows.
+const ERFC: [f64; 7] =
+    [0.28236006, 0.277010518, 0.285304169, 0.0261949023, 0.407495986, -0.370798497, 0.0924330938];
+
+fn erfc(x: Val) -> Val {
+    let t = x.abs();
+    let tail = if x.dtype() == DType::F64 {
+        // Laplace's continued fraction converges quickly from where the difference would cancel.
+        let fraction = x.builder.variable(t);
+        x.builder.repeat(64, 0, |n| {
+            let depth = (x.builder.index(64) - n).to(DType::I64).to(x.dtype());
+            fraction.set(t + depth * 0.5 / fraction.get());
+        });
+        let far = exp(-(t * t)) * (FRAC_2_SQRT_PI / 2.0) / fraction.get();
+        t.gt(2.0).select(far, x.like(1.0) - erf_series(t))
+    } else {
+        let u = reciprocal(t.mul_add(0.5, 1.0));
+        let gaussian = match x.builder.dialect {
+            Dialect::Gpu => exp(-(t * t)),
+            Dialect::Cpu { .. } => exp_of_negative(-(t * t)),
+        };
+        gaussian * u * polynomial(u, ERFC.into_iter())
+    };
+    x.lt(0.0).select(x.like(2.0) - tail, tail)
 }
 
 fn tanh_from_exp(x: Val) -> Val {

@@ -59,9 +59,11 @@ impl Function {
             (Self::Relu, [x]) => x.max(0),
             (Self::Sigmoid, [x]) => 1.0 / ((-x).exp() + 1.0),
             (Self::Silu, [x]) => x / ((-x).exp() + 1.0),
-            (Self::Gelu, [x]) => x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0),
+            // The usual `1 + erf` and `1 + tanh` cancel in the negative tail.
+            (Self::Gelu, [x]) => x * 0.5 * (x * -FRAC_1_SQRT_2).unary(UnaryOp::Erfc),
             (Self::GeluTanh, [x]) => {
-                x * 0.5 * (((x + x.pow(3.0) * 0.044715) * FRAC_2_PI.sqrt()).tanh() + 1.0)
+                let gate = (x + x.pow(3.0) * 0.044715) * (2.0 * FRAC_2_PI.sqrt());
+                x * Self::Sigmoid.element(&[gate])
             }
             _ => {
                 Expr::mistake(format!("`{}` cannot take {} operands", self.word(), operands.len()))

@@ -4,6 +4,9 @@ use super::broadcast;
 use crate::dsl::{Expr, Index, TaskBuilder, TensorRef, TensorType};
 use crate::error::{Result, refuse};
 
+/// More parts are joined a piece at a time, which keeps each expression shallow.
+const MAX_JOINED: usize = 64;
+
 /// The elements `start`, `start + step` and so on, `length` in all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SliceAxis {
@@ -84,6 +87,11 @@ pub(super) fn concat(
     };
     if let Some(odd) = parts.iter().find(|part| !suits(part)) {
         refuse!("cannot join {} and {} along axis {axis}", first.ty, odd.ty);
+    }
+    if parts.len() > MAX_JOINED {
+        let pieces = parts.chunks(MAX_JOINED).map(|piece| concat(task, piece, axis));
+        let pieces = pieces.collect::<Result<Vec<_>>>()?;
+        return concat(task, &pieces, axis);
     }
     let mut shape = first.shape().to_vec();
     shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();

@@ -30,7 +30,7 @@ mod window;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use attention::Attention;
+pub(crate) use attention::{Attention, ZeroedRows};
 pub(crate) use elementwise::{Function, broadcast};
 pub(crate) use layout::SliceAxis;
 pub(crate) use reduce::{Reduce, ReduceKind, Reduced};
@@ -99,7 +99,8 @@ pub(crate) struct Defined {
 pub(crate) enum Class {
     /// An input or a constant.
     Given,
-    /// Only renumbers its operand's elements, so every reader can apply it for free.
+    /// Only renumbers its operand's elements, or masks them by position, so every reader can apply
+    /// it for free.
     View,
     /// Each element comes from the operands' elements at the same place.
     Elementwise,
@@ -155,7 +156,7 @@ impl Op {
                 product::conv(task, x, weights, bias.first(), window, *groups)
             }
             (Self::Reduce(reduction), [x]) => reduction.build(task, x),
-            (Self::Softmax(axes), [x]) => norm::softmax(task, x, axes),
+            (Self::Softmax(axes), [x]) => norm::softmax(task, x, axes).map(|[_, result]| result),
             (Self::LayerNorm { axes, epsilon }, [x, affine @ ..]) if affine.len() <= 2 => {
                 norm::layer_norm(task, x, affine, axes, epsilon.float())
             }
@@ -234,7 +235,7 @@ fn build_task(
     let mut task = TaskBuilder::new(word);
     let inputs: Vec<_> = operands.iter().map(|ty| task.input("x", ty.dtype, &ty.shape)).collect();
     let output = body(&mut task, &inputs)?;
-    Ok(Arc::new(task.finish_builtin(&[&output])?))
+    Ok(Arc::new(task.finish_builtin(&[&output])?.with_wide_intermediates()))
 }
 
 impl fmt::Display for Op {

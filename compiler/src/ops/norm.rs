@@ -5,12 +5,18 @@ use super::reduce::Reduced;
 use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
 use crate::error::{Result, refuse};
 
-pub(super) fn softmax(task: &mut TaskBuilder, x: &TensorRef, axes: &[usize]) -> Result<TensorRef> {
+/// Gives each row's maximum, and the result.
+pub(super) fn softmax(
+    task: &mut TaskBuilder,
+    x: &TensorRef,
+    axes: &[usize],
+) -> Result<[TensorRef; 2]> {
     let row = Reduced::new(x.shape(), axes)?;
     let max = row.node(task, "max_value", Reduction::Max, |i| x.at(i));
     let exp = task.map("exp_value", x.shape(), |i| (x.at(i) - max.at(row.kept(i))).exp());
     let sum = row.node(task, "sum_value", Reduction::Sum, |i| exp.at(i));
-    Ok(task.map_as("softmax", x.dtype(), x.shape(), |i| exp.at(i) / sum.at(row.kept(i))))
+    let result = task.map_as("softmax", x.dtype(), x.shape(), |i| exp.at(i) / sum.at(row.kept(i)));
+    Ok([max, result])
 }
 
 pub(super) fn layer_norm(

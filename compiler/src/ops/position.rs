@@ -19,8 +19,18 @@ pub(crate) struct Bias<'a> {
     pub past: usize,
     /// True or a number to add where a key is seen. Keys past its end are hidden.
     pub mask: Option<&'a TensorRef>,
-    /// How many keys each sequence of the batch has. Its queries are the last of those.
-    pub lengths: Option<&'a TensorRef>,
+    /// Where the keys of each sequence of the batch end.
+    pub lengths: Option<(&'a TensorRef, Lengths)>,
+}
+
+/// How a tensor says where each sequence ends.
+#[derive(Clone, Copy)]
+pub(crate) enum Lengths {
+    /// It counts the keys. The queries are the last of those.
+    Counts,
+    /// It holds the last key's position. With fewer keys than queries, the queries are padded at
+    /// their end, and start at position zero.
+    LastPositions,
 }
 
 impl Bias<'_> {
@@ -30,13 +40,15 @@ impl Bias<'_> {
         dtype: DType,
         [queries, keys]: [usize; 2],
     ) -> Result<TensorRef> {
-        let batch = self.lengths.map_or(1, |lengths| lengths.ty.elements());
+        let batch = self.lengths.map_or(1, |(lengths, _)| lengths.ty.elements());
         let mask_shape = self.mask.map_or(&[1][..], TensorRef::shape);
         let rows = match mask_shape.split_last() {
             Some((_, rows)) if rows.len() <= 3 => rows,
             _ => refuse!("a mask of {mask_shape:?} does not suit attention"),
         };
-        let mut shape = super::broadcast(&[rows, &[batch, 1, queries]])?;
+        super::broadcast(&[rows, &[queries]])?;
+        let by_query = if self.band == Band::default() { 1 } else { queries };
+        let mut shape = super::broadcast(&[rows, &[batch, 1, by_query]])?;
         shape.push(keys);
         let hidden = Expr::constant(f64::NEG_INFINITY, dtype);
         Ok(task.map_as("mask", dtype, &shape, |i| {
@@ -50,14 +62,22 @@ impl Bias<'_> {
                     own => mask.at_or(index, hidden.cast(own)).cast(dtype),
                 };
             }
-            let key = Expr::from(i[3].clone());
-            let length = self.lengths.map(|lengths| lengths.broadcast_at(&i[..1]));
-            let past = length.as_ref().map_or((self.past as i64).into(), |n| n - queries as i64);
-            let lead = &key - past - i[2].clone();
+            let length = self.lengths.map(|(lengths, kind)| {
+                let given = lengths.broadcast_at(&i[..1]).cast(DType::I64);
+                match kind {
+                    Lengths::Counts => (given.clone(), given - queries as i64),
+                    Lengths::LastPositions => (&given + 1, (given + (1 - queries as i64)).max(0)),
+                }
+            });
+            let distance = &i[3] - &i[2];
+            let lead = match &length {
+                Some((_, past)) => Expr::from(distance) - past,
+                None => Expr::from(distance - self.past as i64),
+            };
             let conditions = [
-                length.map(|length| key.less_than(length)),
+                length.map(|(length, _)| Expr::from(i[3].clone()).less_than(length)),
                 self.band.ahead.map(|ahead| lead.at_most(ahead)),
-                self.band.behind.map(|behind| (-&lead).at_most(behind)),
+                self.band.behind.map(|behind| Expr::from(-behind).at_most(&lead)),
             ];
             conditions.into_iter().flatten().fold(bias, |bias, seen| seen.select(bias, &hidden))
         }))

@@ -1,5 +1,7 @@
 //! Reductions over whole axes.
 
+use kernym_runtime::DType;
+
 use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
 use crate::error::{Result, refuse};
 
@@ -79,7 +81,11 @@ impl Reduce {
             ReduceKind::Plain(op) => (op, 1),
             ReduceKind::Mean => (Reduction::Sum, reduced.count()),
         };
-        let total = reduced.node(task, "total", op, |i| x.at(i));
+        let (total, divisor) = if divisor > 1 && !x.dtype().is_float() {
+            (integer_mean(task, x, &reduced), 1)
+        } else {
+            (reduced.node(task, "total", op, |i| x.at(i)), divisor)
+        };
         let mut shape = total.shape().to_vec();
         if self.keep_axes {
             self.axes.iter().for_each(|&axis| shape.insert(axis, 1));
@@ -89,4 +95,23 @@ impl Reduce {
             if divisor == 1 { total } else { total / divisor as i64 }
         }))
     }
+}
+
+/// The exact mean, rounded towards zero. It fits the type of `x` even where the sum does not.
+fn integer_mean(task: &mut TaskBuilder, x: &TensorRef, reduced: &Reduced) -> TensorRef {
+    let (dtype, count) = (x.dtype(), reduced.count() as i64);
+    let mut sum = |term: &dyn Fn(Expr) -> Expr| {
+        reduced.node(task, "total", Reduction::Sum, |i| term(x.at(i)))
+    };
+    if dtype.size() < DType::I64.size() {
+        let total = sum(&|x| x.cast(DType::I64));
+        return task.map("mean", total.shape(), |i| (total.at(i) / count).cast(dtype));
+    }
+    // No type is wider, so each term is divided first and the remainders are summed apart.
+    let (quotients, remainders) = (sum(&|x| x / count), sum(&|x| x % count));
+    task.map("mean", quotients.shape(), |i| {
+        let (whole, rest) = (quotients.at(i) + remainders.at(i) / count, remainders.at(i) % count);
+        let is_opposed = |a: &Expr, b: &Expr| (!a.at_most(0) & b.less_than(0)).cast(dtype);
+        &whole - is_opposed(&whole, &rest) + is_opposed(&rest, &whole)
+    })
 }

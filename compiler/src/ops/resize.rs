@@ -38,7 +38,7 @@ impl Filter {
 
 /// Removes the rounding error from a coordinate that falls exactly on or between elements, where
 /// it would decide which element is nearest.
-fn snap(coordinate: f64) -> f64 {
+pub(crate) fn snap(coordinate: f64) -> f64 {
     let half = (coordinate * 2.0).round() / 2.0;
     if (coordinate - half).abs() < 1e-9 { half } else { coordinate }
 }

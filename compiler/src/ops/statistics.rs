@@ -4,7 +4,7 @@ use kernym_runtime::DType;
 
 use super::Reduced;
 use super::math::log1p;
-use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef};
+use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef, compute_type};
 use crate::error::{Result, refuse};
 
 /// One number that sums up many.
@@ -47,8 +47,10 @@ impl Summary {
             |term: fn(Expr) -> Expr| row.node(task, "sum", Reduction::Sum, |i| term(x.at(i)));
         let total = match self {
             Self::L1 => sum(|x| x.abs()),
-            Self::L2 | Self::SumSquare => sum(|x| &x * &x),
-            Self::LogSum => sum(|x| x),
+            Self::SumSquare => sum(|x| &x * &x),
+            // These results fit an integer type even where their sums do not.
+            Self::L2 => sum(|x| real(&x).pow(2.0)),
+            Self::LogSum => sum(|x| real(&x)),
             Self::LogSumExp => log_sum_exp(task, x, &row),
             Self::Position { .. } if row.count() == 0 => refuse!("an empty axis has no extreme"),
             Self::Position { extreme, last } => position(task, x, &row, axes[0], extreme, last),
@@ -61,8 +63,8 @@ impl Summary {
         Ok(task.map_as(self.word(), dtype, &shape, |i| {
             let total = if keep_axes { total.at(row.kept(i)) } else { total.at(i) };
             match self {
-                Self::L2 => real(&total).sqrt().cast(total.dtype()),
-                Self::LogSum => real(&total).log().cast(total.dtype()),
+                Self::L2 => total.sqrt().cast(compute_type(dtype)),
+                Self::LogSum => total.log().cast(compute_type(dtype)),
                 _ => total,
             }
         }))

@@ -22,6 +22,8 @@ use crate::target::Target;
 const GPU_THREADS: usize = 128;
 /// Below this many elements a GPU has idle threads, and gains nothing from vectors.
 const GPU_VECTOR_ELEMENTS: usize = 1 << 14;
+/// With more pieces in a concatenation, narrower vectors cost less than gathers.
+const MAX_GATHERED_PIECES: usize = 16;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Map {
@@ -78,7 +80,19 @@ impl Map {
         let fits = |wide: &usize| {
             (reduces || chooses) && inner.is_multiple_of(*wide) && keeps_pieces_whole(*wide)
         };
-        let lanes = [4 * lanes, 2 * lanes].into_iter().find(fits).unwrap_or(lanes);
+        let mut lanes = [4 * lanes, 2 * lanes].into_iter().find(fits).unwrap_or(lanes);
+        // A vector that may straddle two pieces gathers from every piece.
+        let straddles = |lanes| {
+            let value = Strip::new(flat, lanes).apply(&flat_value);
+            piece_conditions(&value).any(|condition| condition.free().has(LANE))
+        };
+        let has_many_pieces = piece_conditions(&flat_value).count() > MAX_GATHERED_PIECES;
+        if has_many_pieces && matches!(target, Target::Cpu(_)) && serial.is_empty() {
+            while lanes > 1 && straddles(lanes) {
+                lanes /= 2;
+            }
+            return Ok(Self::over(whole, &[], &axes, lanes, serial));
+        }
         Ok(Self::over(whole, &axes[..split], &axes[split..], lanes, serial))
     }
 
@@ -132,6 +146,12 @@ impl Map {
             },
         )
     }
+}
+
+/// If `value` is a concatenation, the condition for each of its pieces.
+fn piece_conditions(value: &Expr) -> impl Iterator<Item = &Expr> {
+    let choices = value.parts_within(&|part| matches!(part.kind(), Kind::Select(..)));
+    choices.into_iter().filter(|part| matches!(part.kind(), Kind::Inside(_)))
 }
 
 /// If `value` is a concatenation and a whole vector lies in one of its pieces: whether that is the

@@ -2,7 +2,7 @@
 //!
 //! A task's nodes are inlined into one formula, and a template is picked by that formula's
 //! [`structure`]. If none fits, a node is stored by a helper kernel and the rest is tried again.
-//! Nothing here makes a symbol, generates code or reads a weight.
+//! Nothing here makes a symbol, generates code or reads a product's weights.
 
 mod buffers;
 mod choice;
@@ -19,6 +19,7 @@ mod storage;
 mod structure;
 mod task;
 mod template;
+mod width;
 mod work;
 
 use std::collections::HashMap;
@@ -50,6 +51,9 @@ pub struct Options {
     pub precision: Option<Precision>,
     /// The family of schedules to use.
     pub schedule: Schedule,
+    /// Lets 3 × 3 convolutions on the CPU use Winograd's method. It is faster, but an output takes on
+    /// rounding error from pixels outside its window, so a window of zeros may not sum to zero.
+    pub winograd: bool,
 }
 
 pub(crate) struct Kernel {
@@ -103,7 +107,7 @@ pub(crate) fn schedule(
     let mut scheduler = Scheduler {
         tasks,
         options,
-        uses: storage::Uses::of(tasks),
+        uses: storage::Uses::of(tasks, options.precision),
         buffers: Buffers::default(),
         values: HashMap::new(),
         kernels: Vec::new(),

@@ -1,35 +1,122 @@
 //! What a precision means for each tensor.
 //!
-//! Half precision holds what products read and write. All else stays `f32`, scores on their way
-//! to a softmax too: a mask's -3.4e38 would become an infinity, and a fully masked row NaN.
+//! Half precision holds what products read and write. All else stays `f32`, and so does a product's
+//! result that may not fit a half. A mask's -1e9 would become an infinity, and a masked row NaN.
 
 use std::collections::HashSet;
 
 use kernym_runtime::DType;
 use kernym_runtime::manifest::Precision;
 
-use crate::dsl::{BinaryOp, Expr, Kind, Reduction, Task, TensorId, UnaryOp, compute_type};
-use crate::fuse::TaskGraph;
+use crate::dsl::{BinaryOp, Expr, Kind, Scalar, TensorId, UnaryOp, compute_type};
+use crate::fuse::{FusedTask, TaskGraph};
 use crate::graph::ValueId;
 
-/// How each value of the graph is read.
+/// How each value of the graph is read, and what it may hold.
+#[derive(Default)]
 pub(super) struct Uses {
-    pub by_products: HashSet<ValueId>,
-    pub by_softmax: HashSet<ValueId>,
+    factors: HashSet<ValueId>,
+    /// Values on their way to a softmax, whose every digit and infinity matters.
+    scores: HashSet<ValueId>,
+    /// Values that may be too large for a half, even if every product's sum fits one.
+    unbounded: HashSet<ValueId>,
 }
 
 impl Uses {
-    pub fn of(tasks: &TaskGraph) -> Self {
-        let mut uses = Self { by_products: HashSet::new(), by_softmax: HashSet::new() };
-        for fused in tasks.tasks.node_weights() {
-            let (operands, softmax) = (product_operands(&fused.task), has_softmax(&fused.task));
-            for (input, &value) in fused.task.inputs().zip(&fused.inputs) {
-                uses.by_products.extend(operands.contains(&input).then_some(value));
-                uses.by_softmax.extend(softmax.then_some(value));
-            }
-        }
+    pub fn of(tasks: &TaskGraph, precision: Option<Precision>) -> Self {
+        let (mut uses, graph) = (Self::default(), &tasks.graph);
+        let Some(half) = precision.map(half_type).filter(|&dtype| dtype != DType::F32) else {
+            return uses;
+        };
+        tasks.tasks.node_indices().rev().for_each(|task| uses.add_readers(&tasks.tasks[task]));
+        // Nothing tells a mask from any other input.
+        uses.unbounded.extend(graph.inputs.values().filter(|&&v| graph[v].ty.dtype == DType::F32));
+        tasks.tasks.node_weights().for_each(|fused| uses.add_ranges(tasks, fused, half));
         uses
     }
+
+    pub fn allows_half(&self, value: ValueId, is_product: bool) -> bool {
+        let fits = is_product && !self.unbounded.contains(&value);
+        (fits || self.factors.contains(&value)) && !self.scores.contains(&value)
+    }
+
+    /// Notes how `fused` reads its inputs, given how its own results are read.
+    fn add_readers(&mut self, fused: &FusedTask) {
+        let (task, factors) = (&fused.task, fused.task.product_operands());
+        let mut scores: HashSet<_> = results(fused)
+            .filter(|(_, value)| self.scores.contains(value))
+            .map(|it| it.0)
+            .collect();
+        for id in task.ids().rev() {
+            let Some(body) = task.tensor(id).body.as_ref().filter(|it| it.as_product().is_none())
+            else {
+                continue;
+            };
+            let exponents = body.parts().into_iter().filter_map(softmax_exponent);
+            let reached: Vec<_> = exponents.chain(scores.contains(&id).then_some(body)).collect();
+            scores.extend(reached.into_iter().flat_map(Expr::loads).map(|load| load.tensor));
+        }
+        for (input, &value) in task.inputs().zip(&fused.inputs) {
+            self.factors.extend(factors.contains(&input).then_some(value));
+            self.scores.extend(scores.contains(&input).then_some(value));
+        }
+    }
+
+    /// Notes which results of `fused` may not fit `half`, given which of its inputs may not.
+    fn add_ranges(&mut self, tasks: &TaskGraph, fused: &FusedTask, half: DType) {
+        let (task, factors) = (&fused.task, fused.task.product_operands());
+        let overflows = |number: Scalar| {
+            number.float().is_finite() && Scalar::number(number.float(), half).float().is_infinite()
+        };
+        let mut unbounded = HashSet::new();
+        for (input, &value) in task.inputs().zip(&fused.inputs) {
+            // Only what a product's epilogue reads is looked through, which is small.
+            let addend = tasks.graph.constant(value).filter(|constant| {
+                constant.ty().dtype.is_float() && !factors.is_empty() && !factors.contains(&input)
+            });
+            let numbers = addend.and_then(|constant| constant.scalars().ok()).unwrap_or_default();
+            if self.unbounded.contains(&value) || numbers.into_iter().any(overflows) {
+                unbounded.insert(input);
+            }
+        }
+        for id in task.ids() {
+            let Some(body) = &task.tensor(id).body else { continue };
+            let mut large: HashSet<&Expr> = HashSet::new();
+            for part in body.parts().into_iter().filter(|part| part.dtype().is_float()) {
+                let may_overflow = match part.kind() {
+                    Kind::Const(number) => overflows(*number),
+                    Kind::Load(load) => unbounded.contains(&load.tensor),
+                    Kind::Unary(UnaryOp::Exp, _) | Kind::Binary(BinaryOp::Pow, ..) => true,
+                    Kind::Unary(UnaryOp::Tanh | UnaryOp::Erf | UnaryOp::Erfc | UnaryOp::Log, _) => {
+                        false
+                    }
+                    Kind::Binary(BinaryOp::Mul, a, b) if a == b => true,
+                    Kind::Binary(BinaryOp::Div, dividend, _) => large.contains(dividend),
+                    _ if part.as_product().is_some() => false,
+                    kind => kind.operands().iter().any(|operand| large.contains(operand)),
+                };
+                large.extend(may_overflow.then_some(part));
+            }
+            unbounded.extend(large.contains(body).then_some(id));
+        }
+        for (node, value) in results(fused) {
+            if unbounded.contains(&node) && !self.allows_half(value, false) {
+                self.unbounded.insert(value);
+            }
+        }
+    }
+}
+
+/// The task's outputs that are read, each with its value in the graph.
+fn results(fused: &FusedTask) -> impl Iterator<Item = (TensorId, ValueId)> {
+    let outputs = fused.task.outputs.iter().zip(&fused.outputs);
+    outputs.filter_map(|(&node, &value)| Some((node, value?)))
+}
+
+/// The exponent of `exp(x - max)`, or of a plain `exp(x)`. A sigmoid's is negated, and is not taken.
+fn softmax_exponent(expr: &Expr) -> Option<&Expr> {
+    let Kind::Unary(UnaryOp::Exp, exponent) = expr.kind() else { return None };
+    matches!(exponent.kind(), Kind::Load(_) | Kind::Binary(BinaryOp::Sub, ..)).then_some(exponent)
 }
 
 fn half_type(precision: Precision) -> DType {
@@ -65,27 +152,4 @@ pub(super) fn operand_type(precision: Option<Precision>, stored: &[DType]) -> DT
         }
         (None, _) => DType::F32,
     }
-}
-
-/// The tensors that a sum of products reads, directly or through views.
-pub(super) fn product_operands(task: &Task) -> HashSet<TensorId> {
-    let mut operands = HashSet::new();
-    let read = |expr: &Expr| expr.as_load().map(|load| load.tensor);
-    for id in task.ids().rev() {
-        let Some(body) = &task.tensor(id).body else { continue };
-        let sum = body.as_reduce().filter(|reduce| reduce.op == Reduction::Sum);
-        match sum.and_then(|sum| sum.body.as_binary(BinaryOp::Mul)) {
-            Some((a, b)) if a != b => operands.extend(read(a).into_iter().chain(read(b))),
-            _ if operands.contains(&id) => operands.extend(read(body)),
-            _ => {}
-        }
-    }
-    operands
-}
-
-fn has_softmax(task: &Task) -> bool {
-    let parts =
-        || task.tensors.iter().filter_map(|tensor| tensor.body.as_ref()).flat_map(Expr::parts);
-    parts().any(|part| part.as_reduce().is_some_and(|reduce| reduce.op == Reduction::Max))
-        && parts().any(|part| matches!(part.kind(), Kind::Unary(UnaryOp::Exp, _)))
 }

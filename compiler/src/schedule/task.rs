@@ -17,16 +17,17 @@ use super::ordered::{OrderedTemplate, WORKSPACE};
 use super::partial::{self, Partial};
 use super::structure::{self, Structure};
 use super::template::{Body, Operand, Template};
-use super::{Kernel, Scheduler, storage, work};
+use super::{Kernel, Options, Scheduler, storage, width, work};
 use crate::dsl::{Expr, Index, Kind, Line, Ordered, Task, TaskTensor, TensorId, TensorType};
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::fuse::FusedTask;
 use crate::graph::{Constant, Derive};
+use crate::target::Target;
 
 /// The tensors that a task's kernels can read: the task's own, then weights made for templates.
 pub(super) struct Tensors {
     stored: Vec<Option<Stored>>,
-    precision: Option<Precision>,
+    options: Options,
     choices: Arc<Choices>,
     decisions: Vec<Decision>,
 }
@@ -48,10 +49,10 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
     for (input, &value) in fused.task.inputs().zip(&fused.inputs) {
         stored[input.0] = Some(shared.stored(value));
     }
-    let (precision, choices) = (shared.options.precision, shared.choices.clone());
-    let mut tensors = Tensors { stored, precision, choices, decisions: Vec::new() };
+    let (options, choices) = (shared.options, shared.choices.clone());
+    let mut tensors = Tensors { stored, options, choices, decisions: Vec::new() };
     let first_kernel = shared.kernels.len();
-    let product_operands = storage::product_operands(&fused.task);
+    let product_operands = fused.task.product_operands();
     let mut task = fused.task.clone();
     let partials = match shared.options.schedule {
         Schedule::Tuned => partial::cut(&mut task, &tensors, shared.options.target),
@@ -73,8 +74,20 @@ pub(super) fn schedule(shared: &mut Scheduler, index: NodeIndex) -> Result<()> {
         }
         wanted.retain(|node| scheduler.tensors.stored[node.0].is_none());
     }
+    let decisions = scheduler.tensors.decisions;
+    let added = shared.kernels[first_kernel..].iter();
+    let mut operands = added.map(|kernel| shared.bodies[kernel.body].operands.len());
+    if let Some(count) = operands.find(|&count| count > width::MAX_GPU_OPERANDS)
+        && matches!(options.target, Target::Cuda(_))
+    {
+        refuse!(
+            "a kernel of `{}` would take {count} tensors, past a GPU's limit of {}",
+            fused.origins.layer.path,
+            width::MAX_GPU_OPERANDS
+        );
+    }
     // A choice may add helpers or change a layout, so it answers for the whole task.
-    let (decisions, kernels) = (scheduler.tensors.decisions, first_kernel..shared.kernels.len());
+    let kernels = first_kernel..shared.kernels.len();
     let decided = decisions.into_iter().map(|made| Decision { kernels: kernels.clone(), ..made });
     shared.decisions.extend(decided);
     Ok(())
@@ -95,6 +108,7 @@ impl TaskScheduler<'_, '_> {
         let read =
             task.outputs.iter().zip(&self.fused.outputs).filter(|(_, value)| value.is_some());
         let mut required: HashSet<_> = read.map(|(&node, _)| node).collect();
+        required.extend(width::nodes_to_store(&self.fused.task));
         // Under the generic schedule, each node of a user's task has a kernel and a name.
         if self.is_generic() && self.fused.words.is_none() {
             for id in task.ids().rev() {
@@ -240,10 +254,7 @@ impl TaskScheduler<'_, '_> {
             let is_product =
                 matches!(structure, Some((_, Structure::Product(_) | Structure::Attention(_))));
             let narrow = self.product_operands.contains(&node)
-                || value.is_some_and(|value| {
-                    shared.uses.by_products.contains(&value)
-                        || (is_product && !shared.uses.by_softmax.contains(&value))
-                });
+                || value.is_some_and(|value| shared.uses.allows_half(value, is_product));
             // A scatter accumulates in what it stores.
             let narrow = narrow && !matches!(task.ordered(node), Some(Ordered::Scatter(_)));
             let dtype = storage::stored_type(declared.dtype, shared.options.precision, narrow);
@@ -295,7 +306,11 @@ impl Tensors {
     }
 
     pub fn allows_tf32(&self) -> bool {
-        self.precision == Some(Precision::Tf32)
+        self.options.precision == Some(Precision::Tf32)
+    }
+
+    pub fn allows_winograd(&self) -> bool {
+        self.options.winograd
     }
 
     /// What a product of `factors` rounds them to.
@@ -303,7 +318,10 @@ impl Tensors {
         let stored = |factor: &&Expr| {
             factor.as_load().map_or(DType::F32, |load| self.get(load.tensor).dtype)
         };
-        storage::operand_type(self.precision, &factors.iter().map(stored).collect::<Vec<_>>())
+        storage::operand_type(
+            self.options.precision,
+            &factors.iter().map(stored).collect::<Vec<_>>(),
+        )
     }
 
     /// Adds a weight of type `ty`, which `derive` makes from the weight `from`.

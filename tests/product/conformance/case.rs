@@ -11,12 +11,24 @@ use crate::support::*;
 
 type Verdict<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
-/// Cases whose expected outputs we hold to be wrong. They are compared with the reference
-/// interpreter here, and the same attributes with ONNX Runtime in `tests/python`.
-const DISPUTED: [(&str, &str); 1] = [(
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "does not count what `ceil_mode` adds as padding, and nor does ONNX Runtime",
-)];
+/// A case whose expected outputs we hold to be wrong. It is compared with the reference interpreter
+/// here, and the same attributes with ONNX Runtime in `tests/python`.
+const DISPUTED: &str =
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True";
+
+/// The only cases that may miss their tolerance, by how their names start, and why.
+/// `tests/python/test_node_tests.py` checks each reason.
+const EXCUSED: [(&str, &str); 5] = [
+    (DISPUTED, "does not count what `ceil_mode` adds as padding, and nor does ONNX Runtime"),
+    (
+        "test_logsoftmax_small_log_probability",
+        "the spelled-out graph rounds its sum to 1, as it does in ONNX Runtime",
+    ),
+    ("test_dft_inverse", ROUNDED_EXPECTATION),
+    ("test_attention_4d_fp16", ROUNDED_EXPECTATION),
+    ("test_attention_4d_causal_fp16", ROUNDED_EXPECTATION),
+];
+const ROUNDED_EXPECTATION: &str = "the expected values are further from the exact ones than ours";
 
 #[derive(Deserialize)]
 pub struct Case {
@@ -48,25 +60,23 @@ impl Case {
         let on_gpu = gpu_target().map(|gpu| natively(&model.plan(&tuned(gpu))?, &mut inputs));
         let on_gpu = on_gpu.transpose()?;
 
-        let dispute = DISPUTED.iter().find(|(name, _)| folder.ends_with(name));
-        let expected = match dispute {
-            Some(_) => model.evaluate(&inputs)?,
-            None => read_npz(folder.join("expected.npz"))?,
-        };
+        let is_disputed = folder.ends_with(DISPUTED);
+        let stated = read_npz(folder.join("expected.npz"))?;
+        let expected = if is_disputed { &model.evaluate(&inputs)? } else { &stated };
         let targets = ["the CPU", "the CUDA interpreter", "the GPU"];
         for (target, outputs) in targets.into_iter().zip(results.iter().chain(&on_gpu)) {
             let allowed =
                 |dtype, value, largest| self.tolerance(dtype, value).max(accuracy(dtype) * largest);
-            compare(outputs, &expected, allowed).map_err(|why| format!("on {target}, {why}"))?;
+            compare(outputs, expected, allowed).map_err(|why| format!("on {target}, {why}"))?;
         }
         let allowed = |dtype, value, _| self.tolerance(dtype, value);
-        Ok(if let Some((_, why)) = dispute {
-            Outcome::Differs(why)
-        } else if results.iter().any(|outputs| compare(outputs, &expected, allowed).is_err()) {
-            Outcome::Differs("rounds differently")
-        } else {
-            Outcome::Passed(cpu.kernels().iter().map(|name| name.symbol.node().into()).collect())
-        })
+        let Some(miss) = results.iter().find_map(|got| compare(got, &stated, allowed).err()) else {
+            let words = cpu.kernels().iter().map(|name| name.symbol.node().into());
+            return Ok(Outcome::Passed(words.collect()));
+        };
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        let excuse = EXCUSED.iter().find(|(start, _)| name.starts_with(start));
+        excuse.map(|(_, why)| Outcome::Differs(why)).ok_or(miss)
     }
 
     /// What ONNX's own runner allows around `value`.

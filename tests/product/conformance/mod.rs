@@ -1,7 +1,7 @@
 //! ONNX's backend node tests, through generated kernels. `tools/node_tests.py` writes them.
 //!
-//! A case passes, is refused by name, or misses ONNX's tolerance while it keeps kernym's own
-//! accuracy. Anything else is a failure.
+//! A case passes, is refused by name, or misses ONNX's tolerance for a listed reason while it keeps
+//! kernym's own accuracy. Anything else is a failure.
 
 mod case;
 mod table;

@@ -47,8 +47,8 @@ and {differing} run but differ from the expected outputs.
 
 A case passes when the generated CPU kernels (AVX2), and the CUDA kernels in the kernel interpreter,
 are both within the case's own tolerance. An input that decides a shape or an axis is compiled in.
-A case that \"rounds differently\" misses that tolerance, but stays within 1e-4 of the largest output
-(two units in its last place for halves). Where there is a GPU, every case must meet that bound there.
+A case that differs for a reason of rounding misses that tolerance, but stays within 1e-4 of the largest
+output (two units in its last place for halves). Where there is a GPU, every case must meet that bound there.
 
 The words are what follows `_compute_` in the symbols of the operator's cases; they are left out
 where there are more than {MAX_WORDS}. In a model, the words of fused operators are joined. An operator's
@@ -65,6 +65,9 @@ KERNYM_TEST_NODES=$PWD/target/node-tests INSTA_UPDATE=always cargo test --test p
 |---|---|--:|---|
 {table}
 ## Beyond the node tests
+
+A nearest Resize with `scales` works out its coordinates in `f32`, as ONNX Runtime and PyTorch do. With `sizes` it uses
+their exact ratio, as the specification does. TopK takes NaN for the largest number.
 
 A sequence may live inside a model, if its length and the positions used in it are known at compile time.
 DFT and STFT are products with a constant matrix, of up to 8,192 points. LinearAttention stores its state after every token.

@@ -238,13 +238,18 @@ impl TaskBuilder {
                 refuse!("{place}: the output `{}` is listed twice", output.name);
             }
         }
-        Ok(Task { outputs: outputs.iter().map(|output| output.id).collect(), ..self.task })
+        Ok(self.finish_unchecked(outputs))
     }
 
     /// Ends a task of the compiler's own, whose node names mean nothing to the user.
     pub(crate) fn finish_builtin(self, outputs: &[&TensorRef]) -> Result<Task> {
         check::check(&self.task).map_err(|(_, error)| error)?;
-        Ok(Task { outputs: outputs.iter().map(|output| output.id).collect(), ..self.task })
+        Ok(self.finish_unchecked(outputs))
+    }
+
+    /// Ends a task that only calls finished ones.
+    pub(crate) fn finish_unchecked(self, outputs: &[&TensorRef]) -> Task {
+        Task { outputs: outputs.iter().map(|output| output.id).collect(), ..self.task }
     }
 
     fn push(&mut self, name: &str, ty: TensorType, body: Option<Expr>) -> TensorRef {

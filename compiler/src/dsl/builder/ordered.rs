@@ -131,10 +131,23 @@ impl TaskBuilder {
         order: Order,
         key: impl FnOnce(&[Index]) -> Expr,
     ) -> TensorRef {
+        self.sort_with_nan(name, shape, axis, order, false, key)
+    }
+
+    /// Like [`sort`](Self::sort), with NaN first if `nan_first`.
+    pub(crate) fn sort_with_nan(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        axis: usize,
+        order: Order,
+        nan_first: bool,
+        key: impl FnOnce(&[Index]) -> Expr,
+    ) -> TensorRef {
         if let Err(error) = check_axis(shape, axis) {
             return self.push_mistake(name, DType::I64, shape, error.to_string());
         }
-        let sort = Sort { axis, order, key: key(&indices(shape)).settled() };
+        let sort = Sort { axis, order, nan_first, key: key(&indices(shape)).settled() };
         self.push(name, TensorType::new(DType::I64, shape), Some(Ordered::Sort(sort).into()))
     }
 

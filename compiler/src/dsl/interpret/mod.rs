@@ -51,7 +51,9 @@ impl Task {
 
 fn evaluate_node(body: &Expr, ty: &TensorType, tensors: &[Tensor], step: usize) -> Result<Tensor> {
     let size = ty.dtype.size();
-    let mut bytes = vec![0; ty.elements() * size];
+    let Ok(mut bytes) = bytemuck::allocation::try_zeroed_vec(ty.elements() * size) else {
+        refuse!("there is not enough memory for a tensor of {ty}");
+    };
     if copy::fill(body, ty, tensors, &mut bytes).is_some() {
         return tensor_of(ty, bytes);
     }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use kernym_runtime::{DType, Tensor};
+use kernym_runtime::Tensor;
 
 use super::{evaluate_node, tensor_of};
 use crate::dsl::{
@@ -71,7 +71,7 @@ fn sort(sort: &Sort, ty: &TensorType, tensors: &[Tensor]) -> Result<Tensor> {
     for row in 0..keys.len() / length.max(1) {
         let offset = |position: usize| (row / inner * length + position) * inner + row % inner;
         let mut positions: Vec<_> = (0..length).collect();
-        positions.sort_by(|&a, &b| compare(keys[offset(a)], keys[offset(b)], dtype, sort.order));
+        positions.sort_by(|&a, &b| compare(keys[offset(a)], keys[offset(b)], sort));
         for (rank, &position) in positions.iter().enumerate() {
             Scalar::Int(position as i64).write(&mut bytes, offset(rank), ty.dtype);
         }
@@ -79,11 +79,12 @@ fn sort(sort: &Sort, ty: &TensorType, tensors: &[Tensor]) -> Result<Tensor> {
     tensor_of(ty, bytes)
 }
 
-fn compare(a: Scalar, b: Scalar, dtype: DType, order: Order) -> Ordering {
-    let less = |a: Scalar, b| a.binary(BinaryOp::Lt, b, dtype).int();
+fn compare(a: Scalar, b: Scalar, sort: &Sort) -> Ordering {
+    let less = |a: Scalar, b| a.binary(BinaryOp::Lt, b, sort.key.dtype()).int();
     let ascending = less(b, a).cmp(&less(a, b));
-    let by_value = if order == Order::Ascending { ascending } else { ascending.reverse() };
-    a.float().is_nan().cmp(&b.float().is_nan()).then(by_value)
+    let by_value = if sort.order == Order::Ascending { ascending } else { ascending.reverse() };
+    let is_late = |key: Scalar| key.float().is_nan() != sort.nan_first;
+    is_late(a).cmp(&is_late(b)).then(by_value)
 }
 
 /// The length of `axis`, and its stride.

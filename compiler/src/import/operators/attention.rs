@@ -1,13 +1,15 @@
 //! ONNX's own Attention and RotaryEmbedding.
 
+use kernym_runtime::DType;
+
 use super::gather::rows;
-use crate::dsl::{BinaryOp, Scalar};
+use crate::dsl::{BinaryOp, Scalar, compute_type};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::attributes::required;
 use crate::import::node::{Node, size};
-use crate::ops::position::{self, Band, Bias};
-use crate::ops::{Attention, Class, Op, SliceAxis};
+use crate::ops::position::{self, Band, Bias, Lengths};
+use crate::ops::{Attention, Class, Op, SliceAxis, ZeroedRows};
 
 pub(super) fn head_count(node: &Node, name: &str) -> Result<usize> {
     size(required(node.attributes.int(name)?, name)?, 1, "the number of heads")
@@ -64,7 +66,8 @@ pub(super) fn attention(node: &mut Node) -> Result<Vec<ValueId>> {
     let band =
         Band { behind: reach("left_window_size")?, ahead: causal.or(reach("right_window_size")?) };
     let past = node.optional(4).map_or(0, |past| node.shape(past)[2]);
-    let hiding = Hiding { band, past, mask: node.optional(3), lengths: node.optional(6) };
+    let lengths = node.optional(6).map(|counts| (counts, Lengths::Counts));
+    let hiding = Hiding { band, past, mask: node.optional(3), lengths };
     let shown = usize::try_from(node.attributes.int_or("qk_matmul_output_mode", 0)?).ok();
     let scoring = Scoring {
         bias: hiding.bias(node, query, all_keys)?,
@@ -104,14 +107,16 @@ impl Scoring {
         let values = share_heads(node, values, shape[1])?;
         let scale = scale.unwrap_or(1.0 / (shape[3] as f64).sqrt());
         if cap == 0.0 && shown.is_none() {
-            let op = Attention { scale: Scalar::Float(scale), zero_masked_rows: bias.is_some() };
+            let zeroed = bias.map(|_| ZeroedRows::Masked);
+            let op = Attention { scale: Scalar::Float(scale), zeroed };
             let operands: Vec<_> = [query, keys, values].into_iter().chain(bias).collect();
             return Ok((node.add(Op::Attention(op), &operands)?, None));
         }
         let stages = weigh(node, [query, keys], scale, cap, bias)?;
         let weights = node.cast(stages[3], node.dtype(values))?;
         let mixed = node.add(Op::MatMul, &[weights, values])?;
-        Ok((mixed, shown.and_then(|stage| stages.get(stage).copied())))
+        let shown = shown.and_then(|stage| stages.get(stage));
+        Ok((mixed, shown.map(|&scores| node.cast(scores, node.dtype(query))).transpose()?))
     }
 }
 
@@ -144,20 +149,28 @@ pub(super) struct Hiding {
     pub band: Band,
     pub past: usize,
     pub mask: Option<ValueId>,
-    pub lengths: Option<ValueId>,
+    pub lengths: Option<(ValueId, Lengths)>,
 }
 
 impl Hiding {
     /// What that adds to the scores, if anything.
     pub fn bias(self, node: &mut Node, query: ValueId, keys: ValueId) -> Result<Option<ValueId>> {
         let Self { band, past, mask, lengths } = self;
-        let operands: Vec<_> = mask.into_iter().chain(lengths).collect();
-        if operands.is_empty() && band == Band::default() {
+        let operands: Vec<_> = mask.into_iter().chain(lengths.map(|(value, _)| value)).collect();
+        let is_positional = lengths.is_some() || band != Band::default();
+        if mask.is_none() && !is_positional {
             return Ok(None);
         }
-        let (dtype, sizes) = (node.dtype(query), [query, keys].map(|x| node.shape(x)[2]));
-        let bias = node.define("mask", Class::Indexing, &operands, |task, x| {
-            let (mask, lengths) = (mask.and(x.first()), lengths.and(x.last()));
+        // A mask's own numbers may not fit the queries' type.
+        let dtype = match mask.map(|mask| node.dtype(mask)) {
+            Some(DType::F32) => compute_type(node.dtype(query)),
+            _ => node.dtype(query),
+        };
+        let sizes = [query, keys].map(|x| node.shape(x)[2]);
+        // Stored, it would grow with the square of the sequence. Attention works it out instead.
+        let class = if is_positional { Class::View } else { Class::Indexing };
+        let bias = node.define("mask", class, &operands, |task, x| {
+            let (mask, lengths) = (mask.and(x.first()), x.last().zip(lengths.map(|it| it.1)));
             Bias { band, past, mask, lengths }.build(task, dtype, sizes)
         });
         bias.map(Some)

@@ -2,9 +2,9 @@
 
 use kernym_runtime::DType;
 
-use crate::dsl::{BinaryOp, Expr};
+use crate::dsl::{BinaryOp, Expr, compute_type};
 use crate::error::{Result, refuse};
-use crate::graph::ValueId;
+use crate::graph::{Constant, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::Node;
 use crate::ops::{Op, math};
@@ -54,14 +54,28 @@ pub(super) fn pow(node: &mut Node) -> Result<ValueId> {
     if !dtype.is_float() && node.dtype(exponent).is_float() {
         return node.map("pow", [base, exponent], |[x, y]| math::truncated_pow(x, y));
     }
-    let exponent = node.cast(exponent, dtype)?;
-    node.binary(BinaryOp::Pow, base, exponent)
+    let own = node.dtype(exponent);
+    let number = node.builder.graph.constant(exponent).and_then(Constant::scalar);
+    if own == dtype || number.is_some_and(|n| n.cast(own, dtype).cast(dtype, own) == n) {
+        let exponent = node.cast(exponent, dtype)?;
+        return node.binary(BinaryOp::Pow, base, exponent);
+    }
+    // In the base's type, the exponent would be rounded or would wrap around.
+    let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
+    node.map("pow", [base, exponent], |[x, y]| x.cast(wide).pow(y.cast(wide)).cast(x.dtype()))
 }
 
 pub(super) fn mean(node: &mut Node) -> Result<ValueId> {
-    let sum = fold(node, BinaryOp::Add)?;
-    let count = node.scalar(node.operands()?.len() as f64, node.dtype(sum));
-    node.binary(BinaryOp::Div, sum, count)
+    // The mean of halves fits their type even where their sum does not.
+    let (operands, dtype) = (node.operands()?, node.dtype(node.input(0)?));
+    let mut sum = node.cast(operands[0], compute_type(dtype))?;
+    for &next in &operands[1..] {
+        let next = node.cast(next, compute_type(node.dtype(next)))?;
+        sum = node.binary(BinaryOp::Add, sum, next)?;
+    }
+    let count = node.scalar(operands.len() as f64, node.dtype(sum));
+    let mean = node.binary(BinaryOp::Div, sum, count)?;
+    node.cast(mean, dtype)
 }
 
 pub(super) fn remainder(node: &mut Node) -> Result<ValueId> {

@@ -3,7 +3,7 @@
 use kernym_runtime::DType;
 
 use super::window::spatial;
-use crate::dsl::{BinaryOp, Reduction};
+use crate::dsl::{BinaryOp, Reduction, compute_type};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::node::Node;
@@ -57,10 +57,16 @@ fn loss(node: &mut Node, log_probabilities: ValueId) -> Result<ValueId> {
     let axes = (0..shape.len() - 1).collect();
     let sum =
         Op::Reduce(Reduce { kind: ReduceKind::Plain(Reduction::Sum), axes, keep_axes: false });
-    let loss = node.add(sum.clone(), &[losses])?;
-    if total == Total::Sum {
-        return Ok(loss);
+    // A mean of halves fits their type even where the two sums do not.
+    let dtype = node.dtype(losses);
+    let mut add_up = |terms| {
+        let wide = node.cast(terms, compute_type(dtype))?;
+        node.add(sum.clone(), &[wide])
+    };
+    let mut loss = add_up(losses)?;
+    if total == Total::Mean {
+        let weight = add_up(weights)?;
+        loss = node.binary(BinaryOp::Div, loss, weight)?;
     }
-    let weight = node.add(sum, &[weights])?;
-    node.binary(BinaryOp::Div, loss, weight)
+    node.cast(loss, dtype)
 }

@@ -1,7 +1,7 @@
 //! Matrix products and convolutions.
 
 use super::window::{Geometry, Padding, per_axis, spatial};
-use crate::dsl::BinaryOp;
+use crate::dsl::{BinaryOp, Scalar};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::node::{Node, size};
@@ -39,6 +39,10 @@ pub(super) fn scaled(node: &mut Node, x: ValueId, factor: f64) -> Result<ValueId
     }
     if !node.dtype(x).is_float() && factor.fract() != 0.0 {
         refuse!("cannot scale integers by {factor}");
+    }
+    if node.dtype(x).is_float() && Scalar::number(factor, node.dtype(x)).float() != factor {
+        // A half would round the factor, perhaps to zero or to infinity.
+        return node.map("mul", [x], |[x]| x * factor);
     }
     let factor = node.scalar(factor, node.dtype(x));
     node.binary(BinaryOp::Mul, x, factor)

@@ -88,10 +88,12 @@ pub(super) fn top_k(node: &mut Node) -> Result<Vec<ValueId>> {
         Ok(count) if count <= shape[axis] => count,
         _ => refuse!("`k` must be between 0 and {}, not {given}", shape[axis]),
     };
-    let order = descending_if(node.attributes.flag("largest", true)?);
+    let largest = node.attributes.flag("largest", true)?;
     node.attributes.ignore(&["sorted"]);
     let ranking = node.define("top_k", Class::Ordered, &[x], |task, x| {
-        Ok(task.sort("ranking", &shape, axis, order, |i| x[0].at(i)))
+        // ONNX Runtime and PyTorch take NaN for the largest number.
+        let order = descending_if(largest);
+        Ok(task.sort_with_nan("ranking", &shape, axis, order, largest, |i| x[0].at(i)))
     })?;
     let indices = node.add(Op::Slice(SliceAxis::along(&shape, axis, 0, count)), &[ranking])?;
     let values = node.define("gather", Class::Indexing, &[x, indices], |task, x| {

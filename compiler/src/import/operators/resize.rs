@@ -8,7 +8,10 @@ use crate::graph::{Constant, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, axes, size};
 use crate::ops::Class;
-use crate::ops::resize::{Filter, Resampling};
+use crate::ops::resize::{Filter, Resampling, snap};
+
+/// As in ONNX Runtime, a coordinate this near to halfway between two elements is a tie.
+const TIE: f64 = 1e-6;
 
 /// How an output's position maps to a coordinate in the input.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +43,8 @@ struct Stretch {
     length: usize,
     outputs: usize,
     scale: f64,
+    /// Whether the model gave the scale itself, and not a size.
+    has_scale: bool,
     /// The part to crop, as fractions of the axis.
     region: [f64; 2],
 }
@@ -51,30 +56,43 @@ impl Stretch {
         }
         // Scales are stored as f32, and 10 × 0.7 is 7 only if the product is rounded as one.
         let outputs = round((length as f64 * scale) as f32 as f64) as i64;
-        Ok(Self { length, outputs: size(outputs, 0, "a size")?, scale, region: [0.0, 1.0] })
+        let outputs = size(outputs, 0, "a size")?;
+        Ok(Self { length, outputs, scale, has_scale: true, region: [0.0, 1.0] })
     }
 
     /// Where `output` samples the input, unless that is outside a crop's source.
-    fn coordinate(&self, mapping: Mapping, output: f64) -> Option<f64> {
+    ///
+    /// A scale such as 1/3, or the edge of a crop, was rounded when it was stored as an `f32`. Exact
+    /// arithmetic on it would land just beside a pixel, and a nearest filter would take the wrong
+    /// one. So for that filter each step rounds to `f32` too, as in ONNX Runtime and PyTorch.
+    fn coordinate(&self, mapping: Mapping, filter: Filter, output: f64) -> Option<f64> {
+        let in_f32 =
+            matches!(filter, Filter::Nearest(_)) && (self.has_scale || mapping == Mapping::Crop);
+        let round = |x: f64| if in_f32 { f64::from(x as f32) } else { x };
         let (length, outputs) = (self.length as f64, self.outputs as f64);
-        let centre = (output + 0.5) / self.scale;
-        let spread = |span: f64| output * span * (length - 1.0) / (outputs - 1.0);
-        Some(match mapping {
+        let (corner, centre) = (round(output / self.scale), (output + 0.5) / self.scale);
+        let spread =
+            |span: f64| round(round(round(output * span) * (length - 1.0)) / (outputs - 1.0));
+        Some(round(match mapping {
             Mapping::PytorchHalfPixel | Mapping::AlignCorners if self.outputs == 1 => 0.0,
-            Mapping::HalfPixel | Mapping::PytorchHalfPixel => centre - 0.5,
-            Mapping::HalfPixelSymmetric => (length - outputs / self.scale) / 2.0 + centre - 0.5,
+            Mapping::HalfPixel | Mapping::PytorchHalfPixel => round(centre) - 0.5,
+            Mapping::HalfPixelSymmetric => {
+                let covered = round(outputs / round(self.scale * length));
+                round(length / 2.0 * round(1.0 - covered)) + centre - 0.5
+            }
             Mapping::TensorFlowHalfPixel => centre,
             Mapping::AlignCorners => spread(1.0),
-            Mapping::OldNearest if self.scale < 1.0 => (output / self.scale).ceil(),
-            Mapping::Asymmetric | Mapping::OldNearest => output / self.scale,
+            Mapping::OldNearest if self.scale < 1.0 => corner.ceil(),
+            Mapping::Asymmetric | Mapping::OldNearest => corner,
             Mapping::Crop => {
                 let [start, end] = self.region;
-                let middle = (end - start) * (length - 1.0) / 2.0;
-                let offset = if self.outputs == 1 { middle } else { spread(end - start) };
-                let coordinate = start * (length - 1.0) + offset;
+                let coordinate = snap(round(match self.outputs {
+                    1 => round(start + end) * (length - 1.0) / 2.0,
+                    _ => round(start * (length - 1.0)) + spread(round(end - start)),
+                }));
                 return (0.0..=length - 1.0).contains(&coordinate).then_some(coordinate);
             }
-        })
+        }))
     }
 }
 
@@ -109,8 +127,8 @@ pub(super) fn resize(node: &mut Node) -> Result<ValueId> {
         return upsample(node);
     }
     let roundings = [
-        ("round_prefer_floor", Filter::Nearest(|x| (x - 0.5).ceil())),
-        ("round_prefer_ceil", Filter::Nearest(|x| (x + 0.5).floor())),
+        ("round_prefer_floor", Filter::Nearest(|x| (x - 0.5 - TIE).ceil())),
+        ("round_prefer_ceil", Filter::Nearest(|x| (x + 0.5 + TIE).floor())),
         ("floor", Filter::Nearest(f64::floor)),
         ("ceil", Filter::Nearest(f64::ceil)),
     ];
@@ -147,14 +165,19 @@ fn stretches(node: &mut Node, mapping: Mapping) -> Result<Vec<Stretch>> {
     }
     let ratios = resized.iter().zip(&targets).map(|(&axis, size)| size / shape[axis] as f64);
     let common = policy.and_then(|choose| ratios.reduce(choose));
-    let same =
-        |&length: &usize| Stretch { length, outputs: length, scale: 1.0, region: [0.0, 1.0] };
+    let same = |&length: &usize| Stretch {
+        length,
+        outputs: length,
+        scale: 1.0,
+        has_scale: false,
+        region: [0.0, 1.0],
+    };
     let mut stretches: Vec<_> = shape.iter().map(same).collect();
     for (entry, (axis, target)) in resized.into_iter().zip(targets).enumerate() {
         let length = shape[axis];
         stretches[axis] = match common {
             _ if !are_sizes => Stretch::by(length, target, f64::floor)?,
-            Some(scale) => Stretch::by(length, scale, f64::round)?,
+            Some(scale) => Stretch { has_scale: false, ..Stretch::by(length, scale, f64::round)? },
             None if target == length as f64 => stretches[axis],
             None => {
                 let outputs = size(target as i64, 0, "a size")?;
@@ -183,7 +206,7 @@ fn resample(
             resampling.keep_axis(stretch.length);
         } else {
             let sharpness = if antialias { stretch.scale.min(1.0) } else { 1.0 };
-            let coordinate = |output| stretch.coordinate(mapping, output);
+            let coordinate = |output| stretch.coordinate(mapping, filter, output);
             resampling.resample_axis(stretch.length, stretch.outputs, sharpness, coordinate)?;
         }
     }

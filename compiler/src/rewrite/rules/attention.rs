@@ -4,7 +4,7 @@ use egg::Id;
 
 use super::{Match, New, Rule, binary};
 use crate::dsl::{BinaryOp, Scalar};
-use crate::ops::{Attention, Class, Op};
+use crate::ops::{Attention, Class, Op, ZeroedRows};
 use crate::rewrite::term::{Record, Terms};
 
 /// Enough for a soft cap, a bias and two masks. It bounds the search.
@@ -136,31 +136,23 @@ impl<'a> Scores<'a> {
     }
 
     /// The operator that takes the query, the keys, `values` and the adjustments' own operands.
-    fn attention(&self, terms: &Terms, values: Id, zero_masked_rows: bool) -> Option<Op> {
+    fn attention(&self, terms: &Terms, values: Id, zeroed: Option<ZeroedRows>) -> Option<Op> {
+        let attention = Attention { scale: Scalar::Float(self.scale), zeroed };
         let is_sum = |adjustment: &Adjustment| adjustment.record.op == binary(BinaryOp::Add);
         if self.adjustments.len() <= 1 && self.adjustments.iter().all(is_sum) {
-            let scale = Scalar::Float(self.scale);
-            return Some(Op::Attention(Attention { scale, zero_masked_rows }));
+            return Some(Op::Attention(attention));
         }
         let classes = self.classes.into_iter().chain([values]).chain(self.others());
         let types: Vec<_> = classes.map(|class| terms.ty(class)).collect();
         let defined = Op::defined("attention", Class::Product, &types, |task, x| {
-            let product = Op::MatMul.build(task, &x[..2])?;
-            let mut scores = task
-                .map_as("scores", product.dtype(), product.shape(), |i| product.at(i) * self.scale);
+            let mut scores = attention.scores(task, &x[0], &x[1])?;
             let mut given = x[3..].iter().cloned();
             for Adjustment { record, others, position } in &self.adjustments {
                 let mut operands: Vec<_> = given.by_ref().take(others.len()).collect();
                 operands.insert(*position, scores);
                 scores = record.op.build(task, &operands)?;
             }
-            let mut weights = Op::Softmax(vec![scores.ty.rank() - 1]).build(task, &[scores])?;
-            if zero_masked_rows {
-                weights = task.map_as("weights", weights.dtype(), weights.shape(), |i| {
-                    weights.at(i).is_nan().select(0.0, weights.at(i))
-                });
-            }
-            Op::MatMul.build(task, &[weights, x[2].clone()])
+            attention.mix(task, &scores, &x[2])
         });
         defined.ok()
     }
@@ -168,10 +160,10 @@ impl<'a> Scores<'a> {
 
 fn fuse(m: &mut Match) -> Option<New> {
     let (terms, scores, values) = (m.terms, m.get("?scores")?, m.get("?values")?);
-    let zero_masked_rows = m.get("?0").is_some();
+    let zeroed = m.get("?0").map(|_| ZeroedRows::Nan);
     let softmax = m.records[0];
     let over_keys = softmax.op == Op::Softmax(vec![softmax.ty.rank().checked_sub(1)?]);
-    let shared = terms.readers(softmax.class).len() > 1 + usize::from(zero_masked_rows);
+    let shared = terms.readers(softmax.class).len() > 1 + usize::from(zeroed.is_some());
     if !over_keys || shared || terms.is_output(softmax.class) {
         return None;
     }
@@ -188,5 +180,5 @@ fn fuse(m: &mut Match) -> Option<New> {
     others.iter().for_each(|record| origins.absorb(&record.origins));
     let rest = [values].into_iter().chain(scores.others()).map(New::Class);
     let operands = scores.factors.iter().cloned().chain(rest);
-    Some(New::apply(scores.attention(terms, values, zero_masked_rows)?, operands, origins))
+    Some(New::apply(scores.attention(terms, values, zeroed)?, operands, origins))
 }

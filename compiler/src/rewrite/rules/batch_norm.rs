@@ -1,9 +1,13 @@
-//! Folds a batch norm into the weights of the convolution before it. This changes rounding.
+//! Makes a batch norm part of the convolution before it. This changes rounding.
+//!
+//! The norm's scale multiplies the finished sum. Folded into the weights, it could take them out of
+//! the range of a half, whether that is their own type or the precision that the user chose.
 
-use super::{Match, New, Rule, fold_binary};
-use crate::dsl::{BinaryOp, Scalar, TensorType, UnaryOp};
-use crate::graph::Constant;
-use crate::ops::{Function, Op};
+use egg::Id;
+
+use super::{Match, New, Rule};
+use crate::dsl::{Expr, TensorRef, TensorType, compute_type};
+use crate::ops::{Class, Op};
 
 pub(super) fn rules() -> Vec<Rule> {
     ["(conv ?window ?x ?weights)", "(conv ?window ?x ?weights ?bias)"]
@@ -13,33 +17,55 @@ pub(super) fn rules() -> Vec<Rule> {
 }
 
 fn fold(m: &mut Match) -> Option<New> {
-    let (conv, Op::BatchNorm { epsilon }) = (m.records[0], m.attributes("?epsilon")?) else {
-        return None;
-    };
-    if !m.terms.is_private(conv.class) {
+    let (terms, conv, norm) = (m.terms, m.records[0], m.root());
+    if !terms.is_private(conv.class) {
         return None;
     }
-    let ty = m.terms.ty(m.get("?weights")?);
-    let number = |value: Scalar| {
-        New::constant(Constant::from_scalars(&TensorType::new(ty.dtype, &[]), [value]))
-    };
-
-    let variance = fold_binary(BinaryOp::Add, m.constant("?variance")?, number(*epsilon));
-    let deviation = New::fold(Op::Elementwise(Function::Unary(UnaryOp::Sqrt)), [variance]);
-    let factor = fold_binary(BinaryOp::Div, m.constant("?scale")?, deviation);
-
-    let mut per_filter = vec![1; ty.rank()];
-    per_filter[0] = ty.shape[0];
-    let column = New::fold(Op::Reshape(per_filter), [factor.clone()]);
-    let weights = fold_binary(BinaryOp::Mul, m.constant("?weights")?, column);
-
-    let bias =
-        if m.get("?bias").is_some() { m.constant("?bias")? } else { number(Scalar::Float(0.0)) };
-    let centred = fold_binary(BinaryOp::Sub, bias, m.constant("?mean")?);
-    let scaled = fold_binary(BinaryOp::Mul, centred, factor);
-    let bias = fold_binary(BinaryOp::Add, scaled, m.constant("?shift")?);
-
+    let factors = [m.get("?x")?, m.get("?weights")?];
+    let per_channel: Vec<_> = ["?scale", "?shift", "?mean", "?variance", "?bias"]
+        .into_iter()
+        .filter_map(|name| m.get(name))
+        .collect();
     let mut origins = conv.origins.clone();
-    origins.absorb(&m.root().origins);
-    Some(New::apply(conv.op.clone(), [m.operand("?x")?, weights, bias], origins))
+    origins.absorb(&norm.origins);
+
+    if !per_channel.iter().all(|&class| terms.is_constant(class)) {
+        let operands = [&factors, &per_channel[..]].concat();
+        let op = Op::defined("conv", Class::Product, &types(m, &operands), |task, x| {
+            let sum = conv.op.build(task, &[&x[..2], &x[6..]].concat())?;
+            norm.op.build(task, &[&[sum], &x[2..6]].concat())
+        });
+        return Some(New::apply(op.ok()?, operands.into_iter().map(New::Class), origins));
+    }
+
+    let Op::BatchNorm { epsilon } = norm.op else { return None };
+    let vector = TensorType::new(compute_type(conv.ty.dtype), &conv.ty.shape[1..2]);
+    // Each is one expression, which is computed in `f64` and rounded once.
+    let folded = |element: fn(Expr, &[Expr]) -> Expr| {
+        let op = Op::defined("fold", Class::Elementwise, &types(m, &per_channel), |task, x| {
+            Ok(task.map("fold", &vector.shape, |i| {
+                let at = |x: &TensorRef| x.at(i).cast(vector.dtype);
+                let numbers: Vec<_> = x.iter().map(at).collect();
+                element(&numbers[0] / (&numbers[3] + epsilon.float()).sqrt(), &numbers)
+            }))
+        });
+        Some(New::fold(op.ok()?, per_channel.iter().copied().map(New::Class)))
+    };
+    let gain = folded(|gain, _| gain)?;
+    let offset = folded(|gain, numbers| {
+        let (shift, mean) = (&numbers[1], &numbers[2]);
+        numbers.get(4).map_or(-mean, |bias| bias - mean) * gain + shift
+    })?;
+    let operands = [types(m, &factors), vec![&vector; 2]].concat();
+    let op = Op::defined("conv", Class::Product, &operands, |task, x| {
+        let sum = conv.op.build(task, &x[..2])?;
+        Ok(task.map_as("conv", sum.dtype(), sum.shape(), |i| {
+            sum.at(i) * x[2].at([&i[1]]) + x[3].at([&i[1]])
+        }))
+    });
+    Some(New::apply(op.ok()?, factors.map(New::Class).into_iter().chain([gain, offset]), origins))
+}
+
+fn types<'a>(m: &Match<'a>, classes: &[Id]) -> Vec<&'a TensorType> {
+    classes.iter().map(|&class| m.terms.ty(class)).collect()
 }

@@ -58,7 +58,3 @@ fn spellings() -> Vec<Rule> {
 fn binary(op: BinaryOp) -> Op {
     Op::Elementwise(Function::Binary(op))
 }
-
-fn fold_binary(op: BinaryOp, a: New, b: New) -> New {
-    New::fold(binary(op), [a, b])
-}

@@ -99,9 +99,9 @@ impl Attention {
             write(step, score);
             max.set(greater(score, max.get()));
         });
-        let max = max.get().fold_lanes(greater);
+        let shift = structure::Attention::shift(max.get().fold_lanes(greater));
         builder.repeat(strip.steps(), 0, |step| {
-            let exponential = math::exp_of_negative(read(step) - max);
+            let exponential = math::exp_of_negative(read(step) - shift);
             write(step, exponential);
             sum.set(sum.get() + exponential);
         });

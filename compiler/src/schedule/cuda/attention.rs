@@ -53,7 +53,8 @@ impl<'b> Partial<'b> {
         let parts: Vec<_> = parts.collect();
         let maxima = || parts.iter().map(|part| part.summary.pick([0, 1]));
         let max = maxima().reduce(greater).expect("there are parts");
-        let shrinks: Vec<_> = maxima().map(|own| math::exp(own - shift_for(max))).collect();
+        let shrinks: Vec<_> =
+            maxima().map(|own| math::exp(own - structure::Attention::shift(max))).collect();
         let weighted_sum = |term: &dyn Fn(&Self) -> Val<'b>, row_of_lane: &[usize]| {
             let zero = max.builder.float(0.0, row_of_lane.len());
             parts.iter().zip(&shrinks).fold(zero, |sum, (part, shrink)| {
@@ -89,7 +90,7 @@ impl Attention {
         let own = scores.iter().fold(old.splat(2), |max, &score| greater(score, max));
         let new = across_lanes(own.fold_lanes(greater), QUAD, greater);
         row.max.set(new);
-        let shift = shift_for(new);
+        let shift = structure::Attention::shift(new);
         let weights: Vec<_> = scores.iter().map(|&score| math::exp(score - shift)).collect();
         let shrink = math::exp(old - shift);
         let sum = weights[1..].iter().fold(weights[0], |sum, &weight| sum + weight);
@@ -219,11 +220,6 @@ impl Attention {
 /// A NaN may be passed over here: it reaches the sum through its own exponential.
 fn greater<'b>(a: Val<'b>, b: Val<'b>) -> Val<'b> {
     a.gt(b).select(a, b)
-}
-
-/// What to subtract from scores. While every key so far is masked out, that is nothing.
-fn shift_for(max: Val) -> Val {
-    max.eq(f64::NEG_INFINITY).select(max.like(0.0), max)
 }
 
 impl Emit for Attention {

@@ -199,7 +199,7 @@ impl Problem<'_> {
     /// About how many instructions each result takes after its sum.
     fn epilogue_work(&self) -> usize {
         let work = |part: &Expr| match part.kind() {
-            Kind::Unary(UnaryOp::Erf | UnaryOp::Tanh | UnaryOp::Log, _) => 20,
+            Kind::Unary(UnaryOp::Erf | UnaryOp::Erfc | UnaryOp::Tanh | UnaryOp::Log, _) => 20,
             Kind::Load(_) if part.free().has(self.product.row.id) => 8,
             Kind::Unary(..) | Kind::Binary(..) | Kind::Select(..) => 1,
             _ => 0,

@@ -25,6 +25,7 @@ pub(in crate::schedule) struct Sort {
     /// The place of a rank, and the key at that position.
     keys: Assignment,
     order: Order,
+    nan_first: bool,
     row: Var,
     column: Var,
     pub(super) teams: Teams,
@@ -56,6 +57,7 @@ impl Sort {
         Ok(Self {
             keys: keys.substitute(&[by_row, by_column].concat()),
             order: sort.order,
+            nan_first: sort.nan_first,
             teams: Teams::new(context, row.extent, column.extent.next_power_of_two() / 2, bytes),
             row,
             column,
@@ -73,7 +75,7 @@ impl Sort {
             let list = List { start: team.memory, words: words(self.keys.value.dtype()) };
             team.share(length, |position| {
                 let key = row.with(self.column, position).value(&self.keys.value);
-                list.set(position, &entry(ordinal(key, self.order), position));
+                list.set(position, &entry(ordinal(key, self.order, self.nan_first), position));
             });
             let sorted = if team.is_alone() { self.merge(list) } else { self.network(list, team) };
             team.share(length, |rank| {
@@ -158,7 +160,7 @@ fn words(key: DType) -> usize {
 }
 
 /// An unsigned number that ascends as `key` follows `order`. Both zeros give the same one.
-fn ordinal(key: Val, order: Order) -> Val {
+fn ordinal(key: Val, order: Order, nan_first: bool) -> Val {
     let dtype = key.dtype();
     let unsigned = if words(dtype) == 1 { DType::U32 } else { DType::U64 };
     let sign = 1 << (8 * unsigned.size() - 1);
@@ -169,7 +171,7 @@ fn ordinal(key: Val, order: Order) -> Val {
         key.to(unsigned) ^ if dtype.is_signed() { sign } else { 0 }
     };
     let ordinal = if order == Order::Ascending { ascending } else { !ascending };
-    key.eq(key).select(ordinal, usize::MAX)
+    key.eq(key).select(ordinal, if nan_first { 0 } else { usize::MAX })
 }
 
 fn entry<'b>(ordinal: Val<'b>, position: Val<'b>) -> Entry<'b> {

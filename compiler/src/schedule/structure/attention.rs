@@ -7,6 +7,7 @@ use super::product::factors;
 use super::with_hole;
 use crate::dsl::{BinaryOp, Expr, Kind, Reduction, UnaryOp, Var};
 use crate::kir::{Val, math};
+use crate::ops::ZeroedRows;
 use crate::schedule::inline::Formula;
 use crate::schedule::space::{
     BATCH, Bindings, COLUMN, DEPTH, KEY, ROW, in_memory_order, main_offset,
@@ -31,7 +32,7 @@ pub(in crate::schedule) struct Attention {
     pub values: Expr,
     /// Scales and masks the first product.
     pub score: Expr,
-    pub zero_masked_rows: bool,
+    pub zeroed: Option<ZeroedRows>,
     pub epilogue: Expr,
     /// The formula's axes in terms of the variables above.
     pub axes: Bindings,
@@ -44,7 +45,7 @@ struct Mixture<'a> {
     key: Var,
     score: &'a Expr,
     values: &'a Expr,
-    zero_masked_rows: bool,
+    zeroed: Option<ZeroedRows>,
 }
 
 /// What `expr` reduces by `op` over `key` alone.
@@ -69,36 +70,48 @@ fn mixture(expr: &Expr) -> Option<Mixture<'_>> {
         expr.as_binary(BinaryOp::Div).map_or((expr, None), |(sum, total)| (sum, Some(total)));
     let (&[key], a, b) = factors(sum)? else { return None };
     [(a, b), (b, a)].into_iter().find_map(|(weight, values)| {
-        let (weight, zero_masked_rows) = match weight.kind() {
+        let (weight, test) = match weight.kind() {
             Kind::Select(test, zero, kept)
-                if *test == kept.is_nan() && zero.as_const()?.float() == 0.0 =>
+                if total.is_none() && zero.as_const()?.float() == 0.0 =>
             {
-                (kept, total.is_none().then_some(true)?)
+                (kept, Some(test))
             }
-            _ => (weight, false),
+            _ => (weight, None),
         };
         let (exponential, total) =
             total.map(|total| (weight, total)).or(weight.as_binary(BinaryOp::Div))?;
-        Some(Mixture {
-            key,
-            score: softmax_score(exponential, total, key)?,
-            values,
-            zero_masked_rows,
-        })
+        let score = softmax_score(exponential, total, key)?;
+        let max = Expr::reduce(Reduction::Max, vec![key], score.clone());
+        let zeroed = match test {
+            None => None,
+            Some(test) if *test == weight.is_nan() => Some(ZeroedRows::Nan),
+            Some(test) if *test == max.equals(f64::NEG_INFINITY) => Some(ZeroedRows::Masked),
+            Some(_) => return None,
+        };
+        Some(Mixture { key, score, values, zeroed })
     })
 }
 
 impl Attention {
-    /// Divides a row's mixture by the sum of its exponentials, which is NaN or zero if all its keys
-    /// are masked out.
+    /// What to subtract from scores whose maximum is `max`. With every key masked out, that is nothing.
+    pub fn shift(max: Val) -> Val {
+        max.eq(f64::NEG_INFINITY).select(max.like(0.0), max)
+    }
+
+    /// Divides a row's mixture by the sum of its exponentials, which is zero if all its keys are
+    /// masked out.
     pub fn normalise<'b>(&self, mixture: Val<'b>, total: Val<'b>) -> Val<'b> {
         let normalised = mixture * math::reciprocal(total);
-        if self.zero_masked_rows { total.gt(0.0).select(normalised, 0.0) } else { normalised }
+        match self.zeroed {
+            None => normalised,
+            Some(ZeroedRows::Masked) => (!total.eq(0.0)).select(normalised, 0.0),
+            Some(ZeroedRows::Nan) => total.gt(0.0).select(normalised, 0.0),
+        }
     }
 
     pub(super) fn find(formula: &Formula) -> Option<Self> {
         let parts = formula.value.parts_within(&|part| part.as_reduce().is_none());
-        let (whole, Mixture { key, score, values, zero_masked_rows }) =
+        let (whole, Mixture { key, score, values, zeroed }) =
             parts.into_iter().find_map(|part| Some((part, mixture(part)?)))?;
         let epilogue = with_hole(&formula.value, whole);
         let [first] = score.reductions()[..] else { return None };
@@ -140,7 +153,7 @@ impl Attention {
             keys: keys.substitute(&axes),
             values: values.substitute(&axes),
             score: with_hole(score, first).substitute(&axes),
-            zero_masked_rows,
+            zeroed,
             epilogue: epilogue.substitute(&axes),
             memory_order: [in_memory_order(&others, main_offset(queries, &others)), column_axes]
                 .concat(),

@@ -3,7 +3,7 @@
 use kernym_runtime::DType;
 
 use super::{plus, refuse_flags, refuse_inputs, try_map};
-use crate::dsl::{BinaryOp, Expr};
+use crate::dsl::{BinaryOp, Expr, compute_type};
 use crate::error::{Result, refuse};
 use crate::graph::ValueId;
 use crate::import::node::{Node, sizes};
@@ -131,7 +131,8 @@ struct Masks {
 impl Masks {
     /// What the two add to the scores.
     fn total(&self, node: &mut Node, query: ValueId, keys: ValueId) -> Result<Option<ValueId>> {
-        let dtype = node.dtype(query);
+        // In a half, `mask_filter_value` may be infinite.
+        let dtype = compute_type(node.dtype(query));
         let hidden = Expr::constant(node.attributes.float_or("mask_filter_value", -1e4)?, dtype);
         let Some(padding) = self.padding else { return Ok(self.bias) };
         let [batch, queries, keys] =
@@ -156,6 +157,6 @@ impl Masks {
                 is_padding.select(hidden, 0)
             }))
         })?;
-        self.bias.map_or(Ok(padding), |bias| node.binary(BinaryOp::Add, padding, bias)).map(Some)
+        self.bias.map_or(Ok(padding), |bias| node.binary(BinaryOp::Add, bias, padding)).map(Some)
     }
 }

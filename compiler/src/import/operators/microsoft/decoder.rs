@@ -12,7 +12,7 @@ use crate::import::operators::attention::{
     Hiding, Rotation, Scoring, head_count, join_heads, split_heads,
 };
 use crate::import::operators::layout::cut;
-use crate::ops::position::{self, Band};
+use crate::ops::position::{self, Band, Lengths};
 use crate::ops::{Class, Op, SliceAxis};
 
 pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
@@ -65,7 +65,8 @@ pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
     let window = node.attributes.int("local_window_size")?.filter(|&size| size > 0);
     let ahead = node.attributes.flag("causal", true)?.then_some(0);
     let band = Band { behind: window.map(|size| size - 1), ahead };
-    let hiding = Hiding { band, past: 0, mask: node.optional(10), lengths: Some(ends) };
+    let lengths = Some((last, Lengths::LastPositions));
+    let hiding = Hiding { band, past: 0, mask: node.optional(10), lengths };
     let scoring = Scoring {
         bias: hiding.bias(node, query, keys)?,
         scale: node.attributes.float("scale")?.filter(|&scale| scale != 0.0),

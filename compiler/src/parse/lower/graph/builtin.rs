@@ -182,7 +182,7 @@ fn attention(mut call: Call) -> Checked<ValueId> {
     let swap = Op::Transpose(last_two_swapped(call.shape(1).len()));
     let keys = call.graph.add(swap, &call.inputs[1..2], call.origins.clone());
     call.inputs[1] = keys.map_err(|error| call.span.mistake(error))?;
-    call.finish(Op::Attention(Attention { scale, zero_masked_rows: false }))
+    call.finish(Op::Attention(Attention { scale, zeroed: None }))
 }
 
 fn max_pool(call: Call) -> Checked<ValueId> {

@@ -10,8 +10,9 @@
 //!
 //! All of it is one kernel, so that the points stay in cache and the layer has one symbol.
 //!
-//! An infinity or a NaN reaches more of a patch than the windows that hold it. So outputs that are
-//! not finite are computed again, from the definition.
+//! Each pixel's rounding error reaches its whole patch, and not only the windows that hold it, so the
+//! user must ask for this method. So does an infinity or a NaN, but outputs that are not finite are
+//! computed again, from the definition.
 
 mod points;
 mod transform;
@@ -68,7 +69,8 @@ pub(super) fn find(
 ) -> Option<Convolution> {
     let window = Convolution::find(shape)?;
     let (load, channel) = (window.pixels.as_load()?, window.channel);
-    let suits = tensors.is_constant(&shape.right)
+    let suits = tensors.allows_winograd()
+        && tensors.is_constant(&shape.right)
         && tensors.get(load.tensor).dtype == F32
         && super::product::operand_type(shape, tensors) == F32
         && channel.extent.is_multiple_of(lanes)

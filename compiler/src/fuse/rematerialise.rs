@@ -1,0 +1,69 @@
+//! Finds the large constants that kernels should compute rather than read.
+//!
+//! A causal mask that an exporter spells out is a constant that grows with the square of the sequence,
+//! though each element takes one comparison. Constants have no words in symbols, so this renames nothing.
+
+use std::collections::HashMap;
+
+use indexmap::IndexMap;
+
+use crate::dsl::{BinaryOp, Expr, Kind, Task, UnaryOp};
+use crate::graph::{Constant, Graph, ValueId};
+use crate::ops::{Class, Op};
+
+/// A smaller constant stays in cache, and costs little to store.
+const MIN_ELEMENTS: usize = 1 << 16;
+/// How many times larger a constant must be than all that it is computed from.
+const MIN_EXPANSION: usize = 16;
+/// Bounds the work for each element.
+const MAX_PARTS: usize = 128;
+
+/// For each such constant, its definition and that definition's operands.
+pub(super) type Definitions = HashMap<ValueId, (Task, Vec<ValueId>)>;
+
+/// Adds the operands to `graph`.
+pub(super) fn find(graph: &mut Graph) -> Definitions {
+    let mut suits: IndexMap<ValueId, bool> = IndexMap::new();
+    for reader in graph.values() {
+        let op = &graph[reader].op;
+        for (position, &input) in graph[reader].inputs.iter().enumerate() {
+            // A product packs its factors, and every node in a user's task has a symbol.
+            let needs_tensor =
+                (op.class() == Class::Product && position < 2) || matches!(op, Op::Call(_));
+            *suits.entry(input).or_insert(true) &= !needs_tensor;
+        }
+    }
+    let mut definitions = Definitions::new();
+    for (value, _) in suits.into_iter().filter(|&(_, suits)| suits) {
+        let Some(constant) = graph.constant(value).filter(|it| is_large_and_cheap(it)) else {
+            continue;
+        };
+        let (mut task, operands) = constant.flatten(&is_large_and_cheap);
+        let read: usize = operands.iter().map(|operand| operand.ty().elements()).sum();
+        if read * MIN_EXPANSION > constant.ty().elements() || parts(&task).count() > MAX_PARTS {
+            continue;
+        }
+        // It is the same constant only if each of its halves is still rounded.
+        for tensor in &mut task.tensors {
+            tensor.body = tensor.body.take().map(|body| body.cast(tensor.ty.dtype));
+        }
+        let operands = operands.into_iter().map(|operand| graph.add_constant(operand));
+        definitions.insert(value, (task, operands.collect()));
+    }
+    definitions
+}
+
+fn parts(task: &Task) -> impl Iterator<Item = &Expr> {
+    task.tensors.iter().flat_map(|tensor| &tensor.body).flat_map(Expr::parts)
+}
+
+fn is_large_and_cheap(constant: &Constant) -> bool {
+    let is_cheap = |part: &Expr| match part.kind() {
+        Kind::Unary(op, _) => matches!(op, UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Not),
+        Kind::Binary(op, ..) => !matches!(op, BinaryOp::Pow | BinaryOp::Rem),
+        Kind::Reduce(_) | Kind::Ordered(_) | Kind::Checked { .. } => false,
+        _ => true,
+    };
+    constant.ty().elements() >= MIN_ELEMENTS
+        && constant.definition().is_some_and(|task| parts(task).all(is_cheap))
+}
