@@ -46,7 +46,7 @@ def share_on_cpu(artifact: Path, bodies: dict[str, int]) -> None:
     alias_symbols(library, bodies)
     (artifact / "kernels.so").write_bytes(library)
     manifest = json.loads((artifact / "manifest.json").read_text())
-    del manifest["digests"]["kernels.so"]
+    del manifest["digests"]["kernels.so"], manifest["digest"], manifest["revision"]
     (artifact / "manifest.json").write_text(json.dumps(manifest))
 
 

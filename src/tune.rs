@@ -5,14 +5,15 @@
 //! beside the cost model's choices, so that a machine whose speed drifts slows both.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use kernym_compiler::{Choices, Decision};
 use kernym_runtime::Gpu;
+use kernym_runtime::files::{Staging, cached};
 
+use crate::cache::TUNING;
 use crate::{Artifact, Cache, Error, Model, Options, Session, SessionOptions, Target, Tracer};
 
 /// A candidate must be this much faster than the cost model's choice, or it may be noise.
@@ -27,7 +28,7 @@ const TIMED: Duration = Duration::from_millis(300);
 struct Trial {
     session: Session,
     decisions: Vec<Decision>,
-    _folder: tempfile::TempDir,
+    _folder: Staging,
 }
 
 struct Tuner<'a> {
@@ -69,6 +70,7 @@ impl Cache {
             // Another process may have added to the file meanwhile.
             let all = read_winners(&file).into_iter().chain(winners.clone()).collect();
             write_winners(&file, &all).map_err(|source| self.failed(source))?;
+            self.evict();
         }
         model.choose(winners);
         Ok(())
@@ -89,21 +91,17 @@ impl Cache {
         };
         let key =
             blake3::hash(format!("{device}{options:?}{}", kernym_compiler::SOURCE_HASH).as_bytes());
-        Ok(self.folder().join("tuning").join(format!("{}.json", &key.to_hex()[..32])))
+        Ok(self.folder().join(TUNING).join(cached::name(key)).with_extension("json"))
     }
 }
 
 /// A file that is missing or damaged only means that its problems are timed again.
 fn read_winners(file: &Path) -> Choices {
-    fs::read(file).ok().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
+    cached::read(file).and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
 }
 
 fn write_winners(file: &Path, winners: &Choices) -> std::io::Result<()> {
-    let folder = file.parent().expect("it is in the cache");
-    fs::create_dir_all(folder)?;
-    let mut staging = tempfile::NamedTempFile::new_in(folder)?;
-    staging.write_all(&serde_json::to_vec_pretty(winners)?)?;
-    Ok(staging.persist(file).map(drop)?)
+    cached::write(file, &serde_json::to_vec_pretty(winners)?)
 }
 
 impl Tuner<'_> {
@@ -129,7 +127,7 @@ impl Tuner<'_> {
         for rank in 1..ranks {
             progress(rank, ranks + 1);
             let mut trial = self.compile(model, choices(&|_| rank))?;
-            let (new, old) = (trial.time_problems()?, modelled.time_problems()?);
+            let (new, old) = (trial.time_problems(model)?, modelled.time_problems(model)?);
             for (problem, best) in best.iter_mut().filter(|it| rank < open[it.0].len()) {
                 // Another's choice may have changed this problem's layout, and so the problem.
                 let times = new.get(*problem).zip(old.get(*problem));
@@ -143,7 +141,7 @@ impl Tuner<'_> {
         progress(ranks, ranks + 1);
         let winners = choices(&|problem| best[problem].0);
         let mut together = self.compile(model, winners.clone())?;
-        let is_faster = together.is_faster_than(&mut modelled)?;
+        let is_faster = together.is_faster_than(&mut modelled, model)?;
         Ok(if is_faster { winners } else { choices(&|_| 0) })
     }
 
@@ -161,11 +159,11 @@ impl Tuner<'_> {
 
 impl Trial {
     /// The seconds that a run spends on each problem.
-    fn time_problems(&mut self) -> Result<HashMap<String, f64>, Error> {
+    fn time_problems(&mut self, model: &Model) -> Result<HashMap<String, f64>, Error> {
         let symbols = self.session.manifest().kernels.iter().map(|kernel| kernel.symbol.clone());
         let positions: HashMap<_, _> = symbols.zip(0..).collect();
         let mut tracer = Tracer::start(&mut self.session)?;
-        repeat(|| match tracer.run() {
+        repeat(model, || match tracer.run() {
             // Made-up inputs may be out of range, which costs no time.
             Err(kernym_runtime::Error::Fault { .. }) => Ok(()),
             other => other,
@@ -192,13 +190,13 @@ impl Trial {
         Ok(totals)
     }
 
-    fn is_faster_than(&mut self, other: &mut Self) -> Result<bool, Error> {
+    fn is_faster_than(&mut self, other: &mut Self, model: &Model) -> Result<bool, Error> {
         let time = |trial: &mut Self| {
             let start = Instant::now();
             trial.session.launch().map(|()| start.elapsed().as_secs_f64())
         };
         let mut shares = Vec::new();
-        repeat(|| {
+        repeat(model, || {
             shares.push(time(self)? / time(other)?);
             Ok(())
         })?;
@@ -206,11 +204,14 @@ impl Trial {
     }
 }
 
-fn repeat(mut run: impl FnMut() -> kernym_runtime::Result<()>) -> kernym_runtime::Result<()> {
+fn repeat(model: &Model, mut run: impl FnMut() -> kernym_runtime::Result<()>) -> Result<(), Error> {
     let start = Instant::now();
-    (0..MAX_RUNS)
-        .take_while(|&done| done < MIN_RUNS || start.elapsed() < TIMED)
-        .try_for_each(|_| run())
+    (0..MAX_RUNS).take_while(|&done| done < MIN_RUNS || start.elapsed() < TIMED).try_for_each(
+        |_| {
+            model.check_interrupt()?;
+            Ok(run()?)
+        },
+    )
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

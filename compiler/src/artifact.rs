@@ -1,18 +1,19 @@
 //! Writes an artifact: the manifest, the code and the weights.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;
 
+use kernym_runtime::files::ArtifactFolder;
 use kernym_runtime::manifest::{
     self, BUFFER_ALIGNMENT, CPU_LIBRARY_FILE, MANIFEST_FILE, Manifest, Port, WEIGHTS_FILE,
 };
 
 use crate::driver::{Lowered, Plan};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result};
 use crate::graph::ValueId;
 use crate::llvm;
-use crate::schedule::{Buffer, BufferId};
+use crate::schedule::BufferId;
 use crate::target::Target;
 
 /// Nothing in `folder` is touched until the whole artifact has been made.
@@ -23,12 +24,13 @@ pub(crate) fn write(
     more_outputs: Vec<Port>,
     folder: &Path,
 ) -> Result<()> {
-    let old_files = replaceable_files(folder)?;
-    let staging = tempfile::tempdir_in(folder).map_err(Error::io(folder))?;
+    let destination = ArtifactFolder::prepare(folder).map_err(Error::io(folder))?;
+    let staging = destination.staging();
     let mut files = vec![WEIGHTS_FILE.to_string()];
-    let buffers = write_weights(&plan.scheduled.buffers, &staging.path().join(WEIGHTS_FILE))?;
+    let buffers = write_weights(plan, staging, folder)?;
+    plan.model.check_files()?;
     let mut add = |name: String, bytes: &[u8]| {
-        fs::write(staging.path().join(&name), bytes).map_err(Error::io(folder.join(&name)))?;
+        fs::write(staging.join(&name), bytes).map_err(Error::io(folder.join(&name)))?;
         files.push(name);
         Ok::<(), Error>(())
     };
@@ -47,60 +49,22 @@ pub(crate) fn write(
     let mut manifest = describe(plan, lowered, buffers);
     manifest.outputs.extend(more_outputs);
     for name in &files {
-        let digest =
-            manifest::digest(&staging.path().join(name)).map_err(Error::io(folder.join(name)))?;
+        let digest = manifest::digest(&staging.join(name)).map_err(Error::io(folder.join(name)))?;
         manifest.digests.insert(name.clone(), digest);
     }
-    let json =
-        serde_json::to_vec_pretty(&manifest).map_err(|error| Error::bug("artifact", error))?;
-    fs::write(staging.path().join(MANIFEST_FILE), json)
+    fs::write(staging.join(MANIFEST_FILE), manifest.to_json())
         .map_err(Error::io(folder.join(MANIFEST_FILE)))?;
-    files.push(MANIFEST_FILE.into());
-
-    // The old manifest goes first and the new one comes last, so no mixture can be opened.
-    // Files are renamed, not overwritten, since a running program may have the old library loaded.
-    for name in old_files {
-        match fs::remove_file(folder.join(&name)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                return Err(Error::io(folder.join(name))(error));
-            }
-            _ => {}
-        }
-    }
-    let install = |name: &String| {
-        fs::rename(staging.path().join(name), folder.join(name))
-            .map_err(Error::io(folder.join(name)))
-    };
-    files.iter().try_for_each(install)
-}
-
-/// The files of the artifact that is in `folder`, which is made if it is missing.
-fn replaceable_files(folder: &Path) -> Result<Vec<String>> {
-    fs::create_dir_all(folder).map_err(Error::io(folder))?;
-    if fs::read_dir(folder).map_err(Error::io(folder))?.next().is_none() {
-        return Ok(Vec::new());
-    }
-    let old = fs::read(folder.join(MANIFEST_FILE))
-        .ok()
-        .and_then(|json| serde_json::from_slice::<Manifest>(&json).ok());
-    let Some(old) = old else {
-        refuse!(
-            "{} holds other files than an artifact; choose a new or empty folder",
-            folder.display()
-        );
-    };
-    let fixed = [MANIFEST_FILE, WEIGHTS_FILE, CPU_LIBRARY_FILE].map(String::from);
-    Ok(fixed
-        .into_iter()
-        .chain(old.kernels.iter().map(|kernel| manifest::ptx_file(kernel.body)))
-        .collect())
+    destination.install().map_err(Error::io(folder))
 }
 
 /// Computes and writes one weight at a time, so that they are never all in memory.
-fn write_weights(buffers: &[Buffer], path: &Path) -> Result<Vec<manifest::Buffer>> {
-    let mut file = File::create(path).map_err(Error::io(path))?;
+fn write_weights(plan: &Plan, staging: &Path, folder: &Path) -> Result<Vec<manifest::Buffer>> {
+    // Errors name the file as the user will know it.
+    let path = &folder.join(WEIGHTS_FILE);
+    let mut file = File::create(staging.join(WEIGHTS_FILE)).map_err(Error::io(path))?;
     let (mut described, mut end) = (Vec::new(), 0u64);
-    for buffer in buffers {
+    for buffer in &plan.scheduled.buffers {
+        plan.model.check_interrupt()?;
         let bytes = buffer.bytes as u64;
         let weight_offset = buffer.weight.as_ref().map(|_| end.next_multiple_of(BUFFER_ALIGNMENT));
         if let (Some(weight), Some(offset)) = (&buffer.weight, weight_offset) {

@@ -145,6 +145,7 @@ impl Plan<'_> {
     }
 
     fn generate(&self, function: &Function) -> Result<llvm::Code> {
+        self.model.check_interrupt()?;
         llvm::generate(function, self.options.target, self.program())
     }
 

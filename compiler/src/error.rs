@@ -18,6 +18,15 @@ pub enum Error {
         /// What the system said.
         source: io::Error,
     },
+    /// A file of the model's was written to after the model was opened.
+    #[error("{} changed while it was being compiled; try again once it is saved", path.display())]
+    Changed {
+        /// The file.
+        path: PathBuf,
+    },
+    /// The caller asked for the work to stop.
+    #[error("the compile was interrupted")]
+    Interrupted,
     /// The compiler broke one of its own rules.
     #[error("compiler bug in {pass}: {message}")]
     Bug {

@@ -3,15 +3,16 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use indexmap::IndexMap;
 use kernym_naming::Source;
-use kernym_runtime::{Tensor, manifest};
+use kernym_runtime::{DType, Tensor};
 
 use crate::dsl::{Task, TensorType};
 use crate::error::{Error, Result, refuse};
 use crate::graph::{Graph, Layer, Origins};
-use crate::import::{Dimensions, Imported, import_onnx};
+use crate::import::{Dimensions, Imported, ModelFile, external_files, import_onnx};
 use crate::ops::Op;
 use crate::parse::{SourceFile, import_program};
 use crate::rename::Renames;
@@ -26,7 +27,8 @@ pub struct Model {
     pub(crate) renames: Renames,
     pub(crate) choices: Choices,
     notes: Vec<String>,
-    files: Vec<PathBuf>,
+    files: Vec<Arc<ModelFile>>,
+    interrupt: Arc<AtomicBool>,
     pub(crate) listing: Option<Box<Listing>>,
 }
 
@@ -42,13 +44,20 @@ pub(crate) struct Listing {
 
 impl Model {
     /// Reads a `.kn` program, or else an ONNX model, whose weights stay on disk until they are compiled.
+    /// If its files are written to before then, compiling fails with [`Error::Changed`].
     pub fn open(path: impl AsRef<Path>, dimensions: &Dimensions) -> Result<Self> {
         let path = path.as_ref();
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("kn")) {
+        if is_program(path) {
             Self::from_program(SourceFile::read(path)?, dimensions)
         } else {
             Ok(Self::from_imported(import_onnx(path, dimensions)?, None))
         }
+    }
+
+    /// The external data files that the model at `path` names; none if it cannot be read.
+    #[doc(hidden)]
+    pub fn external_files(path: &Path) -> Vec<PathBuf> {
+        if is_program(path) { Vec::new() } else { external_files(path).unwrap_or_default() }
     }
 
     /// Reads `text` as if it were the `.kn` file at `path`, which messages and line tables name.
@@ -109,6 +118,12 @@ impl Model {
         self.graph.inputs.keys().map(String::as_str)
     }
 
+    /// The element type of each of its [`inputs`](Self::inputs).
+    #[doc(hidden)]
+    pub fn input_types(&self) -> impl Iterator<Item = DType> {
+        self.graph.inputs.values().map(|&value| self.graph[value].ty.dtype)
+    }
+
     /// The names of its outputs.
     pub fn outputs(&self) -> impl Iterator<Item = &str> {
         self.graph.outputs.keys().map(String::as_str)
@@ -122,6 +137,7 @@ impl Model {
     /// Computes the outputs with the reference interpreter: no rewrite, fusion or schedule.
     pub fn evaluate(&self, inputs: &IndexMap<String, Tensor>) -> Result<IndexMap<String, Tensor>> {
         let outputs = self.graph.evaluate(&in_order(self, inputs)?)?;
+        self.check_files()?;
         Ok(self.graph.outputs.keys().cloned().zip(outputs).collect())
     }
 
@@ -129,6 +145,23 @@ impl Model {
     #[doc(hidden)]
     pub fn choose(&mut self, choices: Choices) {
         self.choices = choices;
+    }
+
+    /// Has compiling end with [`Error::Interrupted`] soon after `flag` is set.
+    #[doc(hidden)]
+    pub fn interrupt_on(&mut self, flag: Arc<AtomicBool>) {
+        self.interrupt = flag;
+    }
+
+    /// Fails once the flag of [`interrupt_on`](Self::interrupt_on) is set.
+    #[doc(hidden)]
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.interrupt.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    /// Fails if what was read from its files may be from more than one version of them.
+    pub(crate) fn check_files(&self) -> Result<()> {
+        self.files.iter().try_for_each(|file| file.check_unchanged())
     }
 
     /// Text that differs between any two models, or builds of the compiler, that could
@@ -150,9 +183,11 @@ impl Model {
         if let Some(Listing { path, file, .. }) = self.listing.as_deref() {
             text += &format!("{path:?} {:?} {:?}", file.path, file.text);
         }
-        for path in &self.files {
-            text += &manifest::digest(path).map_err(Error::io(path))?;
+        for file in &self.files {
+            self.check_interrupt()?;
+            text += &file.digest()?.to_hex();
         }
+        self.check_files()?;
         Ok(text)
     }
 
@@ -165,9 +200,14 @@ impl Model {
             choices: Choices::new(),
             notes: Vec::new(),
             files: Vec::new(),
+            interrupt: Arc::default(),
             listing: None,
         }
     }
+}
+
+fn is_program(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("kn"))
 }
 
 /// The model's inputs from among `given` and those that were compiled in, each checked.

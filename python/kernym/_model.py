@@ -67,6 +67,7 @@ class Model:
         first.update(dim=dims, tune=False)
         self._description = source.ask(_native.Request.describe, first, inputs)
         self._inputs = self._description.inputs
+        self._types = dict(zip(self._inputs, self._description.input_types, strict=True))
         # The inputs whose values decide a shape, and so are compiled in.
         self._fixed: list[str] = []
         self._loaded: dict[Hashable, Loaded] = {}
@@ -98,9 +99,15 @@ class Model:
         """Runs the model, compiling it first if the shapes are new.
 
         Gives its one output, or else a tuple. They are PyTorch tensors if any input is one.
+        It computes no gradients, so it refuses a tensor that requires them while they are on.
         """
         given = self._bind(arguments, named)
         tensors = [array for array in given.values() if _tensors.is_torch(array)]
+        for tensor in tensors:
+            if tensor.requires_grad:
+                _refuse_to_lose_gradients(given)
+        if _trace.running is not None and self._source.files is not None:
+            _trace.model_files.add(self._source.files)
         like = max(tensors, key=_tensors.is_on_gpu, default=None)
         on_gpu = like is not None and like.is_cuda
         loaded = self._loaded.get(self._key(given, like))
@@ -125,7 +132,8 @@ class Model:
             if name in given:
                 raise _native.Error(f'input "{name}" is given twice')
         given.update(named)
-        return {name: _tensors.as_array(value) for name, value in given.items()}
+        types = self._types
+        return {name: _tensors.as_array(value, types.get(name)) for name, value in given.items()}
 
     def _key(self, given: Mapping[str, Array], like: Array) -> Hashable:
         shapes = frozenset([(name, array.shape) for name, array in given.items()])
@@ -161,6 +169,15 @@ def _forget_the_parents_work() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_work)
+
+
+def _refuse_to_lose_gradients(given: Mapping[str, Array]) -> None:
+    if _tensors.are_gradients_on():
+        name = next(name for name, x in given.items() if _tensors.is_torch(x) and x.requires_grad)
+        raise _native.Error(
+            f'input "{name}" requires gradients, which kernym does not compute; call the model '
+            "under torch.no_grad(), or pass the tensor's .detach()"
+        )
 
 
 def _quoted(names: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ __all__ = [
     "ALIGNMENT",
     "Description",
     "Error",
+    "Files",
     "Program",
     "Recorded",
     "Request",
@@ -32,6 +33,12 @@ def set_timed_by_other(is_timing: bool) -> None: ...
 def check_snapshot(path: str | PathLike[str], symbols: list[str], update: bool) -> list[str]: ...
 
 @final
+class Files:
+    def __new__(cls, path: str) -> Files: ...
+    def check_unchanged(self) -> None: ...
+    def protect_from_trace(self, path: str) -> None: ...
+
+@final
 class Request:
     def __new__(
         cls,
@@ -47,6 +54,8 @@ class Request:
 class Description:
     @property
     def inputs(self) -> list[str]: ...
+    @property
+    def input_types(self) -> list[str]: ...
     @property
     def outputs(self) -> list[str]: ...
     @property

@@ -39,7 +39,7 @@ class Source:
                 "the model must be a path, a program's text, an ONNX ModelProto or its bytes, or "
                 f"an ONNXProgram, not {type(model).__name__}{hint * hasattr(model, 'forward')}"
             )
-        self._version = _version(self._path)
+        self.files = _native.Files(self._path) if self._text is None else None
 
     def _temporary(self) -> Path:
         self._folder = tempfile.mkdtemp(prefix="kernym-")
@@ -55,23 +55,21 @@ class Source:
         taken: Sequence[str] = (),
     ) -> T:
         """Describes or loads it for the shapes of `inputs`, with none of the symbols in `taken`."""
-        if self._text is None and _version(self._path) != self._version:
-            raise _native.Error(f"{self._path} has changed or gone since it was compiled")
+        self._check_unchanged()
         arrays = [(name, _tensors.capsule(name, _tensors.on_host(x))) for name, x in inputs.items()]
         words = [*arguments(options), self._path]
         try:
-            return question(_native.Request(words, arrays, self._text, list(taken)))
+            answer = question(_native.Request(words, arrays, self._text, list(taken)))
         except _native.Error as error:
             message = str(error).replace(f"{self._folder}/", "") if self._folder else str(error)
             raise _native.Error(message) from None
+        # They may have been saved over just before they were opened.
+        self._check_unchanged()
+        return answer
 
-
-def _version(path: str) -> tuple[int, int] | None:
-    try:
-        file = os.stat(path)
-    except OSError:
-        return None
-    return file.st_mtime_ns, file.st_size
+    def _check_unchanged(self) -> None:
+        if self.files is not None:
+            self.files.check_unchanged()
 
 
 def _remove(folder: str, owner: int) -> None:

@@ -28,8 +28,21 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def as_array(value: object) -> Array:
-    return value if is_torch(value) else np.asarray(value)
+def as_array(value: object, wanted: str | None = None) -> Array:
+    """Python's own numbers, alone or in lists, take the type `wanted` if it is of a kind to hold them."""
+    if type(value) is np.ndarray or is_torch(value):
+        return value
+    array = np.asarray(value)
+    if wanted is None or type(value) not in (int, float, list, tuple, range):
+        return array
+    if wanted == "bf16" and array.dtype.kind in "iuf" and (torch := sys.modules.get("torch")):
+        return torch.from_numpy(array).to(torch.bfloat16)
+    if wanted.startswith("f") and array.dtype.kind in "iuf":
+        return array.astype(TYPES[wanted])
+    if wanted.startswith(("i", "u")) and array.dtype.kind in "iu":
+        converted = array.astype(TYPES[wanted])
+        return converted if np.array_equal(converted, array) else array
+    return array
 
 
 def is_on_gpu(array: Array) -> bool:
@@ -85,6 +98,10 @@ def _aligned(dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
     """NumPy aligns to 16 bytes, which would cost a copy."""
     block = np.empty(math.prod(shape) * dtype.itemsize + _native.ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _native.ALIGNMENT)
+
+
+def are_gradients_on() -> bool:
+    return bool(sys.modules["torch"].is_grad_enabled())
 
 
 def is_profiled() -> bool:

@@ -9,6 +9,8 @@ from . import _native
 
 # The process's tracer, which every call of a model passes on.
 running: _native.Tracer | None = None
+# The files of the models that have been called during it, which saving it must not replace.
+model_files: set[_native.Files] = set()
 
 
 class Trace:
@@ -17,6 +19,7 @@ class Trace:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = None if path is None else _destination(path)
         self._result: _native.Recorded | None = None
+        self._model_files: set[_native.Files] = set()
 
     def __enter__(self) -> "Trace":
         global running
@@ -29,6 +32,8 @@ class Trace:
         global running
         tracer, running = running, None
         if tracer is not None:
+            self._model_files = model_files.copy()
+            model_files.clear()
             self._result = tracer.stop()
             if self._path is not None and failure is None:
                 self.save(self._path)
@@ -66,6 +71,8 @@ class Trace:
         its own `rank-N.json`. Gives the file's path.
         """
         recorded, name = self._recorded, _destination(path)
+        for files in self._model_files:
+            files.protect_from_trace(name)
         os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
         return recorded.save(name)
 

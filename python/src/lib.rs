@@ -4,6 +4,8 @@
 //! without the GIL.
 
 mod dlpack;
+mod files;
+mod interrupt;
 mod program;
 mod trace;
 
@@ -58,6 +60,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(check_snapshot, module)?)?;
     module.add_function(wrap_pyfunction!(is_symbol, module)?)?;
     module.add_function(wrap_pyfunction!(set_timed_by_other, module)?)?;
+    module.add_class::<files::Files>()?;
     module.add_class::<program::Request>()?;
     module.add_class::<program::Description>()?;
     module.add_class::<program::Program>()?;

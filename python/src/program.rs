@@ -1,10 +1,11 @@
 //! A model at fixed shapes: described, loaded and run.
 
 use std::ffi::OsString;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{mem, process};
 
-use kernym::cli::{Failure, embed};
+use kernym::cli::embed;
 use kernym::{LoadedModel, Session, Symbol};
 use kernym_runtime::manifest::{Machine, Port};
 use kernym_runtime::{Address, Lent};
@@ -12,11 +13,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::dlpack::View;
+use crate::interrupt::{Signals, on_new_threads};
 use crate::trace::Tracer;
 use crate::{Error, raise};
-
-/// As much as the command's main thread has.
-const STACK_BYTES: usize = 8 << 20;
 
 type Capsule<'py> = Bound<'py, PyCapsule>;
 /// A port's name, type and shape, and whether its values were compiled in.
@@ -24,7 +23,10 @@ type PortFields = (String, String, Vec<usize>, bool);
 
 /// A model and its options.
 #[pyclass(frozen, module = "kernym._native")]
-pub struct Request(embed::Request);
+pub struct Request {
+    request: embed::Request,
+    interrupt: Arc<AtomicBool>,
+}
 
 #[pymethods]
 impl Request {
@@ -38,30 +40,22 @@ impl Request {
         let copy = |(name, capsule): (String, _)| View::copy(&name, &capsule).map(|t| (name, t));
         let inputs = inputs.into_iter().map(copy).collect::<PyResult<_>>()?;
         let taken = taken.iter().map(|symbol| Symbol::parse(symbol).map_err(raise));
-        let given = embed::Given { inputs, text, taken: taken.collect::<PyResult<_>>()? };
-        embed::Request::new(arguments, given).map(Self).map_err(raise)
+        let (taken, interrupt) = (taken.collect::<PyResult<_>>()?, Arc::default());
+        let given = embed::Given { inputs, text, taken, interrupt: Arc::clone(&interrupt) };
+        Ok(Self { request: embed::Request::new(arguments, given).map_err(raise)?, interrupt })
     }
 
     fn describe(&self, py: Python<'_>) -> PyResult<Description> {
-        on_new_threads(py, || self.0.describe()).map(Description)
+        on_new_threads(py, &self.interrupt, || self.request.describe()).map(Description)
     }
 
     fn load(&self, py: Python<'_>) -> PyResult<Program> {
-        on_new_threads(py, || {
-            let model = self.0.load()?;
+        on_new_threads(py, &self.interrupt, || {
+            let model = self.request.load()?;
             let idle = Idle { process: process::id(), sessions: vec![model.session()?] };
             Ok(Program { model, idle: Mutex::new(idle) })
         })
     }
-}
-
-/// Rayon's global threads would be gone in a process that has forked, and the work would hang.
-fn on_new_threads<T: Send>(
-    py: Python<'_>,
-    work: impl FnOnce() -> Result<T, Failure> + Send,
-) -> PyResult<T> {
-    let threads = || rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build();
-    py.detach(|| threads()?.install(work)).map_err(raise)
 }
 
 /// The names in a model.
@@ -73,6 +67,11 @@ impl Description {
     #[getter]
     fn inputs(&self) -> Vec<String> {
         self.0.inputs.clone()
+    }
+
+    #[getter]
+    fn input_types(&self) -> Vec<String> {
+        self.0.input_types.iter().map(ToString::to_string).collect()
     }
 
     #[getter]
@@ -132,9 +131,12 @@ impl Program {
         let written = self.addresses(&manifest.outputs, &outputs)?;
         let (lent, tracer) =
             (Lent { inputs: &read, outputs: &written, stream }, tracer.map(Bound::get));
+        let mut signals = Signals::default();
         // SAFETY: each tensor was checked against its port, and outputs are new. The capsules keep
         // them until this returns, and after that PyTorch reuses memory only in its stream's order.
-        let run = |session: &mut Session| unsafe { session.run_on(lent) };
+        let mut run = |session: &mut Session| unsafe {
+            session.run_on_until(lent, &mut || signals.is_interrupted())
+        };
         let result = py.detach(|| {
             let idle = self.idle().sessions.pop();
             let mut session = idle.map_or_else(|| self.model.session(), Ok)?;
@@ -145,7 +147,7 @@ impl Program {
             self.idle().sessions.push(session);
             result
         });
-        result.map_err(raise)
+        signals.finish(result)
     }
 }
 

@@ -1,49 +1,68 @@
 //! A compiled model on disk.
 
-use std::fs;
+use std::collections::HashMap;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
-use crate::manifest::{
-    CPU_LIBRARY_FILE, FORMAT, MANIFEST_FILE, Machine, Manifest, WEIGHTS_FILE, digest, ptx_file,
-};
+use crate::files::{Stamp, digest, open_in_artifact};
+use crate::manifest::{FORMAT, MANIFEST_FILE, Machine, Manifest, WEIGHTS_FILE};
+use crate::manifest_digest::check_own_digest;
 use crate::validate::validate;
 use crate::{Error, Result, cpu};
 
+const CHANGED: &str = "it has changed since it was written";
+
 /// A folder that the compiler wrote, with a manifest that is known to be consistent.
 ///
+/// It keeps the code that it checked and holds the weights' file open, so it is never mixed with
+/// another artifact that takes its place in the folder.
+///
 /// An artifact holds machine code, so run only those that you trust as you would a program.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Artifact {
     dir: PathBuf,
     manifest: Manifest,
+    /// The library or the PTX bodies, by file name.
+    code: Arc<HashMap<String, Vec<u8>>>,
+    weights: Option<Arc<(File, Stamp)>>,
 }
 
 impl Artifact {
     /// Reads the manifest in `dir`, and checks it and the files. This runs none of the code, and needs no GPU.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let artifact = Self::open_just_written(dir.as_ref())?;
-        let mut digests = artifact.manifest.digests.iter();
-        digests.try_for_each(|(file, sum)| artifact.check_digest(file, sum))?;
-        Ok(artifact)
-    }
-
-    /// Does not hash the files, since the compiler has just done so.
-    #[doc(hidden)]
-    pub fn open_just_written(dir: &Path) -> Result<Self> {
-        let manifest = read_manifest(&dir.join(MANIFEST_FILE))?;
-        let artifact = Self { dir: dir.canonicalize().map_err(Error::io(dir))?, manifest };
-        artifact.check_length(WEIGHTS_FILE, artifact.weight_bytes())?;
-        if let Machine::Cpu { features } = &artifact.manifest.machine {
-            cpu::check_features(features)?;
-        }
-        for kernel in &artifact.manifest.kernels {
-            match artifact.manifest.machine {
-                Machine::Cpu { .. } => artifact.check_length(CPU_LIBRARY_FILE, 1)?,
-                Machine::Cuda { .. } => artifact.check_length(&ptx_file(kernel.body), 1)?,
+        let dir = dir.as_ref();
+        let mut json = read(dir, MANIFEST_FILE)?;
+        loop {
+            let opened = Self::described_by(&json, dir);
+            match opened.and_then(|artifact| artifact.check_weights().map(|()| artifact)) {
+                Ok(artifact) => return Ok(artifact),
+                // Another artifact may have taken its place while its files were being opened.
+                Err(error) => match read(dir, MANIFEST_FILE) {
+                    Ok(newer) if newer != json => json = newer,
+                    _ => return Err(error),
+                },
             }
         }
+    }
+
+    /// Does not hash the weights, since the compiler has just done so.
+    #[doc(hidden)]
+    pub fn open_just_written(dir: &Path) -> Result<Self> {
+        Self::described_by(&read(dir, MANIFEST_FILE)?, dir)
+    }
+
+    fn described_by(json: &[u8], dir: &Path) -> Result<Self> {
+        let manifest = parse_manifest(json, &dir.join(MANIFEST_FILE))?;
+        let dir = dir.canonicalize().map_err(Error::io(dir))?;
+        let mut artifact = Self { dir, manifest, code: Arc::default(), weights: None };
+        artifact.weights = artifact.open_weights()?.map(Arc::new);
+        artifact.code = Arc::new(artifact.read_code()?);
         Ok(artifact)
     }
 
@@ -57,54 +76,114 @@ impl Artifact {
         &self.manifest
     }
 
+    /// The contents of a file that holds the code of one of its kernels.
+    pub(crate) fn code(&self, file: &str) -> &[u8] {
+        &self.code[file]
+    }
+
     /// How much of the weights file the buffers cover.
     pub(crate) fn weight_bytes(&self) -> u64 {
         let buffers = self.manifest.buffers.iter();
         buffers.filter_map(|buffer| Some(buffer.weight_offset? + buffer.bytes)).max().unwrap_or(0)
     }
 
-    fn check_digest(&self, file: &str, expected: &str) -> Result<()> {
-        let path = self.dir.join(file);
-        if Path::new(file).file_name() != Some(file.as_ref()) {
-            return Err(Error::damaged(
-                &path,
-                "the manifest lists it, but it is outside the folder",
-            ));
+    /// Fills `bytes` from the weights file, unless that was written to since it was checked.
+    pub(crate) fn read_weights(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let Some((file, stamp)) = self.weights.as_deref() else { return Ok(()) };
+        let path = self.dir.join(WEIGHTS_FILE);
+        let read = file.read_exact_at(bytes, offset);
+        if !stamp.matches(&file.metadata().map_err(Error::io(&path))?) {
+            return Err(Error::damaged(&path, "it has changed since it was opened"));
         }
-        if digest(&path).map_err(Error::io(&path))? != expected {
-            return Err(Error::damaged(&path, "it has changed since it was written"));
-        }
-        Ok(())
+        read.map_err(Error::io(&path))
     }
 
-    fn check_length(&self, file: &str, needed: u64) -> Result<()> {
-        if needed == 0 {
-            return Ok(());
+    fn open_weights(&self) -> Result<Option<(File, Stamp)>> {
+        let (path, needed) = (self.dir.join(WEIGHTS_FILE), self.weight_bytes());
+        if needed == 0 && !self.manifest.digests.contains_key(WEIGHTS_FILE) {
+            return Ok(None);
         }
-        let path = self.dir.join(file);
-        let length = fs::metadata(&path).map_err(Error::io(&path))?.len();
-        if length < needed {
-            let reason = format!("it has {length} bytes, but at least {needed} are needed");
+        let file = open_in_artifact(&self.dir, WEIGHTS_FILE).map_err(Error::io(&path))?;
+        let metadata = file.metadata().map_err(Error::io(&path))?;
+        if metadata.len() < needed {
+            let reason =
+                format!("it has {} bytes, but at least {needed} are needed", metadata.len());
             return Err(Error::damaged(&path, reason));
         }
-        Ok(())
+        Ok(Some((file, Stamp::of(&metadata))))
+    }
+
+    fn check_weights(&self) -> Result<()> {
+        let (path, expected) =
+            (self.dir.join(WEIGHTS_FILE), self.manifest.digests.get(WEIGHTS_FILE));
+        let Some(((file, _), expected)) = self.weights.as_deref().zip(expected) else {
+            return Ok(());
+        };
+        match digest(file) {
+            Ok(found) if found == *expected => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                Err(Error::io(&path)(error))
+            }
+            _ => Err(Error::damaged(&path, CHANGED)),
+        }
+    }
+
+    fn read_code(&self) -> Result<HashMap<String, Vec<u8>>> {
+        let (digests, mut code) = (&self.manifest.digests, HashMap::new());
+        for name in self.manifest.code_files().chain(digests.keys().cloned()) {
+            if name == WEIGHTS_FILE || code.contains_key(&name) {
+                continue;
+            }
+            let path = self.dir.join(&name);
+            if Path::new(&name).file_name() != Some(name.as_ref()) {
+                let reason = "the manifest lists it, but it is outside the folder";
+                return Err(Error::damaged(&path, reason));
+            }
+            let bytes = read(&self.dir, &name)?;
+            if bytes.is_empty() {
+                return Err(Error::damaged(&path, "it is empty"));
+            }
+            if digests.get(&name).is_some_and(|sum| *sum != blake3::hash(&bytes).to_string()) {
+                return Err(Error::damaged(&path, CHANGED));
+            }
+            code.insert(name, bytes);
+        }
+        Ok(code)
     }
 }
 
-fn read_manifest(path: &Path) -> Result<Manifest> {
+impl fmt::Debug for Artifact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Artifact")
+            .field("dir", &self.dir)
+            .field("manifest", &self.manifest)
+            .finish_non_exhaustive()
+    }
+}
+
+fn read(dir: &Path, name: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = open_in_artifact(dir, name).and_then(|mut file| file.read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(Error::io(&dir.join(name)))
+}
+
+fn parse_manifest(json: &[u8], path: &Path) -> Result<Manifest> {
     /// The one field that every version of the format has.
     #[derive(Deserialize)]
     struct Version {
         format: u64,
     }
 
-    let json = fs::read(path).map_err(Error::io(path))?;
     let damaged = |error: serde_json::Error| Error::damaged(path, error);
-    let Version { format } = serde_json::from_slice(&json).map_err(damaged)?;
+    let Version { format } = serde_json::from_slice(json).map_err(damaged)?;
     if format != u64::from(FORMAT) {
         return Err(Error::Format { found: format });
     }
-    let manifest = serde_json::from_slice(&json).map_err(damaged)?;
+    let manifest: Manifest = serde_json::from_slice(json).map_err(damaged)?;
     validate(&manifest).map_err(|reason| Error::damaged(path, reason))?;
+    if let Machine::Cpu { features } = &manifest.machine {
+        cpu::check_features(features)?;
+    }
+    check_own_digest(json).map_err(|reason| Error::damaged(path, reason))?;
     Ok(manifest)
 }

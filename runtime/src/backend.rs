@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::Result;
+use crate::cuda::Bound;
 use crate::plan::{Place, Plan};
 use crate::trace::Recording;
 
@@ -19,6 +20,12 @@ pub(crate) trait Code: Send + Sync {
 /// One session's memory, and its threads or streams. Unless it is recording, running kernels does
 /// not allocate.
 pub(crate) trait Backend: Send {
+    /// Makes the GPU's context the thread's until the result is dropped. Each method that needs
+    /// that does so itself, so this only saves a run from switching back and forth.
+    fn bind(&self) -> Result<Option<Bound>> {
+        Ok(None)
+    }
+
     /// Where `place` is, in the target's memory.
     fn address(&self, place: Place) -> u64;
 

@@ -60,6 +60,10 @@ pub enum Error {
     #[error("{fault} (in kernel {symbol})")]
     Fault { symbol: String, fault: String },
 
+    /// The caller stopped a run between two kernels. The session can run again.
+    #[error("the run was interrupted")]
+    Interrupted,
+
     #[error("no usable CUDA driver: {reason}")]
     NoDriver { reason: String },
 

@@ -55,16 +55,33 @@ impl Session {
     ///
     /// If there is not one address for each port, or one is on the GPU and the model is not.
     pub unsafe fn run_on(&mut self, lent: Lent<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_on_until(lent, &mut || false) }
+    }
+
+    /// As [`run_on`](Self::run_on), but on the CPU it calls `is_interrupted` between kernels, and
+    /// ends with [`Error::Interrupted`] once that says so. The outputs then hold nothing of use.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run_on`](Self::run_on).
+    pub unsafe fn run_on_until(
+        &mut self,
+        lent: Lent<'_>,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
         let manifest = self.manifest();
         let mut addresses = lent.inputs.iter().chain(lent.outputs);
         assert_eq!(lent.inputs.len(), manifest.inputs.len(), "one address for each input");
         assert_eq!(lent.outputs.len(), manifest.outputs.len(), "one address for each output");
         assert!(self.is_on_gpu() || addresses.all(|address| matches!(address, Address::Host(_))));
 
+        let _bound = self.backend.bind()?;
         self.forget_ports();
         // SAFETY: the caller's promise.
-        let result =
-            unsafe { self.backend.enter(lent.stream).and_then(|()| self.run_entered(lent)) };
+        let result = unsafe {
+            self.backend.enter(lent.stream).and_then(|()| self.run_entered(lent, is_interrupted))
+        };
         let on_host = |address: &Address| matches!(address, Address::Host(_));
         let must_finish = result.is_err()
             || lent.stream.is_none()
@@ -76,7 +93,11 @@ impl Session {
     /// # Safety
     ///
     /// As for [`run_on`](Self::run_on).
-    unsafe fn run_entered(&mut self, Lent { inputs, outputs, .. }: Lent<'_>) -> Result<()> {
+    unsafe fn run_entered(
+        &mut self,
+        Lent { inputs, outputs, .. }: Lent<'_>,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
         let model = self.model.clone();
         let manifest = model.manifest();
         let inputs = || manifest.inputs.iter().zip(inputs.iter().copied());
@@ -99,20 +120,20 @@ impl Session {
                     None => self.exchange(Direction::In, port, address)?,
                 }
             }
-            self.submit_checked()?;
+            self.submit_checked(is_interrupted)?;
             outputs().try_for_each(|(port, address)| self.exchange(Direction::Out, port, address))
         }
     }
 
-    fn submit_checked(&mut self) -> Result<()> {
+    fn submit_checked(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         self.clear_faults()?;
         if self.model.0.hooks.is_some() || self.model.0.plan.order.streams.len() > 1 {
             // The session's other streams know nothing of what the caller's still has to do.
             self.backend.wait()?;
-            self.launch_and_wait()?;
+            self.launch_and_wait(is_interrupted)?;
         } else {
             self.stale_faults = self.can_fault;
-            self.backend.submit_all()?;
+            self.submit_all(is_interrupted)?;
         }
         self.check_faults()
     }

@@ -39,9 +39,12 @@ mod cuda;
 mod dtype;
 mod element;
 mod error;
+#[doc(hidden)]
+pub mod files;
 mod input;
 mod lend;
 pub mod manifest;
+mod manifest_digest;
 mod model;
 pub mod numpy;
 mod order;

@@ -3,6 +3,7 @@
 //! An artifact is a folder of [`MANIFEST_FILE`], [`WEIGHTS_FILE`] and code: [`CPU_LIBRARY_FILE`]
 //! for the CPU, or one [`ptx_file`] per body for CUDA.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -34,7 +35,7 @@ pub fn ptx_file(body: usize) -> String {
 
 /// The BLAKE3 hash of a file, in hexadecimal.
 pub fn digest(file: &Path) -> io::Result<String> {
-    Ok(blake3::Hasher::new().update_mmap_rayon(file)?.finalize().to_string())
+    crate::files::digest(&File::open(file)?)
 }
 
 /// A compiled model.
@@ -62,6 +63,28 @@ pub struct Manifest {
     pub removed: Vec<Removed>,
     /// The [`digest`] of each other file of the artifact, by name.
     pub digests: indexmap::IndexMap<String, String>,
+}
+
+impl Manifest {
+    /// The file that holds each kernel's code.
+    pub(crate) fn code_files(&self) -> impl Iterator<Item = String> {
+        self.kernels.iter().map(|kernel| match self.machine {
+            Machine::Cpu { .. } => CPU_LIBRARY_FILE.into(),
+            Machine::Cuda { .. } => ptx_file(kernel.body),
+        })
+    }
+
+    /// The names of the artifact's files, with the manifest's last. Whatever the manifest says,
+    /// they are names that the compiler writes.
+    pub(crate) fn files(&self) -> Vec<String> {
+        let is_code = |name: &&String| {
+            let body = || name.strip_prefix("body_")?.strip_suffix(".ptx")?.parse().ok();
+            *name == CPU_LIBRARY_FILE || body().is_some_and(|body| ptx_file(body) == **name)
+        };
+        let code = self.code_files().chain(self.digests.keys().filter(is_code).cloned());
+        let all = code.chain([WEIGHTS_FILE, MANIFEST_FILE].map(String::from));
+        all.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    }
 }
 
 /// What an artifact's code runs on.

@@ -24,7 +24,8 @@ pub struct SessionOptions {
     pub graph: bool,
     /// CUDA: how many independent branches may run at once. The default is 1; at most 32 are used.
     pub streams: NonZeroUsize,
-    /// CUDA: a folder in whose `cubins` to keep assembled kernels. By default none are kept.
+    /// A folder in which to keep assembled CUDA kernels, and the copy of a CPU library that is
+    /// loaded. By default nothing is kept, and the artifact's own library is loaded.
     pub cache_dir: Option<PathBuf>,
     /// Shows profilers and tools only the kernels with this symbol or within this layer, where
     /// `*` stands for any text. If there are none, it picks those whose names contain the pattern.

@@ -2,6 +2,7 @@
 //!
 //! Reading takes either byte order, C or Fortran order, and plain or compressed archives. NumPy
 //! has no bfloat16, so such a tensor is written as `float32`, which holds every value exactly.
+//! A write that fails leaves the file as it was.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -13,6 +14,7 @@ use npyz::{AutoSerialize, Endianness, NpyHeader, Order, TypeChar, WriteOptions, 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use crate::files::replace_file;
 use crate::{DType, Element, Error, Result, Tensor};
 
 /// NumPy itself refuses more.
@@ -43,7 +45,7 @@ pub fn read_npz(path: impl AsRef<Path>) -> Result<IndexMap<String, Tensor>> {
 /// Writes `tensor` as an `.npy` file.
 pub fn write_npy(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     let path = path.as_ref();
-    File::create(path).and_then(|file| encode(tensor, file)).map_err(Error::io(path))
+    replace_file(path, |file| encode(tensor, file)).map_err(Error::io(path))
 }
 
 /// Writes `arrays` as an uncompressed `.npz` file. Equal arrays give equal files.
@@ -52,17 +54,17 @@ pub fn write_npz<'t>(
     arrays: impl IntoIterator<Item = (impl AsRef<str>, &'t Tensor)>,
 ) -> Result<()> {
     let path = path.as_ref();
-    let write = || {
+    let write = |file: &File| {
         let options = SimpleFileOptions::DEFAULT.compression_method(CompressionMethod::Stored);
         // As a stream, so that the path may be a pipe.
-        let mut archive = ZipWriter::new_stream(BufWriter::new(File::create(path)?));
+        let mut archive = ZipWriter::new_stream(BufWriter::new(file));
         for (key, tensor) in arrays {
             archive.start_file(format!("{}.npy", key.as_ref()), options.large_file(true))?;
             encode(tensor, &mut archive)?;
         }
         archive.finish()?.flush()
     };
-    write().map_err(Error::io(path))
+    replace_file(path, write).map_err(Error::io(path))
 }
 
 fn open(path: &Path) -> Result<impl Read + io::Seek> {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use kernym::Stage;
+use kernym_runtime::files::artifact_files;
 use serde_json::json;
 
 use super::model::{GpuNeed, ModelArgs, Opened};
@@ -30,6 +31,7 @@ pub struct Compile {
 
 impl Compile {
     pub fn execute(self) -> Outcome {
+        self.model.protect_from(self.output.iter().flat_map(|folder| artifact_files(folder)))?;
         let (Opened::Source(model, options), _) = self.model.open(GpuNeed::IfPresent)? else {
             return Err(Failure::Refused(
                 "that is an artifact already; give the model that it came from".into(),

@@ -2,13 +2,16 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::Parser;
 use indexmap::IndexMap;
-use kernym::{Cache, KernelInfo, LoadedModel, Removed, Symbol, Tensor};
+use kernym::{Cache, DType, KernelInfo, LoadedModel, Removed, Symbol, Tensor};
 use kernym_runtime::manifest::Manifest;
 
 use super::model::GpuNeed;
+pub use super::read_files::ReadFiles;
 use super::session::SessionArgs;
 use super::snapshot::Snapshot;
 use super::{Failure, Outcome, explain};
@@ -22,6 +25,8 @@ pub struct Given {
     pub text: Option<String>,
     /// The symbols of the earlier parts of the same network.
     pub taken: Vec<Symbol>,
+    /// Setting it ends compiling and tuning early, with an error.
+    pub interrupt: Arc<AtomicBool>,
 }
 
 /// A model, with the options that `kernym run` takes.
@@ -36,6 +41,8 @@ pub struct Request {
 pub struct Description {
     /// The names of its inputs.
     pub inputs: Vec<String>,
+    /// The element type of each input.
+    pub input_types: Vec<DType>,
     /// The names of its outputs.
     pub outputs: Vec<String>,
     /// In launch order.
@@ -74,10 +81,11 @@ impl Description {
     /// That of an artifact.
     pub fn of(manifest: &Manifest) -> Outcome<Self> {
         let Manifest { inputs, outputs, kernels, removed, .. } = manifest.clone();
+        let input_types = inputs.iter().map(|port| port.dtype).collect();
         let [inputs, outputs] =
             [inputs, outputs].map(|ports| ports.into_iter().map(|port| port.name).collect());
         let kernels = kernels.into_iter().map(KernelInfo::try_from).collect::<Result<_, _>>()?;
-        Ok(Self { inputs, outputs, kernels, removed })
+        Ok(Self { inputs, input_types, outputs, kernels, removed })
     }
 
     /// What `kernym explain` prints for `what`, or for every kernel.

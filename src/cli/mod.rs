@@ -14,7 +14,9 @@ mod inputs;
 mod model;
 mod names;
 mod origins;
+mod perf_fifos;
 mod profile;
+mod read_files;
 mod replay;
 mod report;
 mod run;
@@ -26,8 +28,6 @@ mod waits;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 
 use clap::Parser;
 
@@ -91,25 +91,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     say(format_args!("error: {message}"));
     status
-}
-
-/// Refuses an `output` that is one of the files that a command reads, each given with its role.
-fn refuse_to_replace<'p>(
-    output: Option<&PathBuf>,
-    read: impl IntoIterator<Item = (&'p Path, &'p str)>,
-) -> Outcome {
-    let identity = |path: &Path| {
-        path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
-    };
-    let Some((output, own)) = output.and_then(|path| Some((path, identity(path)?))) else {
-        return Ok(());
-    };
-    match read.into_iter().find(|(path, _)| identity(path) == Some(own)) {
-        Some((_, role)) => {
-            Err(Failure::Refused(format!("cannot write {}: it is {role}", output.display())))
-        }
-        None => Ok(()),
-    }
 }
 
 /// Names come from files, so their control characters are shown as text.

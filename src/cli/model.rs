@@ -1,6 +1,6 @@
 //! The arguments that say which model, for what, and in what shapes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use indexmap::IndexMap;
@@ -13,7 +13,8 @@ use kernym_runtime::manifest::{Machine, Manifest};
 
 use super::embed::{Description, Given};
 use super::inputs::{self, Inputs};
-use super::{Failure, Outcome, refuse_to_replace, say};
+use super::read_files::ReadFiles;
+use super::{Failure, Outcome, say};
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -51,7 +52,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "INPUT=1x3x224x224", value_parser = parse_shape)]
     shape: Vec<(String, Vec<usize>)>,
     /// An .npz of arrays by input name, or an .npy named for its input. Their shapes fix the
-    /// model's; missing ones are made from a seed
+    /// model's. Missing ones are made from a seed, which `run --outputs` must then be given
     #[arg(long, value_name = "FILE")]
     inputs: Vec<PathBuf>,
     /// What comes from a program that holds the command.
@@ -81,14 +82,24 @@ pub enum GpuNeed {
 }
 
 impl ModelArgs {
-    pub fn path(&self) -> &std::path::Path {
+    pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Refuses an `output` that would replace the model or one of its inputs.
-    pub fn protect_from(&self, output: Option<&PathBuf>) -> Outcome {
-        let inputs = self.inputs.iter().map(|path| (path.as_path(), "an input"));
-        refuse_to_replace(output, inputs.chain([(self.path(), "the model")]))
+    /// Refuses an output that would replace a file of the model's, or one of its inputs.
+    pub fn protect_from(&self, outputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Outcome {
+        // Finding the model's files takes a pass over its graph, which a new output does not need.
+        let existing: Vec<_> = outputs.into_iter().filter(|path| path.as_ref().is_file()).collect();
+        if existing.is_empty() {
+            return Ok(());
+        }
+        let mut read = ReadFiles::of_model(&self.path);
+        self.inputs.iter().for_each(|path| read.add(path, "an input"));
+        existing.iter().try_for_each(|output| read.protect_from(output.as_ref()))
+    }
+
+    pub fn has_input_files(&self) -> bool {
+        !self.inputs.is_empty()
     }
 
     /// Makes CUDA the target, unless an option or an artifact says what it is.
@@ -115,13 +126,14 @@ impl ModelArgs {
             model.map_or(Vec::new(), |model| model.inputs().map(String::from).collect())
         };
         dimensions.inputs = inputs::read(&self.inputs, names)?;
-        let Given { inputs, text, taken } = self.given.clone().unwrap_or_default();
+        let Given { inputs, text, taken, interrupt } = self.given.clone().unwrap_or_default();
         dimensions.inputs.extend(inputs);
         let mut model = match text {
             Some(text) => Model::from_text(&self.path, &text, &dimensions),
             None => Model::open(&self.path, &dimensions),
         }?;
         model.follow(&taken);
+        model.interrupt_on(interrupt);
         self.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;
         let mut options = Options::default();
         options.target = self.target(if self.tune { GpuNeed::Required } else { gpu })?;
@@ -224,12 +236,24 @@ impl Opened {
                 let plan = model.plan(options)?;
                 Ok(Description {
                     inputs: model.inputs().map(String::from).collect(),
+                    input_types: model.input_types().collect(),
                     outputs: model.outputs().map(String::from).collect(),
                     kernels: plan.kernels().to_vec(),
                     removed: plan.removed(),
                 })
             }
             Self::Compiled(artifact) => Description::of(artifact.manifest()),
+        }
+    }
+
+    /// The inputs that a run needs values for.
+    pub fn free_inputs(&self) -> Vec<&str> {
+        match self {
+            Self::Source(model, _) => model.inputs().collect(),
+            Self::Compiled(artifact) => {
+                let free = artifact.manifest().inputs.iter().filter(|it| it.fixed_bytes.is_none());
+                free.map(|port| port.name.as_str()).collect()
+            }
         }
     }
 

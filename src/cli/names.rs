@@ -29,6 +29,7 @@ pub struct Names {
 
 impl Names {
     pub fn execute(self) -> Outcome {
+        self.model.protect_from(self.check.as_ref().filter(|_| self.update))?;
         let (kernels, removed) = self.model.describe()?;
         let symbols: Vec<_> = kernels.iter().map(|kernel| kernel.symbol.as_str()).collect();
         let snapshot =

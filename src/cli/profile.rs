@@ -1,6 +1,7 @@
 //! `kernym profile`.
 
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStringExt;
@@ -11,11 +12,12 @@ use std::{env, fs};
 
 use clap::{Args, ValueEnum};
 use kernym_report::{Tool, shell_line, spinner};
+use kernym_runtime::files::{Staging, replace_file};
 
 use super::forward::Forwarded;
 use super::model::GpuNeed;
 use super::origins::{CPU_OPTIONS, Known};
-use super::replay::PERF_FIFOS;
+use super::perf_fifos::{PERF_FIFOS, PerfFifos};
 use super::report::ShowArgs;
 use super::session::SessionArgs;
 use super::{Failure, Outcome, say};
@@ -61,9 +63,7 @@ impl Profile {
     pub fn execute(mut self) -> Outcome {
         let (tool, needs_cuda) = (self.with.tool(), self.with != With::Perf);
         let output = self.output_path();
-        for written in [Some(&output), self.show.html.as_ref()] {
-            self.session.model.protect_from(written)?;
-        }
+        self.session.model.protect_from([&output].into_iter().chain(&self.show.html))?;
         let program = tool.find()?;
         if self.session.words(&[]).count() != self.session.words(&["focus"]).count() {
             return Err(Failure::Refused(
@@ -100,14 +100,18 @@ impl Profile {
             (None, With::Perf) => self.runs_for_perf(&artifact, &inputs)?,
         };
 
-        // perf's FIFOs outlive the run, so that the printed command can be run again.
-        let mut fifos = tempfile::TempDir::with_prefix("kernym-fifos-")?;
-        fifos.disable_cleanup(self.with == With::Perf);
-        let mut words = vec![program.into()];
-        words.extend(self.with.flags(&output, picked.as_deref(), fifos.path())?);
-        words.extend(self.flags.iter().cloned());
-        words.extend(self.replay(runs, fifos.path()));
-        record(tool, &words, &output)?;
+        let fifos =
+            (self.with == With::Perf).then(|| PerfFifos::take(&Cache::default())).transpose()?;
+        let fifos = fifos.as_ref().map(PerfFifos::folder);
+        let command = |output: &Path| {
+            let mut words = vec![program.clone().into()];
+            words.extend(self.with.flags(output, picked.as_deref(), fifos));
+            words.extend(self.flags.iter().cloned());
+            words.extend(self.replay(runs, fifos));
+            words
+        };
+        say(format_args!("$ {}", shell_line(command(&output))));
+        keeping_previous(&output, |file| record(tool, &command(file), file))?;
         say(format_args!(
             "kept {}, which opens with: {}",
             output.display(),
@@ -151,13 +155,15 @@ impl Profile {
     }
 
     /// This program again, however it was started: Python's package is an interpreter and a script.
-    fn replay(&self, runs: usize, fifos: &Path) -> Vec<OsString> {
+    fn replay(&self, runs: usize, fifos: Option<&Path>) -> Vec<OsString> {
         let mut started = env::args_os();
         let mut words = Vec::from_iter(started.next());
         words.extend(started.take_while(|word| word != "profile"));
         words.extend(["replay".into(), format!("--runs={runs}").into()]);
         match self.with {
-            With::Perf => words.extend(["--perf-control".into(), fifos.into()]),
+            With::Perf => {
+                words.extend(fifos.iter().flat_map(|it| ["--perf-control".into(), it.into()]))
+            }
             With::Nsys => words.push("--target=cuda".into()),
             // ncu runs each kernel alone anyway, and not all its metrics work inside a graph.
             With::Ncu => words.extend(["--target=cuda", "--no-graph"].map(OsString::from)),
@@ -198,7 +204,7 @@ impl With {
     }
 
     /// Each starts switched off, and `replay` switches it on after the warm-up.
-    fn flags(self, output: &Path, picked: Option<&[&str]>, fifos: &Path) -> Outcome<Vec<OsString>> {
+    fn flags(self, output: &Path, picked: Option<&[&str]>, fifos: Option<&Path>) -> Vec<OsString> {
         let fixed = match self {
             Self::Nsys => {
                 "profile --trace=cuda --cuda-graph-trace=node --sample=none --cpuctxsw=none \
@@ -212,22 +218,19 @@ impl With {
             Self::Perf => "record -e cpu-clock:u --no-buildid-cache --delay=-1",
         };
         let mut flags: Vec<OsString> = fixed.split(' ').map(OsString::from).collect();
-        match self {
-            Self::Nsys => {}
-            Self::Ncu => flags.extend(["-k".into(), kernel_filter(picked).into()]),
-            Self::Perf => {
-                let [control, ack] = PERF_FIFOS.map(|name| fifos.join(name));
-                [&control, &ack].into_iter().try_for_each(|path| make_fifo(path))?;
-                flags
-                    .push(format!("--control=fifo:{},{}", control.display(), ack.display()).into());
-            }
+        if self == Self::Ncu {
+            flags.extend(["-k".into(), kernel_filter(picked).into()]);
+        }
+        if let Some(fifos) = fifos {
+            let [control, ack] = PERF_FIFOS.map(|name| fifos.join(name));
+            flags.push(format!("--control=fifo:{},{}", control.display(), ack.display()).into());
         }
         // NVIDIA's tools expand `%h` and the like in a file's name.
         let bytes = output.as_os_str().as_encoded_bytes().iter();
         let escaped =
             bytes.flat_map(|&byte| vec![byte; 1 + usize::from(byte == b'%' && self != Self::Perf)]);
         flags.extend(["-o".into(), OsString::from_vec(escaped.collect())]);
-        Ok(flags)
+        flags
     }
 }
 
@@ -240,21 +243,30 @@ fn kernel_filter(picked: Option<&[&str]>) -> String {
     }
 }
 
-fn make_fifo(path: &Path) -> io::Result<()> {
-    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
-    // SAFETY: the path is a C string that outlives the call.
-    if unsafe { libc::mkfifo(path.as_ptr(), 0o600) } == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
-    }
+/// A profiler empties its file as it starts. So if `output` exists, `record` is given a file in a
+/// staging folder, which takes its place only on success.
+fn keeping_previous(output: &Path, record: impl FnOnce(&Path) -> Outcome) -> Outcome {
+    let Some((folder, name)) = output.parent().zip(output.file_name()).filter(|_| output.is_file())
+    else {
+        return record(output);
+    };
+    let failed = |error| Failure::Refused(format!("cannot write {}: {error}", output.display()));
+    let staging =
+        Staging::new(folder).or_else(|_| Staging::new(&env::temp_dir())).map_err(failed)?;
+    record(&staging.path().join(name))?;
+    // A user's flags may have it write more files beside its own.
+    let install = |entry: io::Result<fs::DirEntry>| {
+        let (name, made) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+        replace_file(&folder.join(name), |mut file| {
+            io::copy(&mut File::open(made)?, &mut file).map(drop)
+        })
+    };
+    fs::read_dir(staging.path()).and_then(|mut made| made.try_for_each(install)).map_err(failed)
 }
 
 /// Runs the profiler. What it says is shown only if it fails, or writes no file.
 fn record(tool: Tool, words: &[OsString], output: &Path) -> Outcome {
-    say(format_args!("$ {}", shell_line(words)));
-    let written = || fs::metadata(output).and_then(|file| file.modified()).ok();
-    let (before, mut log) = (written(), tempfile::tempfile()?);
+    let mut log = tempfile::tempfile()?;
     let busy = spinner(format!("running {tool}"));
     let mut command = Command::new(&words[0]);
     command
@@ -267,11 +279,11 @@ fn record(tool: Tool, words: &[OsString], output: &Path) -> Outcome {
     let mut said = Vec::new();
     log.rewind().and_then(|()| log.read_to_end(&mut said))?;
     let said = String::from_utf8_lossy(&said);
-    match written() {
-        _ if !status.success() => Err(tool.failure(status, &said).into()),
-        after if after == before => {
-            Err(tool.failure(format_args!("it wrote no {}", output.display()), &said).into())
-        }
-        _ => Ok(()),
+    if !status.success() {
+        Err(tool.failure(status, &said).into())
+    } else if !output.exists() {
+        Err(tool.failure(format_args!("it wrote no {}", output.display()), &said).into())
+    } else {
+        Ok(())
     }
 }

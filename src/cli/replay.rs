@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 
+use super::perf_fifos::PERF_FIFOS;
 use super::session::SessionArgs;
 use super::{Failure, Outcome};
 
-/// The FIFOs of `perf record --control`: for commands, and for their acknowledgements.
-pub const PERF_FIFOS: [&str; 2] = ["control", "ack"];
 /// Long enough for clocks and caches to settle.
 const WARM_UP: Duration = Duration::from_millis(200);
 const PERF_PATIENCE_MS: i32 = 10_000;

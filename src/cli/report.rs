@@ -1,15 +1,16 @@
 //! `kernym report`, and the options that `diff` and `profile` share with it.
 
-use std::fs;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use kernym_report::{Options, Profile, Roofline, Style, View};
+use kernym_runtime::files::replace_file;
 
 use super::origins::{Known, OptionalModel};
-use super::{Failure, Outcome, print, print_json, refuse_to_replace, say};
+use super::read_files::protect_profile;
+use super::{Failure, Outcome, print, print_json, say};
 
 /// About a screen, so that the slowest rows stay in sight.
 const ROWS_ON_A_TERMINAL: usize = 20;
@@ -108,10 +109,10 @@ impl ShowArgs {
         let report = kernym_report::Report::new(profile, &options)?;
         say_notes(report.notes());
         if let Some(page) = &self.html {
-            refuse_to_replace(Some(page), [(path, "the profile")])?;
-            fs::write(page, report.html()).map_err(|error| {
-                Failure::Refused(format!("cannot write {}: {error}", page.display()))
-            })?;
+            protect_profile(path, page)?;
+            replace_file(page, |mut file| file.write_all(report.html().as_bytes())).map_err(
+                |error| Failure::Refused(format!("cannot write {}: {error}", page.display())),
+            )?;
         }
         match self.rows {
             RowArgs { json: true, .. } => print_json(&report.json()),

@@ -26,7 +26,11 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> Outcome {
         self.session.model.protect_from(self.outputs.as_ref())?;
-        let mut session = self.session.load()?.session;
+        let loaded = match self.outputs {
+            Some(_) => self.session.load_with_all_inputs(),
+            None => self.session.load(),
+        };
+        let mut session = loaded?.session;
         session.run()?;
         if let Some(path) = &self.outputs {
             numpy::write_npz(path, &session.outputs()?)?;

@@ -7,8 +7,8 @@ use clap::Args;
 use kernym::{Artifact, Cache, Session, SessionOptions};
 
 use super::inputs::Inputs;
-use super::model::{GpuNeed, ModelArgs};
-use super::{Outcome, say};
+use super::model::{GpuNeed, ModelArgs, Opened};
+use super::{Failure, Outcome, say};
 
 #[derive(Args)]
 pub struct SessionArgs {
@@ -23,9 +23,9 @@ pub struct SessionArgs {
     /// Show profilers and tools only the kernels with this symbol or layer; * stands for any text
     #[arg(long, value_name = "PATTERN")]
     focus: Option<String>,
-    /// The seed of the inputs that are not given
-    #[arg(long, default_value_t = 0, value_name = "N")]
-    pub seed: u64,
+    /// The seed of the inputs that are not given [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
 }
 
 /// A model that is ready to run.
@@ -36,9 +36,35 @@ pub struct Loaded {
 }
 
 impl SessionArgs {
+    pub fn seed(&self) -> u64 {
+        self.seed.unwrap_or(0)
+    }
+
     pub fn load(&self) -> Outcome<Loaded> {
+        self.load_checked(|_, _| Ok(()))
+    }
+
+    /// For results that are saved, which would pass for those of the inputs that were given.
+    pub fn load_with_all_inputs(&self) -> Outcome<Loaded> {
+        self.load_checked(|opened, inputs| {
+            let needed = opened.free_inputs();
+            let missing = needed.iter().filter(|name| !inputs.contains_key(**name));
+            let missing: Vec<_> = missing.collect();
+            if missing.is_empty() || self.seed.is_some() || !self.model.has_input_files() {
+                return Ok(());
+            }
+            Err(Failure::Refused(format!(
+                "missing inputs: {missing:?}, as --inputs gives only {:?}; give them too, or have \
+                 them made up with --seed",
+                Vec::from_iter(inputs.keys())
+            )))
+        })
+    }
+
+    fn load_checked(&self, check: impl FnOnce(&Opened, &Inputs) -> Outcome) -> Outcome<Loaded> {
         let (start, cache) = (Instant::now(), Cache::default());
         let (opened, inputs) = self.model.open(GpuNeed::Required)?;
+        check(&opened, &inputs)?;
         let artifact = opened.into_artifact(&cache)?;
         let mut session = self.start(&artifact, &cache)?;
         let compile_time = start.elapsed();
@@ -67,9 +93,9 @@ impl SessionArgs {
                 say(format_args!("note: {conversion}"));
             }
         }
-        let seeded = session.seed_missing_inputs(self.seed)?;
+        let seeded = session.seed_missing_inputs(self.seed())?;
         if !seeded.is_empty() {
-            say(format_args!("note: made from seed {}: {}", self.seed, seeded.join(", ")));
+            say(format_args!("note: made from seed {}: {}", self.seed(), seeded.join(", ")));
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use kernym::Symbol;
+use kernym_runtime::files::replace_file;
 use serde::Serialize;
 
 use super::{Failure, Outcome};
@@ -70,21 +71,9 @@ impl Snapshot {
     }
 
     pub fn write(&self, symbols: &[&str]) -> Outcome {
-        let replace = || {
-            let path = fs::canonicalize(&self.path).or_else(|_| std::path::absolute(&self.path))?;
-            let permissions = fs::OpenOptions::new()
-                .append(true)
-                .create(true)
-                .open(&path)?
-                .metadata()?
-                .permissions();
-            let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-            file.as_file().set_permissions(permissions)?;
-            file.write_all(self.header.as_bytes())?;
-            symbols.iter().try_for_each(|symbol| writeln!(file, "{symbol}"))?;
-            file.persist(path).map(drop).map_err(io::Error::from)
-        };
-        replace().map_err(|error| Failure::Refused(format!("{}: {error}", self.path.display())))
+        let lines: String = symbols.iter().map(|symbol| format!("{symbol}\n")).collect();
+        replace_file(&self.path, |mut file| write!(file, "{}{lines}", self.header))
+            .map_err(|error| Failure::Refused(format!("{}: {error}", self.path.display())))
     }
 
     pub fn changes<'a>(&'a self, now: &[&'a str]) -> Vec<Change<'a>> {

@@ -34,7 +34,7 @@ pub struct Trace {
 
 impl Trace {
     pub fn execute(self) -> Outcome {
-        self.session.model.protect_from(self.output.as_ref())?;
+        self.session.model.protect_from(self.output.as_deref().map(kernym::Trace::file_for))?;
         let mut session = self.session.load()?.session;
         let trace = match self.record(&mut session) {
             Err(reason @ kernym_runtime::Error::OtherProfiler { .. }) => {

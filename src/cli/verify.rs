@@ -31,7 +31,7 @@ impl Verify {
                 "an artifact holds no definitions to compare with; give its model".into(),
             ));
         };
-        let (plan, folder) = (model.plan(&options)?, tempfile::tempdir()?);
+        let (plan, folder) = (model.plan(&options)?, Cache::default().staging_folder()?);
         plan.write_exposed(folder.path())?;
         let artifact = Artifact::open(folder.path())?;
         let mut session = self.session.start(&artifact, &Cache::default())?;
@@ -41,7 +41,7 @@ impl Verify {
             let given = inputs.get(&port.name).map(|tensor| port.accept(tensor)).transpose()?;
             inputs.insert(
                 port.name.clone(),
-                given.map_or_else(|| port.seeded(self.session.seed), |given| given.0),
+                given.map_or_else(|| port.seeded(self.session.seed()), |given| given.0),
             );
         }
 

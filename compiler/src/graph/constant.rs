@@ -29,8 +29,19 @@ struct Definition {
 #[derive(Debug)]
 enum Value {
     Stored(Tensor),
+    Deferred(Reader),
     Computed(Arc<Task>, Vec<Constant>),
     Derived(Derive, Constant),
+}
+
+/// Gives a tensor of the given type from a file.
+struct Reader(Box<ReadTensor>);
+type ReadTensor = dyn Fn(&TensorType) -> Result<Tensor> + Send + Sync;
+
+impl std::fmt::Debug for Reader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Reader")
+    }
 }
 
 /// Gives the bytes of a tensor of the given type, for work that the interpreter is too slow at.
@@ -45,6 +56,14 @@ impl Constant {
         let constant =
             Self(Arc::new(Definition { ty, depth, value: Value::Computed(task, operands) }));
         if cheap || depth > MAX_DEPTH { Ok(constant.tensor()?.into()) } else { Ok(constant) }
+    }
+
+    /// A weight that stays in its file until it is needed.
+    pub fn deferred(
+        ty: TensorType,
+        read: impl Fn(&TensorType) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Definition { ty, depth: 0, value: Value::Deferred(Reader(Box::new(read))) }))
     }
 
     pub fn derived(ty: TensorType, from: Self, derive: Derive) -> Self {
@@ -86,6 +105,7 @@ impl Constant {
     fn compute(&self, done: &mut HashMap<*const Definition, Tensor>) -> Result<Tensor> {
         let (task, operands) = match &self.0.value {
             Value::Stored(tensor) => return Ok(tensor.clone()),
+            Value::Deferred(Reader(read)) => return read(self.ty()),
             Value::Computed(task, operands) => (task, operands),
             Value::Derived(derive, from) => {
                 let (ty, bytes) = (self.ty(), derive(&from.compute(done)?, self.ty()));

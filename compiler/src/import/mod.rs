@@ -1,9 +1,10 @@
 //! Reads an ONNX file into a [`Graph`] of fixed shapes.
 //!
-//! Weights stay in the mapped file. Which nodes are made depends on the model's structure and
+//! Weights stay in their file until they are needed. Which nodes are made depends on the model's structure and
 //! element types, never on sizes, so that symbols are the same at every batch size.
 
 mod attributes;
+mod decode;
 mod dimensions;
 mod file;
 mod layers;
@@ -18,12 +19,14 @@ mod tests;
 mod walk;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use kernym_runtime::Tensor;
 
 pub use dimensions::Dimensions;
 pub(crate) use dimensions::{Declared, Size, resolve_declared};
+pub(crate) use file::ModelFile;
 
 use crate::error::{Error, Result};
 use crate::graph::Graph;
@@ -36,12 +39,23 @@ pub(crate) struct Imported {
     /// What was decided for the user, such as the size of an open dimension.
     pub notes: Vec<String>,
     /// The model, then each external data file.
-    pub files: Vec<PathBuf>,
+    pub files: Vec<Arc<ModelFile>>,
     /// The inputs whose values were compiled in. They are still inputs of the graph.
     pub bound_inputs: IndexMap<String, Tensor>,
 }
 
 pub(crate) fn import_onnx(path: &Path, dimensions: &Dimensions) -> Result<Imported> {
-    let import = || walk::import_model(&file::read_model(path)?, path, dimensions);
+    let import = || {
+        let file = Arc::new(ModelFile::open(path)?);
+        let imported = decode::decode_model(&file)
+            .and_then(|model| walk::import_model(&model, Arc::clone(&file), dimensions));
+        // A file that is being saved looks damaged, which would be the wrong thing to say.
+        file.check_unchanged().and(imported)
+    };
     import().map_err(|error: Error| error.within(path.display()))
+}
+
+/// Every file that the model at `path` names as external data, whether or not it is needed.
+pub(crate) fn external_files(path: &Path) -> Result<Vec<PathBuf>> {
+    Ok(tensors::external_files(&decode::decode_model(&ModelFile::open(path)?)?, path))
 }

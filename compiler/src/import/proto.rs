@@ -148,6 +148,9 @@ pub(super) struct TensorProto {
     /// `data_location`, whose only values are 0 and 1.
     #[prost(bool, tag = "14")]
     pub is_external: bool,
+    /// Not ONNX's: where a large `raw_data`, which was left unread, starts and ends in the file.
+    #[prost(uint64, repeated, tag = "100000")]
+    pub raw_range: Vec<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

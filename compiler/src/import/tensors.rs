@@ -1,15 +1,25 @@
-//! Turns stored tensors into [`Tensor`]s that share the bytes of their file.
+//! Turns stored tensors into constants. A large one is read from its file only when it is needed.
 
+use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use kernym_runtime::{DType, Tensor};
 
-use super::file;
-use super::proto::{TensorProto, lookup};
+use super::decode::SMALL_BYTES;
+use super::file::ModelFile;
+use super::proto::{ModelProto, TensorProto, lookup};
 use crate::dsl::TensorType;
 use crate::error::{Error, Result, refuse};
+use crate::graph::Constant;
+
+/// A model may have a file for each tensor, and a process may open only so many at once.
+const MAX_OPEN_FILES: usize = 32;
+/// A weight that is read more often, as one is that every layer takes a slice of, stays in memory.
+const MAX_READS: usize = 4;
 
 /// The element type that ONNX numbers `code`.
 pub(super) fn dtype(code: i64) -> Result<DType> {
@@ -38,43 +48,55 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     refuse!("the element type {name} is not supported")
 }
 
-/// Reads the tensors of one model, and maps each of its external data files once.
+/// Reads the tensors of one model, and opens each of its external data files once.
 pub(super) struct TensorReader {
-    model: PathBuf,
-    external: IndexMap<PathBuf, Bytes>,
+    model: Arc<ModelFile>,
+    external: IndexMap<PathBuf, Arc<ModelFile>>,
 }
 
 impl TensorReader {
-    pub fn new(model: &Path) -> Self {
-        Self { model: model.into(), external: IndexMap::new() }
+    pub fn new(model: Arc<ModelFile>) -> Self {
+        Self { model, external: IndexMap::new() }
     }
 
-    /// The model, then each external file that was read.
-    pub fn into_files(self) -> Vec<PathBuf> {
-        [self.model].into_iter().chain(self.external.into_keys()).collect()
+    /// The model, then each external file that was opened.
+    pub fn into_files(self) -> Vec<Arc<ModelFile>> {
+        [self.model].into_iter().chain(self.external.into_values()).collect()
     }
 
-    pub fn read(&mut self, proto: &TensorProto) -> Result<Tensor> {
+    pub fn read(&mut self, proto: &TensorProto) -> Result<Constant> {
         let Ok(shape) = proto.dims.iter().map(|&size| size.try_into()).collect() else {
             refuse!("the shape {:?} has a negative size", proto.dims);
         };
         let ty = TensorType { dtype: dtype(proto.data_type.into())?, shape };
         ty.check()?;
-        let mut bytes = if proto.is_external {
-            self.external_bytes(proto, ty.elements() * ty.dtype.size())?
-        } else if proto.raw_data.is_empty() {
-            listed_bytes(proto, ty.dtype).into()
-        } else {
-            proto.raw_data.clone()
+        let needed = ty.elements() * ty.dtype.size();
+        let (file, range) = match proto.raw_range[..] {
+            _ if proto.is_external => self.external_range(proto, needed)?,
+            [.., start, end] if start <= end && end <= self.model.length as u64 => {
+                (Arc::clone(&self.model), start as usize..end as usize)
+            }
+            _ if proto.raw_data.is_empty() => {
+                return Ok(tensor(&ty, listed_bytes(proto, ty.dtype).into())?.into());
+            }
+            _ => return Ok(tensor(&ty, proto.raw_data.clone())?.into()),
         };
-        if ty.dtype == DType::Bool {
-            // Kernels rely on true being 1.
-            bytes = bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
+        if range.len() != needed {
+            let TensorType { dtype, shape } = ty;
+            refuse!("{} bytes do not make a {dtype} tensor of shape {shape:?}", range.len());
         }
-        Tensor::from_bytes(ty.dtype, &ty.shape, bytes).map_err(|e| Error::Invalid(e.to_string()))
+        if needed <= SMALL_BYTES {
+            // A copy, or it would keep the whole block that was read.
+            return Ok(tensor(&ty, Bytes::copy_from_slice(&file.read(range)?))?.into());
+        }
+        Ok(deferred(ty, file, range))
     }
 
-    fn external_bytes(&mut self, proto: &TensorProto, needed: usize) -> Result<Bytes> {
+    fn external_range(
+        &mut self,
+        proto: &TensorProto,
+        needed: usize,
+    ) -> Result<(Arc<ModelFile>, Range<usize>)> {
         let Some(location) = lookup(&proto.external_data, "location") else {
             refuse!("its external data has no location");
         };
@@ -83,31 +105,32 @@ impl TensorReader {
             Some(text) => text.parse::<usize>().or_else(|_| refuse!("its {key} is `{text}`")),
         };
         let (offset, length) = (number("offset", 0)?, number("length", needed)?);
-        let bytes = self.open(location)?;
-        match offset.checked_add(length).filter(|&end| end <= bytes.len()) {
-            Some(end) => Ok(bytes.slice(offset..end)),
+        let file = self.open(location)?;
+        match offset.checked_add(length).filter(|&end| end <= file.length) {
+            Some(end) => Ok((file, offset..end)),
             None => refuse!(
                 "it needs {length} bytes at offset {offset} of `{location}`, which has {}{}",
-                bytes.len(),
-                file::recognise(&bytes).map_or(String::new(), |what| format!(": {what}"))
+                file.length,
+                file.recognise().map_or(String::new(), |what| format!(": {what}"))
             ),
         }
     }
 
-    fn open(&mut self, location: &str) -> Result<Bytes> {
-        let folder = self.model.parent().filter(|folder| *folder != Path::new(""));
-        let folder = folder.unwrap_or(Path::new("."));
+    fn open(&mut self, location: &str) -> Result<Arc<ModelFile>> {
+        let folder = folder_of(&self.model.path);
         let path = folder.join(location);
-        if let Some(bytes) = self.external.get(&path) {
-            return Ok(bytes.clone());
+        if let Some(file) = self.external.get(&path) {
+            return Ok(Arc::clone(file));
         }
         let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         if !Path::new(location).components().all(descends) || !self.owns(folder, &path)? {
             refuse!("its external data `{location}` is outside the model's folder");
         }
-        let bytes = file::map(&path)?;
-        self.external.insert(path, bytes.clone());
-        Ok(bytes)
+        let mut file = ModelFile::open(&path)?;
+        if self.external.len() >= MAX_OPEN_FILES {
+            file.close();
+        }
+        Ok(Arc::clone(self.external.entry(path).or_insert(Arc::new(file))))
     }
 
     /// Whether `path`, with links followed, is under `folder` or beside the model's real file.
@@ -115,8 +138,56 @@ impl TensorReader {
     fn owns(&self, folder: &Path, path: &Path) -> Result<bool> {
         let real = |path: &Path| path.canonicalize().map_err(Error::io(path));
         let data = real(path)?;
-        Ok(data.starts_with(real(folder)?) || data.parent() == real(&self.model)?.parent())
+        Ok(data.starts_with(real(folder)?) || data.parent() == real(&self.model.path)?.parent())
     }
+}
+
+/// Where the external data of `model`, which is at `path`, is said to be.
+pub(super) fn external_files(model: &ModelProto, path: &Path) -> Vec<PathBuf> {
+    let mut graphs: Vec<_> = model.graph.iter().collect();
+    let mut attributes = Vec::new();
+    for function in &model.functions {
+        attributes.extend(&function.attribute_proto);
+        attributes.extend(function.node.iter().flat_map(|node| &node.attribute));
+    }
+    let mut tensors = Vec::new();
+    while !(graphs.is_empty() && attributes.is_empty()) {
+        for graph in graphs.drain(..) {
+            tensors.extend(&graph.initializer);
+            attributes.extend(graph.node.iter().flat_map(|node| &node.attribute));
+        }
+        for attribute in attributes.drain(..) {
+            tensors.extend(attribute.t.as_deref());
+            graphs.extend(attribute.g.as_deref());
+        }
+    }
+    let locations: IndexSet<_> =
+        tensors.iter().filter_map(|tensor| lookup(&tensor.external_data, "location")).collect();
+    locations.iter().map(|location| folder_of(path).join(location)).collect()
+}
+
+fn folder_of(model: &Path) -> &Path {
+    model.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
+fn deferred(ty: TensorType, file: Arc<ModelFile>, range: Range<usize>) -> Constant {
+    let (reads, kept) = (AtomicUsize::new(0), OnceLock::<Tensor>::new());
+    Constant::deferred(ty, move |ty| {
+        if let Some(kept) = kept.get() {
+            return Ok(kept.clone());
+        }
+        let read = tensor(ty, file.read(range.clone())?)?;
+        let is_often = reads.fetch_add(1, Ordering::Relaxed) >= MAX_READS;
+        Ok(if is_often { kept.get_or_init(|| read).clone() } else { read })
+    })
+}
+
+fn tensor(ty: &TensorType, mut bytes: Bytes) -> Result<Tensor> {
+    if ty.dtype == DType::Bool {
+        // Kernels rely on true being 1.
+        bytes = bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
+    }
+    Tensor::from_bytes(ty.dtype, &ty.shape, bytes).map_err(|e| Error::Invalid(e.to_string()))
 }
 
 /// The elements of a tensor that lists them in the field for their type.

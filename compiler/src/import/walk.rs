@@ -1,7 +1,7 @@
 //! Walks a model's nodes, expanding its functions and the branches that are known to be taken.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use kernym_naming::Source;
@@ -12,7 +12,7 @@ use super::operators::{self, Importer};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto, is_standard};
 use super::scopes::{self, Scope};
 use super::tensors::TensorReader;
-use super::{Dimensions, Imported, dimensions, layers, order};
+use super::{Dimensions, Imported, ModelFile, dimensions, layers, order};
 use crate::error::{Result, refuse};
 use crate::graph::{Graph, Layer, Origins, Removal};
 
@@ -43,7 +43,7 @@ struct Frame<'m> {
 
 pub(super) fn import_model(
     model: &ModelProto,
-    path: &Path,
+    file: Arc<ModelFile>,
     options: &Dimensions,
 ) -> Result<Imported> {
     let main = required(model.graph.as_ref(), "graph")?;
@@ -60,7 +60,7 @@ pub(super) fn import_model(
 
     let builder = Builder {
         graph: Graph::default(),
-        tensors: TensorReader::new(path),
+        tensors: TensorReader::new(file),
         given: &options.inputs,
         bound: IndexMap::new(),
     };

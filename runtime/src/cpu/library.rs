@@ -1,7 +1,8 @@
 //! An artifact's kernels, as the system's loader sees them.
 //!
-//! The library is loaded from where it lies: perf finds symbols only in a file that stays on
-//! disk. So a library that may be in use must be replaced by renaming, never written over.
+//! The library is loaded from a file that stays on disk, since only there does perf find symbols.
+//! But the loader maps that file, and a process dies if it is then written over, as by `cp`. So
+//! where there is a cache, what is loaded is a copy in it.
 
 use std::ffi::{CStr, c_void};
 use std::fs;
@@ -13,8 +14,9 @@ use object::LittleEndian;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, ProgramHeader};
 
+use crate::files::{cached, path_in_artifact};
 use crate::manifest::CPU_LIBRARY_FILE;
-use crate::{Error, Result};
+use crate::{Artifact, Error, Result};
 
 /// The signature that [`Launch::Cpu`](crate::manifest::Launch::Cpu) describes.
 pub(crate) type KernelFn = unsafe extern "C" fn(*const *mut u8, u64, u64, *mut u8);
@@ -25,18 +27,16 @@ pub(super) struct Library {
 }
 
 impl Library {
-    pub(super) fn open(dir: &Path) -> Result<Self> {
-        let path = dir.join(CPU_LIBRARY_FILE);
-        let image = fs::read(&path).map_err(Error::io(&path))?;
+    pub(super) fn open(artifact: &Artifact, cache_dir: Option<&Path>) -> Result<Self> {
+        let path = path_in_artifact(artifact.dir(), CPU_LIBRARY_FILE);
+        let image = artifact.code(CPU_LIBRARY_FILE);
         // The loader maps segments unchecked, and would die of SIGBUS in a truncated file.
-        if !is_whole_elf(&image) {
+        if !is_whole_elf(image) {
             return Err(Error::damaged(&path, "it is not a whole ELF library"));
         }
-        // SAFETY: an artifact's code is trusted, as `Artifact` says.
-        match unsafe { libloading::Library::new(fresh_spelling(dir)) } {
-            Ok(handle) => Ok(Self { path, handle }),
-            Err(error) => Err(Error::damaged(&path, loader_message(&error))),
-        }
+        // A cache may be read-only, or on a file system from which no code may run.
+        let copy = cache_dir.and_then(|dir| load(&keep_copy(dir, image)?, image).ok());
+        Ok(Self { handle: copy.map_or_else(|| load(&path, image), Ok)?, path })
     }
 
     /// The function called `symbol`, which is valid for as long as this library is.
@@ -47,6 +47,32 @@ impl Library {
             Err(_) => Err(Error::damaged(&self.path, format!("it has no kernel {symbol}"))),
         }
     }
+}
+
+/// The cache's file with the contents `image`.
+fn keep_copy(cache_dir: &Path, image: &[u8]) -> Option<PathBuf> {
+    let folder = cache_dir.join(cached::LIBRARIES).join(cached::name(blake3::hash(image)));
+    let path = std::path::absolute(folder.join(CPU_LIBRARY_FILE)).ok()?;
+    if fs::read(&path).ok().as_deref() != Some(image) {
+        cached::write(&path, image).ok()?;
+    }
+    cached::mark_used(&folder);
+    Some(path)
+}
+
+/// Loads the library at `path`, if it still holds `image`.
+fn load(path: &Path, image: &[u8]) -> Result<libloading::Library> {
+    let changed = || Error::damaged(path, "it has changed since it was opened");
+    let holds_image = || fs::read(path).is_ok_and(|found| found == image);
+    if !holds_image() {
+        return Err(changed());
+    }
+    let dir = path.parent().expect("the path is absolute");
+    // SAFETY: an artifact's code is trusted, as `Artifact` says.
+    let handle = unsafe { libloading::Library::new(fresh_spelling(dir)) }
+        .map_err(|error| Error::damaged(path, loader_message(&error)))?;
+    // It may have been replaced just before the loader opened it.
+    if holds_image() { Ok(handle) } else { Err(changed()) }
 }
 
 /// The loader's name for the code at `address`, or the address itself if it has none.

@@ -7,8 +7,6 @@ mod recorder;
 mod region;
 mod share;
 
-use std::fs::File;
-use std::io::Read;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,10 +20,10 @@ use region::Region;
 use share::Call;
 
 use crate::backend::{Backend, Code};
-use crate::manifest::{Launch, WEIGHTS_FILE};
+use crate::manifest::Launch;
 use crate::plan::{Place, Plan};
 use crate::trace::Recording;
-use crate::{Artifact, Error, Result, SessionOptions};
+use crate::{Artifact, Result, SessionOptions};
 
 /// A model's kernels and weights in host memory.
 pub(crate) struct CpuCode {
@@ -66,7 +64,7 @@ impl CpuCode {
             };
             let library = match &library {
                 Some(library) => library,
-                None => library.insert(Library::open(artifact.dir())?),
+                None => library.insert(Library::open(artifact, options.cache_dir.as_deref())?),
             };
             kernels.push((library.kernel(&kernel.symbol)?, units));
             most_scratch = scratch_bytes.max(most_scratch);
@@ -119,12 +117,7 @@ fn pointer_to(address: u64) -> *mut u8 {
 /// Reads rather than maps the file: its pages would be small, and it could change under us.
 fn read_weights(artifact: &Artifact) -> Result<Region> {
     let mut weights = Region::new(artifact.weight_bytes())?;
-    if !weights.bytes().is_empty() {
-        let path = artifact.dir().join(WEIGHTS_FILE);
-        File::open(&path)
-            .and_then(|mut file| file.read_exact(weights.bytes_mut()))
-            .map_err(Error::io(&path))?;
-    }
+    artifact.read_weights(0, weights.bytes_mut())?;
     Ok(weights)
 }
 

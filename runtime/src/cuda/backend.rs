@@ -10,7 +10,7 @@ use super::device::During;
 use super::function::Arguments;
 use super::graph::Graph;
 use super::stream::{Event, Memory, Stream};
-use super::{CudaCode, fence_for_tool};
+use super::{Bound, CudaCode, fence_for_tool};
 use crate::Result;
 use crate::backend::Backend;
 use crate::order::Order;
@@ -40,7 +40,7 @@ pub(super) struct CudaBackend {
 impl CudaBackend {
     pub(super) fn new(code: Arc<CudaCode>, plan: &Plan) -> Result<Self> {
         let (device, order) = (&code.device, plan.order.clone());
-        device.bind()?;
+        let _bound = device.bind()?;
         let events = order.slots.iter().map(|s| s.is_awaited.then(|| Event::new(device)));
         let mut backend = Self {
             subscription: None,
@@ -105,36 +105,42 @@ impl Drop for CudaBackend {
 }
 
 impl Backend for CudaBackend {
+    fn bind(&self) -> Result<Option<Bound>> {
+        self.code.device.bind().map(Some)
+    }
+
     fn address(&self, place: Place) -> u64 {
         let (memory, offset) = self.locate(place);
         memory.address(offset, 0)
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         self.streams[0].upload(&self.arena, offset, bytes)
     }
 
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         let (memory, offset) = self.locate(place);
         self.streams[0].download(memory, offset, bytes)
     }
 
     unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        let _bound = self.bind()?;
         self.busy = self.busy.max(1);
         // SAFETY: the caller's promise.
         unsafe { self.streams[0].copy(to, from, bytes) }
     }
 
     fn point(&mut self, step: usize, addresses: Vec<u64>) -> Result<()> {
+        let _bound = self.bind()?;
         self.arguments[step] = Arguments::new(addresses);
         let (function, arguments) = (&self.code.functions[step], &self.arguments[step]);
         self.graph.as_ref().map_or(Ok(()), |graph| graph.point(step, function, arguments))
     }
 
     unsafe fn enter(&mut self, stream: Option<usize>) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         self.streams[0].borrowed = stream;
         self.busy = 1;
         // The last run may have been on another stream, and may still be using the arena.
@@ -142,23 +148,24 @@ impl Backend for CudaBackend {
     }
 
     fn leave(&mut self) -> Result<()> {
-        let recorded = if self.busy > 0 { self.streams[0].record(&self.left) } else { Ok(()) };
+        let record = || self.bind().and_then(|_bound| self.streams[0].record(&self.left));
+        let recorded = if self.busy > 0 { record() } else { Ok(()) };
         (self.streams[0].borrowed, self.busy) = (None, 0);
         recorded
     }
 
     fn settle(&mut self) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         self.left.wait()
     }
 
     fn submit(&mut self, step: usize) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         self.enqueue(step)
     }
 
     fn submit_all(&mut self) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         if self.graph_epoch != cupti::epoch() {
             self.renew_graph()?;
         }
@@ -171,13 +178,14 @@ impl Backend for CudaBackend {
     }
 
     fn wait(&mut self) -> Result<()> {
+        let _bound = self.bind()?;
         // Every stream is waited for, even after one has failed.
         let busy = &self.streams[..std::mem::take(&mut self.busy)];
         busy.iter().map(Stream::wait).fold(Ok(()), Result::and)
     }
 
     fn set_profiling(&mut self, on: bool) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         fence_for_tool()?;
         // SAFETY: neither call takes a pointer. With no profiler attached they do nothing.
         unsafe { if on { sys::cuProfilerStart() } else { sys::cuProfilerStop() } }
@@ -185,7 +193,7 @@ impl Backend for CudaBackend {
     }
 
     fn start_recording(&mut self, limit: usize) -> Result<()> {
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         let subscription = Subscription::start(self.code.device.driver_version, limit)?;
         self.renew_graph()?;
         self.subscription = Some(subscription);
@@ -199,7 +207,7 @@ impl Backend for CudaBackend {
     fn stop_recording(&mut self) -> Result<Recording> {
         let Some(subscription) = self.subscription.take() else { return Ok(Recording::default()) };
         // Flushing does not wait for kernels, and others in the process may have launched some.
-        self.code.device.bind()?;
+        let _bound = self.bind()?;
         fence_for_tool()?;
         let recording = subscription.stop()?;
         self.renew_graph()?;
@@ -207,6 +215,7 @@ impl Backend for CudaBackend {
     }
 
     unsafe fn detach_recorder(&mut self) -> Result<()> {
+        let _bound = self.bind()?;
         // SAFETY: the caller's promise, and the recording ended by waiting for the GPU.
         unsafe { cupti::detach() }?;
         self.renew_graph()

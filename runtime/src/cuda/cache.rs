@@ -3,10 +3,9 @@
 //! The cache only saves time, so one that is missing, damaged or read-only is never an error.
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use crate::files::cached;
 
 pub(super) struct CubinCache {
     dir: PathBuf,
@@ -19,30 +18,23 @@ impl CubinCache {
         // The CUDA version stays the same across a driver's bug-fix releases; this file does not.
         let release = fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
         let assembler = blake3::hash(format!("{arch} {driver_version} {release}").as_bytes());
-        Self { dir: dir.join("cubins"), assembler }
+        Self { dir: dir.join(cached::CUBINS), assembler }
     }
 
     pub(super) fn get(&self, ptx: &[u8]) -> Option<Vec<u8>> {
-        let entry = fs::read(self.path(ptx)).ok()?;
+        let entry = cached::read(&self.path(ptx))?;
         // The driver is not told a cubin's length, so it must never see a damaged one.
         let (cubin, checksum) = entry.split_last_chunk::<{ blake3::OUT_LEN }>()?;
         (blake3::hash(cubin) == *checksum).then(|| cubin.to_vec())
     }
 
     pub(super) fn put(&self, ptx: &[u8], cubin: &[u8]) {
-        let write_atomically = || -> io::Result<()> {
-            fs::create_dir_all(&self.dir)?;
-            let mut file = NamedTempFile::new_in(&self.dir)?;
-            file.write_all(cubin)?;
-            file.write_all(blake3::hash(cubin).as_bytes())?;
-            file.persist(self.path(ptx))?;
-            Ok(())
-        };
-        let _ = write_atomically();
+        let _ = cached::write(&self.path(ptx), &[cubin, blake3::hash(cubin).as_bytes()].concat());
     }
 
     fn path(&self, ptx: &[u8]) -> PathBuf {
-        self.dir.join(format!("{}.cubin", blake3::keyed_hash(self.assembler.as_bytes(), ptx)))
+        let key = blake3::keyed_hash(self.assembler.as_bytes(), ptx);
+        self.dir.join(cached::name(key)).with_extension("cubin")
     }
 }
 

@@ -8,7 +8,7 @@ use std::ffi::CString;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
-use std::{fs, thread};
+use std::thread;
 
 use object::{Object, ObjectSection};
 
@@ -76,7 +76,7 @@ pub(super) fn assemble_bodies(
     let next = || queue.lock().expect("no holder panics").next();
     let work = || {
         while let Some(body) = next() {
-            let cubin = load_body(device, &artifact.dir().join(ptx_file(body)), cache.as_ref());
+            let cubin = load_body(device, artifact, body, cache.as_ref());
             cubins.lock().expect("no holder panics").push((body, cubin));
         }
     };
@@ -94,16 +94,23 @@ pub(super) fn assemble_bodies(
     cubins.into_iter().map(|(body, cubin)| Ok((body, cubin?))).collect()
 }
 
-fn load_body(device: &Device, path: &Path, cache: Option<&CubinCache>) -> Result<Cubin> {
-    let ptx = fs::read(path).map_err(Error::io(path))?;
-    let ptx = CString::new(ptx).map_err(|_| Error::damaged(path, "it is not text"))?;
+fn load_body(
+    device: &Device,
+    artifact: &Artifact,
+    body: usize,
+    cache: Option<&CubinCache>,
+) -> Result<Cubin> {
+    let file = ptx_file(body);
+    let path = &artifact.dir().join(&file);
+    let ptx =
+        CString::new(artifact.code(&file)).map_err(|_| Error::damaged(path, "it is not text"))?;
     let awaits_inputs =
         ptx.to_string_lossy().lines().any(|line| line.trim() == "griddepcontrol.wait;");
     if let Some(image) = cache.and_then(|cache| cache.get(ptx.as_bytes())) {
         return Ok(Cubin { awaits_inputs, ..Cubin::new(image) });
     }
 
-    device.bind()?;
+    let _bound = device.bind()?;
     let image = assembler::assemble(device, &ptx)
         .map_err(|reason| Error::Cuda { action: format!("assemble {}", path.display()), reason })?;
     if !ptx.to_string_lossy().contains(PTX_ENTRY) {

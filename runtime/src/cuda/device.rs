@@ -3,12 +3,12 @@
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{CudaContext, DriverError, result};
+use cudarc::driver::{DriverError, result};
 
 use super::Arch;
+use super::context::{Bound, Context};
 use crate::{Error, Result};
 
 /// CUDA 12.0. An older driver lacks functions that we call, and cudarc would panic at the first.
@@ -66,23 +66,15 @@ fn start_driver() -> Result<i32> {
     }
 }
 
-/// Whether a [`Device`] was ever opened. Until then the driver may not even be installed.
-static OPENED: AtomicBool = AtomicBool::new(false);
-
-/// Whether we use the GPU, and this thread has a context.
-pub(super) fn is_bound() -> bool {
-    OPENED.load(Ordering::Acquire) && matches!(result::ctx::get_current(), Ok(Some(_)))
-}
-
-/// The GPU's primary context, which is shared with any other CUDA library in the process.
+/// The GPU, opened.
 pub(super) struct Device {
-    context: Arc<CudaContext>,
+    context: Arc<Context>,
     pub(super) gpu: Gpu,
     pub(super) driver_version: i32,
 }
 
 impl Device {
-    /// Opens the GPU on this thread, if it can run code for `arch`.
+    /// Opens the GPU, if it can run code for `arch`.
     pub(super) fn open(arch: &str) -> Result<Self> {
         let driver_version = start_driver()?;
         let gpu = Gpu::detect()?;
@@ -90,16 +82,16 @@ impl Device {
         if !pair.is_some_and(|(code, device)| code.runs_on(device)) {
             return Err(Error::WrongGpu { name: gpu.name, found: gpu.arch, needed: arch.into() });
         }
-        OPENED.store(true, Ordering::Release);
-        Ok(Self { context: CudaContext::new(0).during("open the GPU")?, gpu, driver_version })
+        Ok(Self { context: Context::retain()?, gpu, driver_version })
     }
 
-    /// Makes this the context of the calling thread, as nearly every driver call requires.
-    pub(super) fn bind(&self) -> Result<()> {
-        self.context.bind_to_thread().during("select the GPU")
+    /// Makes its context the calling thread's, as nearly every driver call requires, until the
+    /// result is dropped.
+    pub(super) fn bind(&self) -> Result<Bound> {
+        self.context.bind()
     }
 
-    /// Makes a driver object that is destroyed when it is dropped.
+    /// Makes a driver object that is destroyed when it is dropped. The context must be bound.
     ///
     /// # Safety
     ///
@@ -119,7 +111,7 @@ impl Device {
 pub(super) struct Owned<T: Copy> {
     handle: T,
     destroy: unsafe fn(T) -> CUresult,
-    context: Arc<CudaContext>,
+    context: Arc<Context>,
 }
 
 // SAFETY: driver objects belong to a context, not to a thread.
@@ -136,7 +128,7 @@ impl<T: Copy> Owned<T> {
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
         // Either call fails only if the context is lost, and the object with it.
-        if self.context.bind_to_thread().is_ok() {
+        if let Ok(_bound) = self.context.bind() {
             // SAFETY: `own` paired the handle with this function, and it is not used again.
             let _ = unsafe { (self.destroy)(self.handle) };
         }

@@ -4,6 +4,7 @@ mod arch;
 mod assembler;
 mod backend;
 mod cache;
+mod context;
 mod cubin;
 pub(crate) mod cupti;
 mod device;
@@ -20,12 +21,12 @@ mod sync {
     pub(super) use std::sync::atomic::AtomicPtr;
 }
 
-use std::fs::File;
-use std::io::Read;
 use std::sync::Arc;
 
 pub(crate) use arch::Arch;
 use backend::CudaBackend;
+pub(crate) use context::Bound;
+use context::Context;
 use cudarc::driver::sys;
 pub use device::Gpu;
 use device::{Device, During};
@@ -34,9 +35,8 @@ pub(crate) use recorder::ContextRecorder;
 use stream::{Memory, Stream};
 
 use crate::backend::{Backend, Code};
-use crate::manifest::WEIGHTS_FILE;
 use crate::plan::Plan;
-use crate::{Artifact, Error, Result, SessionOptions};
+use crate::{Artifact, Result, SessionOptions};
 
 /// How much of the weights is in host memory at a time, on its way to the GPU.
 const STAGING_BYTES: usize = 8 << 20;
@@ -53,6 +53,7 @@ pub(crate) struct CudaCode {
 impl CudaCode {
     pub(crate) fn load(artifact: &Artifact, arch: &str, options: &SessionOptions) -> Result<Self> {
         let device = Device::open(arch)?;
+        let _bound = device.bind()?;
         let weights = upload_weights(&device, artifact)?;
         let bodies = cubin::assemble_bodies(&device, artifact, options.cache_dir.as_deref())?;
         let kernels = artifact.manifest().kernels.iter();
@@ -78,23 +79,20 @@ fn upload_weights(device: &Device, artifact: &Artifact) -> Result<Memory> {
     let weights = Memory::new(device, total)?;
     if total > 0 {
         let stream = Stream::new(device)?;
-        let path = artifact.dir().join(WEIGHTS_FILE);
-        let mut file = File::open(&path).map_err(Error::io(&path))?;
         let mut staging = vec![0; STAGING_BYTES];
         for offset in (0..total).step_by(STAGING_BYTES) {
             let piece = &mut staging[..STAGING_BYTES.min((total - offset) as usize)];
-            file.read_exact(piece).map_err(Error::io(&path))?;
+            artifact.read_weights(offset, piece)?;
             stream.upload(&weights, offset, piece)?;
         }
     }
     Ok(weights)
 }
 
-/// Waits for all work on the GPU that this thread uses, if any, and leaves no mark in a trace.
+/// Waits for all work on the GPU, if we use one, and leaves no mark in a trace.
 pub(crate) fn fence_for_tool() -> Result<()> {
-    if !device::is_bound() {
-        return Ok(());
-    }
+    let Some(context) = Context::in_use() else { return Ok(()) };
+    let _bound = context.bind()?;
     // SAFETY: the call takes no pointers.
     cupti::unrecorded(|| unsafe { sys::cuCtxSynchronize() }).during("finish its work")
 }

@@ -18,6 +18,7 @@ pub fn driver_version() -> Option<i32> {
 pub fn cupti_library() -> Result<PathBuf> {
     if let Ok(gpu) = Gpu::detect() {
         let device = Device::open(&gpu.arch)?;
+        let _bound = device.bind()?;
         Subscription::start(device.driver_version, 0)?.stop()?;
     }
     cupti::library(driver_version().unwrap_or(i32::MAX))

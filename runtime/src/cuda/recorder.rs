@@ -21,6 +21,7 @@ impl ContextRecorder {
             unreachable!("a session on the CPU records itself");
         };
         let device = Device::open(arch)?;
+        let _bound = device.bind()?;
         Ok(Self { subscription: Subscription::start(device.driver_version, limit)?, device })
     }
 
@@ -29,7 +30,7 @@ impl ContextRecorder {
     }
 
     pub(crate) fn stop(self) -> Result<Recording> {
-        self.device.bind()?;
+        let _bound = self.device.bind()?;
         fence_for_tool()?;
         self.subscription.stop()
     }

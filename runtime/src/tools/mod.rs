@@ -14,9 +14,9 @@ use kokkos_abi::{DeviceId, Space};
 use nvtx::Nvtx;
 use script::{Cue, label, script};
 
-use crate::Result;
 use crate::backend::Backend;
 use crate::manifest::{Machine, Manifest};
+use crate::{Error, Result};
 
 /// The fence that ends a run. It is the user's own, unlike those made for a tool.
 const RUN_FENCE: &CStr = c"kernym::fence: end of run";
@@ -55,13 +55,18 @@ impl Hooks {
     }
 
     /// Runs the model kernel by kernel, since nobody could be told of the kernels in a graph.
-    pub(crate) fn launch(&self, backend: &mut dyn Backend) -> Result<()> {
+    pub(crate) fn launch(
+        &self,
+        backend: &mut dyn Backend,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
         let turn = self.turn();
         let mut result = Ok(());
         for cue in &self.script {
             match (cue, &turn) {
                 // After a failure, only ranges go on, so that those which are open get closed.
                 (Cue::Launch(..) | Cue::Profile(true), _) if result.is_err() => {}
+                (Cue::Launch(..), _) if is_interrupted() => result = Err(Error::Interrupted),
                 (Cue::Launch(step, Some(symbol)), Some(turn)) => {
                     result = turn.kernel(symbol, || backend.submit(*step));
                 }

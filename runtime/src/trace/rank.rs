@@ -1,10 +1,10 @@
 //! Traces of several processes, side by side in one folder.
 
-use std::env;
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use super::Trace;
+use crate::files::replace_file;
 use crate::manifest::Manifest;
 use crate::{Error, Result};
 
@@ -22,14 +22,19 @@ impl Trace {
     /// If `path` is a folder or ends with `/`, the file is `rank-N.json` in it, so that all the
     /// workers of a job can be given the same path.
     pub fn save(&self, manifests: &[Manifest], path: &Path) -> Result<PathBuf> {
-        let mut file = path.to_owned();
-        if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        let file = Self::file_for(path);
+        if file != path {
             fs::create_dir_all(path).map_err(Error::io(path))?;
-            file.push(format!("rank-{}.json", rank()));
         }
-        File::create(&file)
-            .and_then(|writer| self.write_kineto_of(manifests, writer))
+        replace_file(&file, |writer| self.write_kineto_of(manifests, writer))
             .map_err(Error::io(&file))?;
         Ok(file)
+    }
+
+    /// The file that [`save`](Self::save) writes when it is given `path`.
+    #[doc(hidden)]
+    pub fn file_for(path: &Path) -> PathBuf {
+        let is_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if is_folder { path.join(format!("rank-{}.json", rank())) } else { path.into() }
     }
 }

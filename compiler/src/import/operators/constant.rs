@@ -24,7 +24,7 @@ fn floats(shape: &[usize], values: impl IntoIterator<Item = f64>) -> Constant {
 pub(super) fn constant(node: &mut Node) -> Result<ValueId> {
     let attributes = &node.attributes;
     let constant = if let Some(tensor) = attributes.tensor("value")? {
-        node.builder.tensors.read(tensor)?.into()
+        node.builder.tensors.read(tensor)?
     } else if let Some(value) = attributes.int("value_int")? {
         integers(&[], [value])
     } else if let Some(values) = attributes.ints("value_ints")? {
@@ -42,7 +42,7 @@ pub(super) fn constant(node: &mut Node) -> Result<ValueId> {
 pub(super) fn of_shape(node: &mut Node) -> Result<ValueId> {
     let shape = sizes(&required(node.list("shape", 0)?, "shape")?, 0, "a size")?;
     let value = match node.attributes.tensor("value")? {
-        Some(tensor) => node.builder.tensors.read(tensor)?.into(),
+        Some(tensor) => node.builder.tensors.read(tensor)?,
         None => floats(&[], [0.0]),
     };
     let value = node.folded(value);

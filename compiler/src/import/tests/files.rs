@@ -44,7 +44,8 @@ fn external_data_is_read_at_its_offset_and_must_be_long_enough() {
     fs::write(folder.join("short"), &data()[..11]).unwrap();
     let imported = open(folder, &external_model("whole")).unwrap();
     assert_eq!(imported.graph.evaluate(&[]).unwrap()[0].to_vec(), Some(vec![2f32, 3.0]));
-    assert_eq!(imported.files, [folder.join("model.onnx"), folder.join("whole")]);
+    let paths: Vec<_> = imported.files.iter().map(|file| file.path.clone()).collect();
+    assert_eq!(paths, [folder.join("model.onnx"), folder.join("whole")]);
     assert_fails(open(folder, &external_model("short")), "8 bytes at offset 4 of `short`");
     assert_fails(open(folder, &external_model("absent")), "absent");
 }
@@ -66,5 +67,5 @@ fn external_data_stays_in_the_folder_or_beside_the_linked_model() {
     fs::write(blobs.join("2e"), external_model("link")).unwrap();
     symlink("../blobs/2e", snapshot.join("cached.onnx")).unwrap();
     let imported = import_onnx(&snapshot.join("cached.onnx"), &Dimensions::default()).unwrap();
-    assert_eq!(imported.files[1], snapshot.join("link"));
+    assert_eq!(imported.files[1].path, snapshot.join("link"));
 }

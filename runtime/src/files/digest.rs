@@ -1,0 +1,47 @@
+//! Hashing a file on all cores.
+//!
+//! The file is read and not mapped, since a mapped file that is truncated ends the process.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use blake3::Hasher;
+use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
+
+/// How much one thread reads at a time. It is still in that core's cache when it is hashed.
+const PIECE_BYTES: u64 = 256 << 10;
+
+/// The BLAKE3 hash of `file`, in hexadecimal.
+pub(crate) fn digest(file: &File) -> io::Result<String> {
+    let length = file.metadata()?.len();
+    if length <= PIECE_BYTES {
+        return Ok(hash_piece(file, 0, length)?.finalize().to_string());
+    }
+    let [left, right] = hash_halves(file, 0, length)?;
+    Ok(hazmat::merge_subtrees_root(&left, &right, Mode::Hash).to_string())
+}
+
+fn hash_halves(file: &File, start: u64, length: u64) -> io::Result<[ChainingValue; 2]> {
+    let split = hazmat::left_subtree_len(length);
+    let (left, right) = rayon::join(
+        || hash_subtree(file, start, split),
+        || hash_subtree(file, start + split, length - split),
+    );
+    Ok([left?, right?])
+}
+
+fn hash_subtree(file: &File, start: u64, length: u64) -> io::Result<ChainingValue> {
+    if length <= PIECE_BYTES {
+        return Ok(hash_piece(file, start, length)?.finalize_non_root());
+    }
+    let [left, right] = hash_halves(file, start, length)?;
+    Ok(hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash))
+}
+
+fn hash_piece(file: &File, start: u64, length: u64) -> io::Result<Hasher> {
+    let (mut bytes, mut hasher) = (vec![0; length as usize], Hasher::new());
+    file.read_exact_at(&mut bytes, start)?;
+    hasher.set_input_offset(start).update(&bytes);
+    Ok(hasher)
+}

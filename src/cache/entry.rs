@@ -1,0 +1,90 @@
+//! One artifact in the cache, and the proof that the cache wrote it.
+//!
+//! An entry looks like any artifact, so it also holds a record of where it was put, which manifest
+//! it had and which files are its own. A user's artifact has none, and in a copy the place is wrong.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use kernym_runtime::files::cached;
+use kernym_runtime::manifest::{MANIFEST_FILE, digest};
+use serde::{Deserialize, Serialize};
+
+use crate::Artifact;
+
+const RECORD_FILE: &str = ".kernym-entry";
+
+pub(super) struct Entry {
+    folder: PathBuf,
+    record: Record,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    folder_name: String,
+    manifest_digest: String,
+    files: Vec<String>,
+}
+
+impl Entry {
+    /// Writes the record of the artifact in `staging`, which is to be renamed to `place`.
+    pub fn mark(staging: &Path, place: &Path) -> io::Result<()> {
+        let names = fs::read_dir(staging)?.map(|file| Ok(name_of(&file?.path())));
+        let mut files = names.collect::<io::Result<Vec<_>>>()?;
+        files.retain(|name| name != RECORD_FILE);
+        let manifest_digest = digest(&staging.join(MANIFEST_FILE))?;
+        let record = Record { folder_name: name_of(place), manifest_digest, files };
+        fs::write(staging.join(RECORD_FILE), serde_json::to_vec(&record)?)
+    }
+
+    /// The entry in `folder`, if the cache put one there.
+    pub fn at(folder: &Path) -> Option<Self> {
+        let record: Record =
+            serde_json::from_slice(&fs::read(folder.join(RECORD_FILE)).ok()?).ok()?;
+        let is_inside = |name: &String| name_of(name.as_ref()) == *name;
+        (record.folder_name == name_of(folder) && record.files.iter().all(is_inside))
+            .then(|| Self { folder: folder.into(), record })
+    }
+
+    /// Its artifact, unless that is damaged.
+    pub fn open(&self) -> Option<Artifact> {
+        let artifact = Artifact::open(&self.folder).ok().filter(|_| self.has_own_manifest())?;
+        cached::mark_used(&self.folder);
+        Some(artifact)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.own_files().map(|(_, metadata)| metadata.len()).sum()
+    }
+
+    /// Deletes its own files, and its folder if nothing else is in it. It spares an entry that a
+    /// user has moved and linked to, or has replaced with another artifact.
+    pub fn delete(self) {
+        let is_replaced = !self.has_own_manifest() && Artifact::open(&self.folder).is_ok();
+        if self.folder.is_symlink() || is_replaced {
+            return;
+        }
+        // The record goes last, so that a deletion which is cut short can be finished.
+        let _ = self
+            .own_files()
+            .try_for_each(|(path, _)| fs::remove_file(path))
+            .and_then(|()| fs::remove_file(self.folder.join(RECORD_FILE)))
+            .and_then(|()| fs::remove_dir(&self.folder));
+    }
+
+    fn has_own_manifest(&self) -> bool {
+        digest(&self.folder.join(MANIFEST_FILE)).is_ok_and(|it| it == self.record.manifest_digest)
+    }
+
+    fn own_files(&self) -> impl Iterator<Item = (PathBuf, Metadata)> {
+        self.record.files.iter().map(|name| self.folder.join(name)).filter_map(|path| {
+            let metadata = path.symlink_metadata().ok().filter(Metadata::is_file)?;
+            Some((path, metadata))
+        })
+    }
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

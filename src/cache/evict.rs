@@ -1,0 +1,75 @@
+//! Keeping the cache within its size. What is not provably ours is neither counted nor deleted.
+
+use std::fs::{self, Metadata};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use kernym_runtime::files::cached::{self, CUBINS, LIBRARIES};
+use kernym_runtime::manifest::CPU_LIBRARY_FILE;
+
+use super::entry::Entry;
+use super::{ARTIFACTS, Cache, TUNING};
+
+/// Past this, what was used longest ago is deleted.
+const SIZE_LIMIT: u64 = 8 << 30;
+/// What was used more recently may be about to be loaded.
+const GRACE: Duration = Duration::from_secs(600);
+
+enum Item {
+    Artifact(Entry),
+    File(PathBuf),
+    /// The folder of a library's copy.
+    Library(PathBuf),
+}
+
+impl Cache {
+    pub(crate) fn evict(&self) {
+        let mut found = Vec::new();
+        for kind in [ARTIFACTS, CUBINS, LIBRARIES, TUNING] {
+            let children = fs::read_dir(self.folder.join(kind)).into_iter().flatten().flatten();
+            found.extend(children.filter_map(|child| recognise(kind, child.path())));
+        }
+        found.sort_by_key(|&(used, ..)| used);
+        let mut total: u64 = found.iter().map(|(_, bytes, _)| bytes).sum();
+        let cutoff = SystemTime::now() - GRACE;
+        for (used, bytes, item) in found {
+            if total <= SIZE_LIMIT || used >= cutoff {
+                break;
+            }
+            item.delete();
+            total -= bytes;
+        }
+    }
+}
+
+/// If the cache wrote `path` in its folder `kind`: when it was last used, its size, and what it is.
+fn recognise(kind: &str, path: PathBuf) -> Option<(SystemTime, u64, Item)> {
+    let own = path.symlink_metadata().ok().filter(|own| !own.is_symlink())?;
+    if !cached::is_name(path.file_stem()?.to_str()?) {
+        return None;
+    }
+    let length =
+        |file: &Path| file.symlink_metadata().ok().filter(Metadata::is_file).map(|it| it.len());
+    let extension = path.extension().unwrap_or_default().to_str()?;
+    let (bytes, item) = match (kind, extension) {
+        (ARTIFACTS, "") => Entry::at(&path).map(|entry| (entry.bytes(), Item::Artifact(entry)))?,
+        (LIBRARIES, "") => (length(&path.join(CPU_LIBRARY_FILE))?, Item::Library(path)),
+        (CUBINS, "cubin") | (TUNING, "json") => (length(&path)?, Item::File(path)),
+        _ => return None,
+    };
+    Some((own.modified().ok()?, bytes, item))
+}
+
+impl Item {
+    /// What cannot be deleted now is tried again by the next eviction.
+    fn delete(self) {
+        match self {
+            Self::Artifact(entry) => entry.delete(),
+            Self::File(path) => drop(fs::remove_file(path)),
+            Self::Library(folder) => {
+                let _ = fs::remove_file(folder.join(CPU_LIBRARY_FILE));
+                let _ = fs::remove_dir(folder);
+            }
+        }
+    }
+}
