@@ -29,7 +29,7 @@ def is_torch(value: object) -> bool:
 
 
 def as_array(value: object, wanted: str | None = None) -> Array:
-    """Python's own numbers, alone or in lists, take the type `wanted` if it is of a kind to hold them."""
+    """Python's own numbers, alone or in lists, take the type `wanted` if it can hold them."""
     if type(value) is np.ndarray or is_torch(value):
         return value
     array = np.asarray(value)

@@ -69,7 +69,8 @@ pub(crate) trait Backend: Send {
     fn submit(&mut self, step: usize) -> Result<()>;
 
     /// Starts every kernel, in the fastest way. A `wait` must follow, even if this fails.
-    fn submit_all(&mut self) -> Result<()>;
+    /// A target that runs them one by one asks `is_interrupted` in between.
+    fn submit_all(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()>;
 
     /// Waits for all that was submitted.
     fn wait(&mut self) -> Result<()>;

@@ -133,7 +133,7 @@ impl Session {
             self.launch_and_wait(is_interrupted)?;
         } else {
             self.stale_faults = self.can_fault;
-            self.submit_all(is_interrupted)?;
+            self.backend.submit_all(is_interrupted)?;
         }
         self.check_faults()
     }

@@ -140,21 +140,8 @@ impl Session {
         if let Some(hooks) = &self.model.0.hooks {
             return hooks.launch(&mut *self.backend, is_interrupted);
         }
-        let submitted = self.submit_all(is_interrupted);
+        let submitted = self.backend.submit_all(is_interrupted);
         submitted.and(self.backend.wait())
-    }
-
-    /// A GPU is given the whole run at once, so only a run on the CPU can be interrupted.
-    pub(crate) fn submit_all(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
-        if self.is_on_gpu() {
-            return self.backend.submit_all();
-        }
-        (0..self.manifest().kernels.len()).try_for_each(|step| {
-            if step > 0 && is_interrupted() {
-                return Err(Error::Interrupted);
-            }
-            self.backend.submit(step)
-        })
     }
 
     /// Turns on or off a CUDA profiler that was started to wait for this, as by `nsys -c cudaProfilerApi`.

@@ -14,6 +14,7 @@ use super::{ARTIFACTS, Cache, TUNING};
 const SIZE_LIMIT: u64 = 8 << 30;
 /// What was used more recently may be about to be loaded.
 const GRACE: Duration = Duration::from_secs(600);
+const JUST_NOW: Duration = Duration::from_secs(5);
 
 enum Item {
     Artifact(Entry),
@@ -23,6 +24,15 @@ enum Item {
 }
 
 impl Cache {
+    /// Loading a model adds cubins or a library, even when nothing was compiled. Most loads add
+    /// nothing, and are spared the pass over the cache.
+    pub(crate) fn evict_after_load(&self) {
+        let age = |kind| self.folder.join(kind).metadata().ok()?.modified().ok()?.elapsed().ok();
+        if [CUBINS, LIBRARIES].into_iter().filter_map(age).any(|age| age < JUST_NOW) {
+            self.evict();
+        }
+    }
+
     pub(crate) fn evict(&self) {
         let mut found = Vec::new();
         for kind in [ARTIFACTS, CUBINS, LIBRARIES, TUNING] {

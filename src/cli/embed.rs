@@ -73,7 +73,7 @@ impl Request {
     pub fn load(&self) -> Outcome<LoadedModel> {
         let cache = Cache::default();
         let artifact = self.session.model.open(GpuNeed::Required)?.0.into_artifact(&cache)?;
-        Ok(LoadedModel::load(&artifact, &self.session.options(&cache))?)
+        self.session.load_artifact(&artifact, &cache)
     }
 }
 

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use kernym::{Artifact, Cache, Session, SessionOptions};
+use kernym::{Artifact, Cache, LoadedModel, Session, SessionOptions};
 
 use super::inputs::Inputs;
 use super::model::{GpuNeed, ModelArgs, Opened};
@@ -73,10 +73,16 @@ impl SessionArgs {
     }
 
     pub fn start(&self, artifact: &Artifact, cache: &Cache) -> Outcome<Session> {
-        Ok(Session::new(artifact, &self.options(cache))?)
+        Ok(self.load_artifact(artifact, cache)?.session()?)
     }
 
-    pub fn options(&self, cache: &Cache) -> SessionOptions {
+    pub fn load_artifact(&self, artifact: &Artifact, cache: &Cache) -> Outcome<LoadedModel> {
+        let model = LoadedModel::load(artifact, &self.options(cache))?;
+        cache.evict_after_load();
+        Ok(model)
+    }
+
+    fn options(&self, cache: &Cache) -> SessionOptions {
         let mut options = SessionOptions::default();
         options.threads = self.model.threads;
         options.graph = !self.no_graph;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod builder;
+mod cache;
 mod command_line;
 mod conformance;
 mod cpu_products;

@@ -58,6 +58,33 @@ fn the_key_covers_all_that_changes_an_artifact_and_no_more() {
 }
 
 #[test]
+fn a_model_that_is_saved_over_after_it_was_opened_is_refused_and_poisons_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, live) = (Cache::at(folder.path()), folder.path().join("live.onnx"));
+    let (old, options) = (fs::read(MODEL).unwrap(), Options::default());
+    for new in [[&old[..40_000], &[0; 20_000], &old[60_000..]].concat(), Vec::new()] {
+        fs::write(&live, &old).unwrap();
+        let model = open(&live, 4);
+        model.identity().unwrap();
+        fs::write(&live, new).unwrap();
+        let written = model.plan(&options).and_then(|plan| plan.write(folder.path().join("art")));
+        let cached = cache.compile(&model, &options);
+        for message in [written.unwrap_err().to_string(), cached.unwrap_err().to_string()] {
+            assert!(message.contains("live.onnx changed while"), "{message}");
+        }
+    }
+
+    // A file that is renamed over it leaves the one that was opened whole.
+    fs::write(&live, &old).unwrap();
+    let model = open(&live, 4);
+    tempfile::NamedTempFile::new_in(&folder).unwrap().persist(&live).unwrap();
+    let expected = folder.path().join("expected");
+    open(MODEL, 4).plan(&options).unwrap().write(&expected).unwrap();
+    let artifact = cache.compile(&model, &options).unwrap();
+    assert_eq!(artifact.manifest(), Artifact::open(expected).unwrap().manifest());
+}
+
+#[test]
 fn a_damaged_entry_is_refused_as_an_artifact_and_rebuilt_by_the_cache() {
     let folder = tempfile::tempdir().unwrap();
     let (cache, model) = (Cache::at(folder.path()), open(MODEL, 4));

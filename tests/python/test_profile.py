@@ -1,6 +1,7 @@
 """`profile` with perf, with stand-ins for NVIDIA's profilers, and on a GPU with the real ones."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -88,6 +89,16 @@ def test_a_failure_gets_its_remedy(tool, record, remedy, tmp_path):
     assert remedy in refusal("profile", TINY, "--with", tool, "--runs", 1, **options)
 
 
+def test_an_earlier_profile_is_replaced_only_by_a_whole_one(tmp_path):
+    kept = tmp_path / "run.nsys-rep"
+    kept.write_text("earlier")
+    failing = stand_in(tmp_path, "nsys", "open(after('-o'), 'w'); sys.exit(1)")
+    refusal("profile", TINY, "--with", "nsys", "-o", kept, **failing)
+    assert kept.read_text() == "earlier"
+    profile("nsys", "-o", kept, **stand_in(tmp_path, "nsys"))
+    assert kept.read_bytes() == MAGIC["nsys"] and not list(tmp_path.glob(".tmp*"))
+
+
 def test_a_missing_profiler_and_a_wrong_target(tmp_path):
     missing = {"NSYS": str(tmp_path / "nsys")}
     assert "$NSYS" in refusal("profile", TINY, "--with", "nsys", env=missing)
@@ -112,6 +123,7 @@ def test_perf_matches_its_own_report_and_leaves_out_the_warm_up(tmp_path):
     # Loading the model would show the dynamic linker, the importer and the hash of its files.
     assert not re.search("_dl_|import|blake3", own)
 
+    assert sorted(os.listdir(tmp_path)) == ["probe", data.name]
     data.unlink()
     command.output_of(*printed)
     assert totals(report(data)).keys() & ours.keys()

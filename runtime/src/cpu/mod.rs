@@ -23,7 +23,7 @@ use crate::backend::{Backend, Code};
 use crate::manifest::Launch;
 use crate::plan::{Place, Plan};
 use crate::trace::Recording;
-use crate::{Artifact, Result, SessionOptions};
+use crate::{Artifact, Error, Result, SessionOptions};
 
 /// A model's kernels and weights in host memory.
 pub(crate) struct CpuCode {
@@ -161,8 +161,10 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn submit_all(&mut self) -> Result<()> {
-        (0..self.steps.len()).try_for_each(|step| self.submit(step))
+    fn submit_all(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
+        (0..self.steps.len()).try_for_each(|step| {
+            if step > 0 && is_interrupted() { Err(Error::Interrupted) } else { self.submit(step) }
+        })
     }
 
     /// A kernel has finished when `submit` returns.

@@ -164,7 +164,7 @@ impl Backend for CudaBackend {
         self.enqueue(step)
     }
 
-    fn submit_all(&mut self) -> Result<()> {
+    fn submit_all(&mut self, _is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         let _bound = self.bind()?;
         if self.graph_epoch != cupti::epoch() {
             self.renew_graph()?;

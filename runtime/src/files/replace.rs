@@ -93,8 +93,8 @@ fn follow_links(path: &Path) -> io::Result<Destination> {
             let number = path.file_name().and_then(|name| name.to_str()?.parse().ok());
             return Ok(Destination::Direct(match number.filter(|_| is_own) {
                 // A duplicate keeps the position, and the appending of a shell's `>>`.
-                // SAFETY: the descriptor is open, since it has a link, and it is only duplicated.
                 Some(number) => {
+                    // SAFETY: the descriptor is open, since it has a link, and is only duplicated.
                     unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?.into()
                 }
                 None => File::create(&path)?,

@@ -50,7 +50,7 @@ const PROLOGUE: &str = "
 /// More shared memory than any GPU has.
 const GREEDY: Launch = Launch::Cuda { blocks: 1, threads: 1, shared_bytes: 1 << 20 };
 
-fn model() -> Fixture {
+pub fn model() -> Fixture {
     let launch = Launch::Cuda { blocks: LENGTH as u32 / 32, threads: 32, shared_bytes: 64 << 10 };
     let fixture = Fixture::new(Machine::Cuda { arch: "sm_80".into() }, launch);
     write_ptx(&fixture, 0, LAYER);

@@ -83,3 +83,19 @@ fn a_shared_trace_starts_a_run_when_a_model_runs_again() {
     assert_eq!(Vec::from_iter(trace.names()), SYMBOLS.repeat(5));
     assert_eq!((trace.runs, manifests.len()), (3, 2));
 }
+
+#[test]
+fn an_interrupted_run_launches_no_more_and_the_session_goes_on() {
+    for focus in [None, Some(SYMBOLS[1].into())] {
+        let mut session = Fixture::cpu().ready(&crate::SessionOptions { focus, ..threads(2) });
+        let (ids, mut y) = (Block([ROWS as i64; LENGTH + 1]), Block([-1.0_f32; LENGTH + 1]));
+        let inputs = [Address::Host(ids.0.as_ptr().expose_provenance() as u64)];
+        let outputs = [Address::Host(y.0.as_mut_ptr().expose_provenance() as u64)];
+        let (lent, mut answers) = (Lent { inputs: &inputs, outputs: &outputs, stream: None }, 0..);
+        // SAFETY: as in `run`.
+        let result = unsafe { session.run_on_until(lent, &mut || answers.next() == Some(1)) };
+        assert!(matches!(result, Err(Error::Interrupted)));
+        assert_eq!(y.0, [-1.0; LENGTH + 1]);
+        assert_runs_on_host_memory(&mut session);
+    }
+}

@@ -4,9 +4,11 @@
 
 mod allocations;
 mod artifact;
+mod context;
 mod cpu;
 mod cuda;
 mod cupti;
+mod files;
 mod fixture;
 mod inputs;
 mod lend;

@@ -172,7 +172,7 @@ impl Backend for Logging {
         Ok(())
     }
 
-    fn submit_all(&mut self) -> Result<()> {
+    fn submit_all(&mut self, _: &mut dyn FnMut() -> bool) -> Result<()> {
         unreachable!("hooks launch kernel by kernel")
     }
 

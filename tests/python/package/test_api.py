@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -117,6 +118,14 @@ def test_arrays_may_be_strided_read_only_swapped_wide_unaligned_or_lists():
     for form in forms:
         assert_close(model(form, b), a @ b)
     assert model(a[:0], b).shape == (0, 16)
+
+
+def test_pythons_own_numbers_take_the_inputs_type():
+    model = kernym.compile("""task f(x: f32[n], h: f16[n], k: i8[n], s: f32[]) -> y {
+        y[i] = (x[i] + f32(h[i]) + f32(k[i])) * s }""")
+    assert model([1, 2], [0.5, 1], [3, 4], 2).tolist() == [9, 14]
+    with pytest.raises(kernym.Error, match='"k" has type i64, but the model takes i8'):
+        model([1, 2], [0.5, 1], [3, 400], 2)
 
 
 def test_results_are_the_callers_to_keep():
@@ -258,6 +267,73 @@ def test_a_file_that_changed_is_not_mixed_with_its_former_self(tmp_path):
     assert model(np.ones(2, np.float32)).tolist() == [2, 2]
     with pytest.raises(kernym.Error, match="has changed"):
         model(np.ones(3, np.float32))
+
+
+def test_external_data_that_changed_is_seen_even_with_its_size_and_time_kept(tmp_path):
+    path, data = tmp_path / "m.onnx", tmp_path / "weights.json"
+    onnx.save(onnx.load(ENCODER), path, save_as_external_data=True, location=data.name)
+    model, (inputs, expected) = kernym.compile(path), encoder_inputs()
+    data.chmod(0o750)
+    with kernym.trace() as trace:
+        assert_close(model(inputs), expected)
+    with pytest.raises(kernym.Error, match="it is the model's external data"):
+        trace.save(data)
+
+    model, before = kernym.compile(path), data.stat()
+    data.write_bytes(bytes(before.st_size))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(kernym.Error, match="weights.json has changed"):
+        model(inputs)
+
+
+def test_a_loaded_artifact_outlives_its_files(tmp_path):
+    inputs, expected = encoder_inputs()
+    shapes = [f"--shape={name}=5x5" for name in inputs]
+    command.output_of(command.KERNYM, "compile", ENCODER, *shapes, "-o", tmp_path)
+    model = kernym.compile(tmp_path)
+    model(inputs)
+    for file in tmp_path.iterdir():
+        file.write_bytes(b"")
+    assert_close(model(inputs), expected)
+
+
+def interrupt(work):
+    """Sends Ctrl-C's signal once `work` has released the GIL."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            work()
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_ends_a_call_between_kernels_and_the_model_goes_on(tmp_path):
+    products = "\n".join(f"t{n + 1} = MatMul(t{n}, w)" for n in range(300))
+    text = f"""<ir_version: 9, opset_import: ["": 20]>
+        chain (float[n, n] t0, float[n, n] w) => (float[n, n] t300) {{ {products} }}"""
+    model, eye = kernym.compile(parser.parse_model(text), threads=1), np.eye(512, dtype=np.float32)
+    x = random(512, 512)
+    outputs = []
+    model(x, eye)
+    (loaded,) = model._loaded.values()
+    # The outputs of a call that raises can be seen only by making them for it.
+    allocate = loaded.runner._allocators[0]
+    loaded.runner._allocators[0] = lambda: outputs.append(np.zeros_like(x)) or outputs[-1]
+    interrupt(lambda: model(x, eye))
+    assert not outputs[0].any(), "the last kernel ran"
+    loaded.runner._allocators[0] = allocate
+    assert_close(model(x, eye), x)
+
+
+def test_ctrl_c_ends_tuning_and_leaves_nothing_half_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNYM_CACHE_DIR", str(tmp_path))
+    model, a = kernym.compile(MATMUL, tune=True, threads=1), random(1024, 1024)
+    interrupt(lambda: model(a, a))
+    assert not list(tmp_path.glob("artifacts/*")) and not list(tmp_path.glob("tuning/*"))
+    assert_close(model(a[:2, :2], a[:2, :2]), a[:2, :2] @ a[:2, :2])
 
 
 def test_a_trace_makes_its_folder_and_refuses_another_format_at_once(tmp_path):

@@ -24,10 +24,21 @@ def test_results_come_on_the_inputs_device(device):
     for _ in range(3):
         x, y = torch.randn(2, 4096, device=device)
         assert_same(model(x, y), 2 * x + y)
-    assert_same(model(torch.nn.Parameter(x), y.double()), 2 * x + y)
+    assert_same(model(x, y.double()), 2 * x + y)
     assert_same(model(x[1:], y[:-1]), 2 * x[1:] + y[:-1])
     assert_same(model(x[::2], y[:1].expand(2048)), 2 * x[::2] + y[0])
     assert_same(model(x, y.cpu().numpy()), 2 * x + y)
+
+
+def test_gradients_are_not_lost_silently(device):
+    model, x = kernym.compile(AXPY), torch.ones(4, device=device)
+    for y in (torch.nn.Parameter(x), torch.nn.Parameter(x) * 1):
+        with pytest.raises(kernym.Error, match='"y" requires gradients'):
+            model(x, y)
+        assert_same(model(x, y.detach()), 3 * x)
+        for gradients_off in (torch.no_grad, torch.inference_mode):
+            with gradients_off():
+                assert_same(model(x, y), 3 * x)
 
 
 def test_bf16(device):

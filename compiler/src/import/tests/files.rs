@@ -50,6 +50,26 @@ fn external_data_is_read_at_its_offset_and_must_be_long_enough() {
     assert_fails(open(folder, &external_model("absent")), "absent");
 }
 
+#[test]
+fn a_weight_is_read_late_and_only_as_it_was_when_the_file_was_hashed() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = |value: f32| {
+        let raw_data = value.to_le_bytes().repeat(100_000).into();
+        let weight = TensorProto { data_type: FLOAT, raw_data, ..Default::default() };
+        graph([]).stored("y", &[100_000], weight).at_opset(20).encode_to_vec()
+    };
+    let [hashed, unhashed] = [(); 2].map(|()| open(folder.path(), &model(1.0)).unwrap());
+    hashed.files[0].digest().unwrap();
+    assert_eq!(hashed.graph.evaluate(&[]).unwrap()[0].to_vec(), Some(vec![1f32; 100_000]));
+
+    let mut changed = model(1.0);
+    changed[200_000] ^= 1;
+    fs::write(folder.path().join("model.onnx"), changed).unwrap();
+    assert!(matches!(hashed.graph.evaluate(&[]), Err(crate::Error::Changed { .. })));
+    // Importing did not read that part, so there is nothing for it to differ from.
+    assert_ne!(unhashed.graph.evaluate(&[]).unwrap()[0].to_vec(), Some(vec![1f32; 100_000]));
+}
+
 #[cfg(unix)]
 #[test]
 fn external_data_stays_in_the_folder_or_beside_the_linked_model() {
