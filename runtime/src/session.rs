@@ -128,15 +128,19 @@ impl Session {
             return Err(Error::MissingInputs { names: names(self.missing_inputs()) });
         }
         self.reclaim()?;
-        self.launch_and_wait()
+        self.launch_and_wait(&mut || false)
     }
 
-    pub(crate) fn launch_and_wait(&mut self) -> Result<()> {
+    pub(crate) fn launch_and_wait(
+        &mut self,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        let _bound = self.backend.bind()?;
         self.stale_faults = self.can_fault;
         if let Some(hooks) = &self.model.0.hooks {
-            return hooks.launch(&mut *self.backend);
+            return hooks.launch(&mut *self.backend, is_interrupted);
         }
-        let submitted = self.backend.submit_all();
+        let submitted = self.backend.submit_all(is_interrupted);
         submitted.and(self.backend.wait())
     }
 

@@ -30,8 +30,19 @@ struct Definition {
 #[derive(Debug)]
 enum Value {
     Stored(Tensor),
+    Deferred(Reader),
     Computed(Arc<Task>, Vec<Constant>),
     Derived(Derive, Constant),
+}
+
+/// Gives a tensor of the given type from a file.
+struct Reader(Box<ReadTensor>);
+type ReadTensor = dyn Fn(&TensorType) -> Result<Tensor> + Send + Sync;
+
+impl std::fmt::Debug for Reader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Reader")
+    }
 }
 
 /// Gives the bytes of a tensor of the given type, for work that the interpreter is too slow at.
@@ -46,6 +57,14 @@ impl Constant {
         let constant =
             Self(Arc::new(Definition { ty, depth, value: Value::Computed(task, operands) }));
         if cheap || depth > MAX_DEPTH { Ok(constant.tensor()?.into()) } else { Ok(constant) }
+    }
+
+    /// A weight that stays in its file until it is needed.
+    pub fn deferred(
+        ty: TensorType,
+        read: impl Fn(&TensorType) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Definition { ty, depth: 0, value: Value::Deferred(Reader(Box::new(read))) }))
     }
 
     pub fn derived(ty: TensorType, from: Self, derive: Derive) -> Self {
@@ -72,6 +91,7 @@ impl Constant {
     pub fn tensor(&self) -> Result<Tensor> {
         match &self.0.value {
             Value::Stored(tensor) => Ok(tensor.clone()),
+            Value::Deferred(Reader(read)) => read(self.ty()),
             Value::Computed(..) => {
                 let (task, operands) = self.flatten(&|_| true);
                 fold(task, &operands.iter().map(Self::tensor).collect::<Result<Vec<_>>>()?)

@@ -44,9 +44,30 @@ fn external_data_is_read_at_its_offset_and_must_be_long_enough() {
     fs::write(folder.join("short"), &data()[..11]).unwrap();
     let imported = open(folder, &external_model("whole")).unwrap();
     assert_eq!(imported.graph.evaluate(&[]).unwrap()[0].to_vec(), Some(vec![2f32, 3.0]));
-    assert_eq!(imported.files, [folder.join("model.onnx"), folder.join("whole")]);
+    let paths: Vec<_> = imported.files.iter().map(|file| file.path.clone()).collect();
+    assert_eq!(paths, [folder.join("model.onnx"), folder.join("whole")]);
     assert_fails(open(folder, &external_model("short")), "8 bytes at offset 4 of `short`");
     assert_fails(open(folder, &external_model("absent")), "absent");
+}
+
+#[test]
+fn a_weight_is_read_late_and_only_as_it_was_when_the_file_was_hashed() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = |value: f32| {
+        let raw_data = value.to_le_bytes().repeat(100_000).into();
+        let weight = TensorProto { data_type: FLOAT, raw_data, ..Default::default() };
+        graph([]).stored("y", &[100_000], weight).at_opset(20).encode_to_vec()
+    };
+    let [hashed, unhashed] = [(); 2].map(|()| open(folder.path(), &model(1.0)).unwrap());
+    hashed.files[0].digest().unwrap();
+    assert_eq!(hashed.graph.evaluate(&[]).unwrap()[0].to_vec(), Some(vec![1f32; 100_000]));
+
+    let mut changed = model(1.0);
+    changed[200_000] ^= 1;
+    fs::write(folder.path().join("model.onnx"), changed).unwrap();
+    assert!(matches!(hashed.graph.evaluate(&[]), Err(crate::Error::Changed { .. })));
+    // Importing did not read that part, so there is nothing for it to differ from.
+    assert_ne!(unhashed.graph.evaluate(&[]).unwrap()[0].to_vec(), Some(vec![1f32; 100_000]));
 }
 
 #[cfg(unix)]
@@ -66,5 +87,5 @@ fn external_data_stays_in_the_folder_or_beside_the_linked_model() {
     fs::write(blobs.join("2e"), external_model("link")).unwrap();
     symlink("../blobs/2e", snapshot.join("cached.onnx")).unwrap();
     let imported = import_onnx(&snapshot.join("cached.onnx"), &Dimensions::default()).unwrap();
-    assert_eq!(imported.files[1], snapshot.join("link"));
+    assert_eq!(imported.files[1].path, snapshot.join("link"));
 }
