@@ -10,6 +10,8 @@ use serde_json::json;
 
 use super::{PATIENCE, Roofline};
 
+/// As [`Gpu::arch`] names an H100 or an H200.
+const HOPPER: &str = "sm_90a";
 const THREADS: u32 = 256;
 /// Far more than any GPU's cache, and enough to hide the time of a launch.
 const COPIED_BYTES: u64 = 512 << 20;
@@ -18,6 +20,8 @@ const COPIES_PER_THREAD: u64 = 4;
 /// A kernel of one argument, and the FLOPs or bytes of a launch.
 struct Probe {
     arch: &'static str,
+    /// What it spends its time on.
+    instruction: &'static str,
     body: String,
     blocks: u32,
     memory_bytes: u64,
@@ -26,9 +30,10 @@ struct Probe {
 
 pub(super) fn measure(precision: Precision) -> Result<Roofline, Box<dyn Error>> {
     let gpu = Gpu::detect()?;
-    let origin = format!("measured on {} in {}", gpu.name, format!("{precision:?}").to_lowercase());
-    let flops_per_s = products(precision, &gpu.arch, gpu.multiprocessors).rate()?;
-    Ok(Roofline { flops_per_s, bytes_per_s: copy().rate()?, origin })
+    let products = products(precision, &gpu.arch, gpu.multiprocessors);
+    let (kind, instruction) = (format!("{precision:?}").to_lowercase(), products.instruction);
+    let origin = format!("measured on {} in {kind} with {instruction}", gpu.name);
+    Ok(Roofline { flops_per_s: products.rate()?, bytes_per_s: copy().rate()?, origin })
 }
 
 /// Products of zeros, which draw little power and so keep the clock up.
@@ -44,19 +49,21 @@ fn products(precision: Precision, arch: &str, multiprocessors: u32) -> Probe {
         Precision::Bf16 => ("bf16", 16),
     };
     // Hopper's tensor cores reach their peak only through its own instruction.
-    let is_hopper = arch == "sm_90" && depth > 1;
-    let step: String = if depth == 1 {
-        (0..SUMS).map(|sum| format!("fma.rn.f32 %sum{sum}, %value, %value, %sum{sum};\n")).collect()
+    let is_hopper = arch == HOPPER && depth > 1;
+    let (instruction, step): (_, String) = if depth == 1 {
+        let product = |sum| format!("fma.rn.f32 %sum{sum}, %value, %value, %sum{sum};\n");
+        ("fma", (0..SUMS).map(product).collect())
     } else if is_hopper {
         let transposes = if depth == 16 { ", 0" } else { "" };
-        format!(
+        let product = format!(
             "wgmma.fence.sync.aligned;
             wgmma.mma_async.sync.aligned.m64n256k{depth}.f32.{kind}.{kind}
                 {{{}}}, {{%zero, %zero, %zero, %zero}}, %tile, 1, 1, 1{transposes};
             wgmma.commit_group.sync.aligned;
             wgmma.wait_group.sync.aligned 1;\n",
             sums(0, SUMS)
-        )
+        );
+        ("wgmma", product)
     } else {
         let product = |from| {
             format!(
@@ -65,7 +72,7 @@ fn products(precision: Precision, arch: &str, multiprocessors: u32) -> Probe {
                 sums(from, 4)
             )
         };
-        (0..SUMS).step_by(4).map(product).collect()
+        ("mma.sync", (0..SUMS).step_by(4).map(product).collect())
     };
     // The descriptor of a tile in shared memory, in blocks of 8 x 16 bytes.
     let describe_tile = "mov.u64 %tile, tile;
@@ -101,7 +108,8 @@ fn products(precision: Precision, arch: &str, multiprocessors: u32) -> Probe {
     );
     let amount = 2.0 * (SUMS * depth) as f64 * f64::from(THREADS * rounds) * f64::from(blocks);
     Probe {
-        arch: if is_hopper { "sm_90a" } else { "sm_80" },
+        arch: if is_hopper { HOPPER } else { "sm_80" },
+        instruction,
         body,
         blocks,
         memory_bytes: 4,
@@ -130,7 +138,14 @@ fn copy() -> Probe {
         {loads}{stores}"
     );
     let (blocks, memory_bytes) = ((COPIED_BYTES / block_bytes) as u32, 2 * COPIED_BYTES);
-    Probe { arch: "sm_80", body, blocks, memory_bytes, amount: memory_bytes as f64 }
+    Probe {
+        arch: "sm_80",
+        instruction: "ld and st",
+        body,
+        blocks,
+        memory_bytes,
+        amount: memory_bytes as f64,
+    }
 }
 
 impl Probe {
@@ -190,12 +205,28 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_gpu_is_measured_with_its_fastest_instruction() {
+        for (arch, precision, instruction) in [
+            ("sm_90a", Precision::F16, "wgmma"),
+            ("sm_90a", Precision::Bf16, "wgmma"),
+            ("sm_90a", Precision::Tf32, "wgmma"),
+            ("sm_90a", Precision::F32, "fma"),
+            ("sm_80", Precision::F16, "mma.sync"),
+            ("sm_120", Precision::F16, "mma.sync"),
+        ] {
+            let probe = products(precision, arch, 100);
+            assert_eq!(probe.instruction, instruction, "{arch} {precision:?}");
+            assert!(probe.ptx().contains(&format!(" {instruction}.")), "{}", probe.ptx());
+        }
+    }
+
+    #[test]
     fn each_probe_is_an_artifact_that_assembles_without_a_warning() {
         let Some(ptxas) = std::env::var_os("KERNYM_TEST_PTXAS") else {
             return writeln!(std::io::stderr(), "SKIPPED: KERNYM_TEST_PTXAS is not set").unwrap();
         };
         let precisions = [Precision::F32, Precision::Tf32, Precision::F16, Precision::Bf16];
-        let products = ["sm_80", "sm_90"].map(|arch| precisions.map(|p| products(p, arch, 100)));
+        let products = ["sm_80", HOPPER].map(|arch| precisions.map(|p| products(p, arch, 100)));
         for probe in products.into_iter().flatten().chain([copy()]) {
             let folder = tempfile::tempdir().unwrap();
             probe.write(folder.path()).unwrap();
