@@ -72,6 +72,7 @@ pub(crate) struct Shared {
     pub(crate) manifest: Manifest,
     pub(crate) plan: Plan,
     pub(crate) hooks: Option<Hooks>,
+    pub(crate) threads: Option<NonZeroUsize>,
     /// Comes before `code`, so that tools hear of the end of the weights before they are freed.
     _weights: Option<Allocation>,
     pub(crate) code: Arc<dyn Code>,
@@ -92,7 +93,14 @@ impl LoadedModel {
         let _weights = hooks.as_ref().and_then(|hooks| {
             hooks.allocated(c"kernym::weights", code.weights_address(), artifact.weight_bytes())
         });
-        Ok(Self(Arc::new(Shared { manifest, plan, hooks, _weights, code })))
+        Ok(Self(Arc::new(Shared {
+            manifest,
+            plan,
+            hooks,
+            threads: options.threads,
+            _weights,
+            code,
+        })))
     }
 
     /// Allocates the inputs, outputs and working memory for one thread's runs.

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use super::streams::{JOIN, LONG, SHORT, STEM, diamond_manifest};
 use crate::Trace;
-use crate::trace::{Detail, Difference, Launched, Recording, WaitKind};
+use crate::trace::{Detail, Difference, Launched, Recording, WaitKind, Workloads};
 
 fn recording(json: &str) -> Recording {
     serde_json::from_str(json).unwrap()
@@ -90,7 +90,10 @@ fn the_traces_of_the_python_tests_are_what_we_write() {
         [("streams", on_streams()), ("graph", in_a_graph()), ("cpu", on_the_cpu())]
     {
         let mut json = Vec::new();
-        recording.into_trace().write_kineto(&diamond_manifest(), &mut json).unwrap();
+        let mut trace = Trace { gpu_name: Some("NVIDIA H200".into()), ..recording.into_trace() };
+        trace.gpu_name.take_if(|_| name == "cpu");
+        Workloads::new(&diamond_manifest(), None).mark(&mut trace.launches);
+        trace.write_kineto(&diamond_manifest(), &mut json).unwrap();
         let path = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join(format!("../tests/python/traces/{name}.json"));
         if env::var_os("UPDATE_TRACES").is_some() {

@@ -27,6 +27,7 @@ mod recording;
 mod shared;
 mod summary;
 mod waits;
+mod workload;
 
 use std::mem;
 use std::ops::Range;
@@ -38,9 +39,11 @@ pub(crate) use recording::{Call, Detail, Recording, Sync};
 pub use shared::SharedTracer;
 pub use summary::KernelSummary;
 pub use waits::{EventRecord, Wait, WaitKind};
+pub use workload::Workload;
+pub(crate) use workload::Workloads;
 
 pub use crate::cuda::cupti::set_timed_by_other;
-use crate::{Error, Result, Session};
+use crate::{Error, Gpu, Result, Session};
 
 /// Enough for a million launches with their calls, events and waits.
 const DEFAULT_LIMIT: usize = 1 << 23;
@@ -105,7 +108,10 @@ impl<'s> Tracer<'s> {
     }
 
     fn finish(&mut self) -> Result<Trace> {
-        Ok(Trace { runs: self.runs, ..self.take_recording()?.into_trace() })
+        let mut trace = self.take_recording()?.into_trace();
+        Workloads::of(self.session).mark(&mut trace.launches);
+        let gpu_name = self.session.is_on_gpu().then(gpu_name).flatten();
+        Ok(Trace { runs: self.runs, gpu_name, ..trace })
     }
 
     pub(crate) fn take_recording(&mut self) -> Result<Recording> {
@@ -115,6 +121,10 @@ impl<'s> Tracer<'s> {
             ..self.session.backend.stop_recording()?
         })
     }
+}
+
+fn gpu_name() -> Option<String> {
+    Gpu::detect().ok().map(|gpu| gpu.name)
 }
 
 impl Drop for Tracer<'_> {
@@ -141,6 +151,7 @@ pub struct Trace {
     pub(crate) run_spans: Vec<Range<Duration>>,
     pub(crate) calls: Vec<Call>,
     pub(crate) is_concurrent: bool,
+    pub(crate) gpu_name: Option<String>,
 }
 
 impl Trace {
@@ -174,6 +185,9 @@ pub struct Launched {
     #[cfg_attr(test, serde(default))]
     pub(crate) grid_id: i64,
     pub(crate) detail: Detail,
+    /// For a kernel of a model that was traced, how much it had to do.
+    #[cfg_attr(test, serde(skip))]
+    pub(crate) workload: Option<Arc<Workload>>,
 }
 
 impl Launched {
@@ -184,7 +198,8 @@ impl Launched {
         correlation: u32,
         detail: Detail,
     ) -> Self {
-        Self { name, start, duration: end - start, stream, correlation, grid_id: 0, detail }
+        let duration = end - start;
+        Self { name, start, duration, stream, correlation, grid_id: 0, detail, workload: None }
     }
 
     /// When it finished.

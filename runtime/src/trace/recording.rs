@@ -93,7 +93,17 @@ impl Recording {
         let waits = waits::link(&self);
         let Self { launches, copies, calls, runs, is_concurrent, dropped, .. } = self;
         let (runs, run_spans) = (runs.len(), runs);
-        Trace { launches, copies, waits, dropped, runs, run_spans, calls, is_concurrent }
+        Trace {
+            launches,
+            copies,
+            waits,
+            dropped,
+            runs,
+            run_spans,
+            calls,
+            is_concurrent,
+            gpu_name: None,
+        }
     }
 }
 

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::{DEFAULT_LIMIT, Recording, Trace};
+use super::workload::{Submission, this_thread};
+use super::{DEFAULT_LIMIT, Recording, Trace, Workloads, gpu_name};
 use crate::cuda::ContextRecorder;
 use crate::manifest::Manifest;
 use crate::model::Shared;
@@ -29,6 +30,9 @@ struct State {
     /// Each model that ran, and the last run that it was part of.
     models: Vec<(Weak<Shared>, usize)>,
     manifests: Vec<Manifest>,
+    workloads: Vec<Workloads>,
+    /// Which model each run on the GPU was of, since CUPTI gives only names.
+    submissions: Vec<Submission>,
 }
 
 impl SharedTracer {
@@ -50,6 +54,7 @@ impl SharedTracer {
                 *gpu = Some(ContextRecorder::start(session.manifest(), DEFAULT_LIMIT)?);
             }
         }
+        let submitted = if on_gpu { self.state().gpu_time()? } else { None };
         let start = self.origin.elapsed();
         if !on_gpu {
             session.backend.start_recording(DEFAULT_LIMIT)?;
@@ -60,23 +65,31 @@ impl SharedTracer {
             if on_gpu { Recording::default() } else { session.backend.stop_recording()? };
         // A fault is found only after every kernel has run.
         if matches!(result, Ok(()) | Err(Error::Fault { .. })) {
-            self.state().add(session, span, recorded);
+            let mut state = self.state();
+            let model = state.add(session, span, recorded);
+            if let (Some(model), Some(start)) = (model, submitted) {
+                let span = start..state.gpu_time()?.unwrap_or(start);
+                state.submissions.push(Submission { span, thread: this_thread(), model });
+            }
         }
         result
     }
 
     /// Gives all that was recorded, and the manifest of each model that ran. It waits for the GPU.
     pub fn stop(&self) -> Result<(Trace, Vec<Manifest>)> {
-        let State { mut host, gpu, manifests, .. } = std::mem::take(&mut *self.state());
+        let State { mut host, gpu, manifests, workloads, submissions, .. } =
+            std::mem::take(&mut *self.state());
+        let gpu_name = gpu.as_ref().and_then(|_| gpu_name());
         if let Some(gpu) = gpu {
             let origin = gpu.now()?.saturating_sub(self.origin.elapsed());
             host.times().for_each(|time| *time += origin);
             let mut all = gpu.stop()?;
+            all.mark_submitted(&workloads, &submissions);
             all.launches.append(&mut host.launches);
             all.dropped += host.dropped;
             host = Recording { runs: host.runs, is_concurrent: host.is_concurrent, ..all };
         }
-        Ok((host.into_trace(), manifests))
+        Ok((Trace { gpu_name, ..host.into_trace() }, manifests))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -85,14 +98,23 @@ impl SharedTracer {
 }
 
 impl State {
-    fn add(&mut self, session: &Session, span: Range<Duration>, mut recorded: Recording) {
+    fn gpu_time(&self) -> Result<Option<Duration>> {
+        self.gpu.as_ref().map(ContextRecorder::now).transpose()
+    }
+
+    /// Gives the index of the session's model, unless the trace is full.
+    fn add(
+        &mut self,
+        session: &Session,
+        span: Range<Duration>,
+        mut recorded: Recording,
+    ) -> Option<usize> {
         let Recording { launches, runs, dropped, is_concurrent, .. } = &mut self.host;
-        if launches.len() + runs.len() >= DEFAULT_LIMIT {
+        if launches.len() + runs.len() + self.submissions.len() >= DEFAULT_LIMIT {
             *dropped += 1 + recorded.launches.len() as u64;
-            return;
+            return None;
         }
         recorded.times().for_each(|time| *time += span.start);
-        launches.append(&mut recorded.launches);
         *is_concurrent |= session.model.0.plan.order.streams.len() > 1;
 
         let model = Arc::downgrade(&session.model.0);
@@ -103,13 +125,16 @@ impl State {
             Some(last) if !is_again || span.start < last.end => last.end = last.end.max(span.end),
             _ => runs.push(span),
         }
-        match known {
-            Some(known) => self.models[known].1 = runs.len(),
-            None => {
-                self.models.push((model, runs.len()));
-                self.manifests.push(session.manifest().clone());
-            }
-        }
+        let index = known.unwrap_or_else(|| {
+            self.models.push((model, 0));
+            self.manifests.push(session.manifest().clone());
+            self.workloads.push(Workloads::of(session));
+            self.models.len() - 1
+        });
+        self.models[index].1 = runs.len();
+        self.workloads[index].mark(&mut recorded.launches);
+        launches.append(&mut recorded.launches);
+        Some(index)
     }
 }
 

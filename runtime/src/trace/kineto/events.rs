@@ -47,10 +47,12 @@ pub(super) struct Events<W> {
 }
 
 impl<W: Write> Events<W> {
-    pub(super) fn begin(mut writer: W, rank: u32, dropped: u64) -> io::Result<Self> {
+    /// `header` has the fields that stand before the events.
+    pub(super) fn begin(mut writer: W, rank: u32, header: &[(&str, Value)]) -> io::Result<Self> {
         // Holistic Trace Analysis finds the rank with a pattern that needs the space.
         write!(writer, r#"{{"schemaVersion": 1, "distributedInfo": {{"rank": {rank}}}, "#)?;
-        write!(writer, r#""droppedRecords": {dropped}, "traceEvents": ["#)?;
+        header.iter().try_for_each(|(key, value)| write!(writer, r#""{key}": {value}, "#))?;
+        write!(writer, r#""traceEvents": ["#)?;
         Ok(Self { writer, separator: "\n", tracks: Default::default() })
     }
 

@@ -9,14 +9,16 @@ mod events;
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clock::Clock;
 use events::{Events, Track};
+use indexmap::IndexMap;
 use serde_json::json;
 
 use super::rank::rank;
-use super::{Call, Detail, Launched, Trace, Wait, WaitKind};
+use super::{Call, Detail, Launched, Trace, Wait, WaitKind, Workload};
 use crate::manifest::Manifest;
 use crate::pattern::modules;
 
@@ -39,7 +41,8 @@ impl Trace {
     /// Writes Kineto's JSON, for Perfetto and Holistic Trace Analysis. Kernels of `manifest` are
     /// enclosed in ranges for their layers.
     ///
-    /// Times are whole microseconds. Each kernel's exact time is in its argument `duration_ns`.
+    /// Times are whole microseconds. Each kernel's exact time is in its argument `duration_ns`,
+    /// and `workload` is the index of its shapes, FLOPs and bytes in the file's `workloads`.
     /// The rank is the one that torchrun, Open MPI or Slurm gave this process.
     pub fn write_kineto(&self, manifest: &Manifest, writer: impl Write) -> io::Result<()> {
         self.write_kineto_of(std::slice::from_ref(manifest), writer)
@@ -54,12 +57,21 @@ impl Trace {
             .chain(self.calls.iter().map(|call| call.span.clone()))
             .chain(self.run_spans.iter().cloned());
         let ids = work().map(|work| work.correlation).chain(calls.keys().copied());
+        let workloads = self.launches.iter().filter_map(|launch| launch.workload.as_ref());
+        let workloads: IndexMap<_, _> = workloads.map(|it| (Arc::as_ptr(it), &**it)).collect();
+        let mut header = vec![
+            ("droppedRecords", json!(self.dropped)),
+            ("workloads", json!(Vec::from_iter(workloads.values()))),
+        ];
+        let devices = self.gpu_name.as_ref().map(|name| json!([{"id": 0, "name": name}]));
+        header.extend(devices.map(|devices| ("deviceProperties", devices)));
         let mut timeline = Timeline {
             trace: self,
-            events: Events::begin(BufWriter::new(writer), rank(), self.dropped)?,
+            events: Events::begin(BufWriter::new(writer), rank(), &header)?,
             clock: Clock::new(spans),
             last_id: ids.max().map_or(0, u64::from),
             calls,
+            workloads,
         };
         // Runs come first, as HTA takes a link to the first event for no link at all.
         timeline.runs()?;
@@ -83,6 +95,7 @@ struct Timeline<'t, W> {
     events: Events<W>,
     clock: Clock,
     calls: HashMap<u32, &'t Call>,
+    workloads: IndexMap<*const Workload, &'t Workload>,
     /// The greatest id of a call or an arrow so far.
     last_id: u64,
 }
@@ -155,6 +168,9 @@ impl<W: Write> Timeline<'_, W> {
             };
             let duration_ns = work.duration.as_nanos() as u64;
             let mut args = json!({"device": 0, "stream": work.stream, "correlation": id, "duration_ns": duration_ns});
+            if let Some(workload) = &work.workload {
+                args["workload"] = json!(self.workloads.get_index_of(&Arc::as_ptr(workload)));
+            }
             let category = match work.detail {
                 Detail::Cpu => "kernel",
                 Detail::Grid { grid, block, registers, shared_bytes } => {

@@ -1,0 +1,173 @@
+//! How much each launch had to do.
+//!
+//! A symbol is the same at every size and precision, so its name does not tell. The tracer knows
+//! which model ran, and notes that model's figures on each launch.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Call, Detail, Launched, Recording};
+use crate::Session;
+use crate::manifest::{Kernel, Launch, Manifest, Precision, Work};
+
+/// What a launch did, as a trace's file records it.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Workload {
+    /// Its tensors, operations and memory traffic.
+    #[serde(flatten)]
+    pub work: Work,
+    /// Its template and that template's parameters, for people.
+    pub schedule: String,
+    /// The precision that its model was compiled for; none for the model's own types.
+    pub precision: Option<Precision>,
+    /// How many threads ran it, on the CPU.
+    pub threads: Option<usize>,
+}
+
+impl Workload {
+    /// That of one of the kernels of `manifest`.
+    pub fn new(manifest: &Manifest, kernel: &Kernel, threads: Option<usize>) -> Self {
+        let (work, schedule) = (kernel.work.clone(), kernel.schedule.clone());
+        Self { work, schedule, precision: manifest.precision, threads }
+    }
+}
+
+/// The kernels of one model, by symbol.
+pub(crate) struct Workloads(HashMap<String, (Launch, Arc<Workload>)>);
+
+/// One run of a model on the GPU, as the host saw it.
+pub(crate) struct Submission {
+    /// On CUPTI's clock.
+    pub(crate) span: Range<Duration>,
+    pub(crate) thread: ThreadIds,
+    /// An index into the list of models.
+    pub(crate) model: usize,
+}
+
+/// CUPTI knows a thread by its pthread, unless a client such as PyTorch chose the system's id.
+pub(crate) type ThreadIds = [u32; 2];
+
+pub(super) fn this_thread() -> ThreadIds {
+    // SAFETY: neither call has a precondition.
+    unsafe { [libc::pthread_self() as u32, libc::syscall(libc::SYS_gettid) as u32] }
+}
+
+impl Workloads {
+    pub(crate) fn new(manifest: &Manifest, threads: Option<usize>) -> Self {
+        let entries = manifest.kernels.iter().map(|kernel| {
+            let workload = Workload::new(manifest, kernel, threads);
+            (kernel.symbol.clone(), (kernel.launch, Arc::new(workload)))
+        });
+        Self(entries.collect())
+    }
+
+    pub(super) fn of(session: &Session) -> Self {
+        let threads = || session.model.0.threads.or_else(|| thread::available_parallelism().ok());
+        let threads = if session.is_on_gpu() { None } else { threads().map(usize::from) };
+        Self::new(session.manifest(), threads)
+    }
+
+    /// Marks the launches that are this model's.
+    pub(crate) fn mark(&self, launches: &mut [Launched]) {
+        launches.iter_mut().for_each(|launch| launch.workload = self.find(launch).cloned());
+    }
+
+    /// CUPTI sees the whole process, where another model may have the symbol, so grids must agree.
+    fn find(&self, launch: &Launched) -> Option<&Arc<Workload>> {
+        let (planned, workload) = self.0.get(&*launch.name)?;
+        let agrees = match (*planned, &launch.detail) {
+            (Launch::Cpu { .. }, Detail::Cpu) => true,
+            (Launch::Cuda { blocks, threads, .. }, Detail::Grid { grid, block, .. }) => {
+                (*grid, *block) == ([blocks, 1, 1], [threads, 1, 1])
+            }
+            _ => false,
+        };
+        agrees.then_some(workload)
+    }
+}
+
+impl Recording {
+    /// Marks each of CUPTI's launches with the figures of the model whose run made its call. One
+    /// that could be from two models with different figures gets none.
+    pub(crate) fn mark_submitted(&mut self, models: &[Workloads], submissions: &[Submission]) {
+        let mut by_thread = HashMap::<_, Vec<_>>::new();
+        submissions.iter().for_each(|run| by_thread.entry(run.thread).or_default().push(run));
+        let models_behind = |call: &Call| -> Vec<usize> {
+            let time = call.span.start;
+            let open = by_thread.values().filter_map(|runs| {
+                let begun = &runs[..runs.partition_point(|run| run.span.start <= time)];
+                begun.last().filter(|run| time <= run.span.end)
+            });
+            let own = open.clone().find(|run| run.thread.contains(&call.thread));
+            own.map_or_else(|| open.map(|run| run.model).collect(), |run| vec![run.model])
+        };
+        let calls: HashMap<_, _> = self.calls.iter().map(|call| (call.correlation, call)).collect();
+        for launch in &mut self.launches {
+            let mut candidates =
+                calls.get(&launch.correlation).map_or(Vec::new(), |call| models_behind(call));
+            // The caller may replay a graph of its own that captured our kernels.
+            if candidates.is_empty() {
+                candidates.extend(0..models.len());
+            }
+            let mut found = candidates.iter().filter_map(|&model| models[model].find(launch));
+            launch.workload = found.next().filter(|&first| found.all(|it| it == first)).cloned();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn micros(span: Range<u64>) -> Range<Duration> {
+        Duration::from_micros(span.start)..Duration::from_micros(span.end)
+    }
+
+    fn model(blocks: u32, flops: u64) -> Workloads {
+        let work = Work { flops, ..Work::default() };
+        let workload = Workload { work, schedule: String::new(), precision: None, threads: None };
+        let launch = Launch::Cuda { blocks, threads: 32, shared_bytes: 0 };
+        Workloads([("a_compute_x".into(), (launch, Arc::new(workload)))].into())
+    }
+
+    #[test]
+    fn a_launch_on_the_gpu_gets_the_work_of_the_run_that_made_its_call() {
+        let models = [model(1, 100), model(1, 200), model(2, 400)];
+        let submissions = [(0..10, 7, 0), (20..40, 7, 1), (30..50, 8, 0)].map(|run| Submission {
+            span: micros(run.0),
+            thread: [run.1, 1000 + run.1],
+            model: run.2,
+        });
+        // The time and the thread of each call, the blocks of its kernel, and the FLOPs that it gets.
+        let cases = [
+            (5, 7, 1, Some(100)),
+            (25, 99, 1, Some(200)),
+            (35, 7, 1, Some(200)),
+            (35, 1008, 1, Some(100)),
+            (35, 99, 1, None),
+            (60, 7, 1, None),
+            (60, 7, 2, Some(400)),
+            (5, 7, 3, None),
+        ];
+        let mut recording = Recording::default();
+        for (correlation, (time, thread, blocks, _)) in (1..).zip(cases) {
+            let (name, span) = ("cuGraphLaunch".into(), micros(time..time + 1));
+            recording.calls.push(Call { name, span, thread, correlation });
+            let (grid, block) = ([blocks, 1, 1], [32, 1, 1]);
+            let detail = Detail::Grid { grid, block, registers: 0, shared_bytes: 0 };
+            // The kernels run long after their calls have returned.
+            let launch =
+                Launched::new("a_compute_x".into(), micros(90..91), 1, correlation, detail);
+            recording.launches.push(launch);
+        }
+        recording.mark_submitted(&models, &submissions);
+        let flops = recording.launches.iter().map(|it| Some(it.workload.as_ref()?.work.flops));
+        assert_eq!(Vec::from_iter(flops), cases.map(|case| case.3));
+    }
+}
