@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use kernym_naming::Removed;
-use kernym_runtime::manifest::Port;
+use kernym_runtime::manifest::{Launch, Port};
 use rayon::prelude::*;
 
 use crate::error::{Error, Result, refuse};
@@ -84,6 +84,13 @@ impl Plan<'_> {
     #[doc(hidden)]
     pub fn task_texts(&self) -> impl Iterator<Item = String> {
         self.scheduled.kernels.iter().map(|kernel| self.tasks.tasks[kernel.task].task.to_string())
+    }
+
+    /// The size of the launch of each of [`kernels`](Self::kernels).
+    #[doc(hidden)]
+    pub fn launches(&self) -> Result<Vec<Launch>> {
+        let lowered = self.lower()?;
+        Ok(self.scheduled.kernels.iter().map(|kernel| lowered[kernel.body].0.launch).collect())
     }
 
     /// Where its templates had a choice.

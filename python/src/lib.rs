@@ -23,7 +23,8 @@ pyo3::create_exception!(
 
 /// Raises any of our errors with the message that the command would print.
 fn raise(failure: impl Into<Failure>) -> PyErr {
-    let (Failure::Check(message) | Failure::Refused(message)) = failure.into();
+    let (Failure::Check(message) | Failure::Refused(message) | Failure::Undecided(message)) =
+        failure.into();
     Error::new_err(message)
 }
 

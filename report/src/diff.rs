@@ -3,7 +3,9 @@
 use indexmap::IndexMap;
 
 use crate::render::printable;
-use crate::tally::{Band, Estimate};
+use crate::runs::ENOUGH_RUNS;
+use crate::side::Side;
+use crate::tally::Band;
 use crate::{Options, Profile, Result, join, layer};
 
 /// A change must exceed this many deviations of the spread between runs.
@@ -16,8 +18,6 @@ const FLOOR_ON_CPU: Floor = Floor { of_row: 0.10, of_whole: 0.001, ns: 5000.0 };
 /// only repeats can tell from a change.
 const CHANCE_ON_CPU: f64 = 0.25;
 const ENOUGH_REPEATS: usize = 3;
-/// With fewer runs, the spread is too rough to go by.
-const ENOUGH_RUNS: u64 = 5;
 
 struct Floor {
     of_row: f64,
@@ -33,6 +33,13 @@ pub struct Diff {
     /// All rows together.
     pub(crate) whole: Change,
     pub(crate) is_per_run: bool,
+    pub(crate) is_sampled: bool,
+    /// Whether one side is sampled and the other is not.
+    pub(crate) mixes_clocks: bool,
+    /// No row is called changed for less than this.
+    pub(crate) least_change_ns: f64,
+    /// What says that launches are missing.
+    pub(crate) gaps: Vec<String>,
     notes: Vec<String>,
 }
 
@@ -46,12 +53,12 @@ pub(crate) struct Change {
     pub new: Side,
     /// The greatest difference that is taken for noise.
     pub noise_ns: f64,
-}
-
-#[derive(Default)]
-pub(crate) struct Side {
-    pub symbols: Vec<String>,
-    pub time: Estimate,
+    /// The part of that which no recording would take away.
+    pub floor_ns: f64,
+    /// The top of the confidence interval of the difference, if there are samples enough for one.
+    pub most_ns: Option<f64>,
+    /// The rank whose mean grew the most, and by what share.
+    pub worst_rank: Option<(u64, f64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,48 +114,56 @@ impl Diff {
             new: Side::total(changes.iter().map(|change| &change.new)),
             ..Change::default()
         };
-        // What moves single kernels mostly cancels in their sum.
-        whole.set_noise(floor.of_row / 2.0, floor.ns);
-        let least_ns = floor.ns.max(floor.of_whole * whole.old.time.ns);
-        changes.iter_mut().for_each(|change| change.set_noise(floor.of_row, least_ns));
+        // On a CPU, a busy old side would hide a slowdown from the median, and a slowdown of half
+        // the runs would hide from the lower quartile.
+        let other = if lacks_repeats { Band::Middle } else { Band::Faster };
+        let bands = if is_gpu { &[band][..] } else { &[band, other] };
+        for change in changes.iter_mut().chain([&mut whole]) {
+            change.measure([old, new], is_per_run, bands);
+        }
+        // A median of repeats is surer than any one of them.
+        let repeats = old.repeats().min(new.repeats()).max(ENOUGH_REPEATS);
+        let deviations = DEVIATIONS * (ENOUGH_REPEATS as f64 / repeats as f64).sqrt();
+        let least_change_ns = floor.ns.max(floor.of_whole * whole.old.time.ns);
+        for change in &mut changes {
+            change.set_noise(floor.of_row, least_change_ns, deviations);
+        }
         if lacks_repeats {
             notes.extend(allow_for_chance(&mut changes));
+        }
+        // What moves single kernels by chance mostly cancels in their sum. The total needs no floor
+        // where rows that are beyond their own account for its change.
+        let real = changes.iter().filter(|change| change.verdict() != Verdict::Same);
+        let real_ns = real.map(Change::delta_ns).sum::<f64>() * whole.delta_ns().signum();
+        whole.set_noise(0.0, floor.ns, deviations);
+        if real_ns <= whole.noise_ns {
+            whole.set_noise(floor.of_row / 2.0, floor.ns, deviations);
         }
         changes.sort_by(|a, b| b.delta_ns().total_cmp(&a.delta_ns()));
         notes.extend(caveats(old, new));
         if old.format == new.format {
             notes.extend(signs_of_a_busy_machine(&changes));
         }
-        Ok(Self { changes, whole, is_per_run, notes })
+        let gaps = [("old", old), ("new", new)].into_iter().flat_map(|(side, profile)| {
+            profile.gaps.iter().map(move |gap| format!("{side}: {gap}"))
+        });
+        let (is_sampled, gaps) = (new.is_sampled(), gaps.collect());
+        let mixes_clocks = old.is_sampled() != is_sampled;
+        Ok(Self {
+            changes,
+            whole,
+            is_per_run,
+            is_sampled,
+            mixes_clocks,
+            least_change_ns,
+            gaps,
+            notes,
+        })
     }
 
     /// What a reader should know, such as that there were too few runs.
     pub fn notes(&self) -> &[String] {
         &self.notes
-    }
-
-    /// A line for each kernel or layer that got slower by more than `percent`, beyond noise, and
-    /// one if the whole did.
-    pub fn regressions(&self, percent: f64) -> Vec<String> {
-        let slower = self.changes.iter().filter(|change| change.verdict() == Verdict::Slower);
-        let rows =
-            slower.map(|change| (change.name.as_str(), change.delta_ns() / change.old.time.ns));
-        let all = rows.chain([("the whole", self.real_delta_ns() / self.whole.old.time.ns)]);
-        let failed = all.filter(|(_, share)| share * 100.0 > percent);
-        let line = |(name, share): (&str, f64)| match share {
-            f64::INFINITY => format!("{} took no time before", printable(name)),
-            _ => format!("{} is {:.1}% slower", printable(name), share * 100.0),
-        };
-        failed.map(line).collect()
-    }
-
-    /// The whole's change if that is beyond noise, and else the sum of the rows' that are.
-    pub(crate) fn real_delta_ns(&self) -> f64 {
-        if self.whole.verdict() != Verdict::Same {
-            return self.whole.delta_ns();
-        }
-        let real = self.changes.iter().filter(|change| change.verdict() != Verdict::Same);
-        real.fold(0.0, |sum, change| sum + change.delta_ns())
     }
 }
 
@@ -156,7 +171,7 @@ fn allow_for_chance(changes: &mut [Change]) -> Option<String> {
     let mut doubtful = Vec::new();
     for change in changes {
         let before = change.verdict();
-        change.set_noise(CHANCE_ON_CPU, change.noise_ns);
+        change.noise_ns = change.noise_ns.max(CHANCE_ON_CPU * change.smaller_ns());
         if change.verdict() != before {
             doubtful.push(change);
         }
@@ -207,28 +222,36 @@ fn caveats(old: &Profile, new: &Profile) -> impl Iterator<Item = String> {
     runs.into_iter().chain((old.is_sampled() != new.is_sampled()).then(|| clocks.into()))
 }
 
-impl Side {
-    fn total<'s>(sides: impl Iterator<Item = &'s Self>) -> Self {
-        sides.fold(Self::default(), |mut all, side| {
-            all.symbols.extend(side.symbols.iter().cloned());
-            all.time.ns += side.time.ns;
-            all.time.spread_ns = all.time.spread_ns.hypot(side.time.spread_ns);
-            all
-        })
-    }
-
-    fn add(&mut self, symbol: &str, time: Estimate) {
-        self.symbols.push(symbol.into());
-        self.time.ns += time.ns;
-        // Neighbours in a layer are slowed together, so their spreads add up in full.
-        self.time.spread_ns += time.spread_ns;
-    }
-}
-
 impl Change {
-    fn set_noise(&mut self, least_share: f64, least_ns: f64) {
-        let least_ns = least_ns.max(least_share * self.old.time.ns.min(self.new.time.ns));
-        self.noise_ns = least_ns.max(DEVIATIONS * self.spread_ns());
+    /// Finds how much slower it may have become, by the worst of `bands`.
+    fn measure(&mut self, [old, new]: [&Profile; 2], is_per_run: bool, bands: &[Band]) {
+        let before = self.old.measure(old, old.runs.filter(|_| is_per_run), bands);
+        let after = self.new.measure(new, new.runs.filter(|_| is_per_run), bands);
+        self.most_ns = before.zip(after).and_then(|(before, after)| {
+            after.into_iter().zip(before).map(|(new, old)| new.most_above(old)).reduce(f64::max)
+        });
+        let growth = |&rank: &u64| {
+            let before = self.old.in_rank(old, rank).filter(|&ns| ns > 0.0)?;
+            Some((rank, self.new.in_rank(new, rank)? / before - 1.0))
+        };
+        self.worst_rank = old.ranks.keys().filter_map(growth).max_by(|a, b| a.1.total_cmp(&b.1));
+    }
+
+    fn set_noise(&mut self, least_share: f64, least_ns: f64, deviations: f64) {
+        self.floor_ns = least_ns.max(least_share * self.smaller_ns());
+        self.noise_ns = self.floor_ns.max(deviations * self.spread_ns());
+    }
+
+    fn smaller_ns(&self) -> f64 {
+        self.old.time.ns.min(self.new.time.ns)
+    }
+
+    pub(crate) fn larger_ns(&self) -> f64 {
+        self.old.time.ns.max(self.new.time.ns)
+    }
+
+    pub(crate) fn is_on_both_sides(&self) -> bool {
+        !self.old.symbols.is_empty() && !self.new.symbols.is_empty()
     }
 
     fn spread_ns(&self) -> f64 {

@@ -7,6 +7,7 @@ use kernym_runtime::pattern::matches;
 
 use crate::profile::Format;
 use crate::tally::Tally;
+use crate::work::Launches;
 use crate::{Error, Options, Origin, Profile, Result, onnx_runtime};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,6 +74,8 @@ pub(crate) struct Kernel<'a> {
     pub origin: Option<&'a Origin>,
     /// Whether its layer is a guess from its place in the run.
     pub is_guessed: bool,
+    /// In a report, by size and slowest first. Empty if the work of any of them is not known.
+    pub launches: Vec<Launches<'a>>,
 }
 
 /// The kernels that the options pick, in the profile's order.
@@ -100,7 +103,8 @@ pub(crate) fn kernels<'a>(
             }
             _ => Layer::Foreign(name.clone()),
         };
-        Kernel { name, tally, layer, origin, is_guessed: node.is_some_and(|node| node.is_guessed) }
+        let is_guessed = node.is_some_and(|node| node.is_guessed);
+        Kernel { name, tally, layer, origin, is_guessed, launches: Vec::new() }
     };
     let mut kernels: Vec<_> = profile.kernels.iter().map(join).collect();
 

@@ -23,6 +23,7 @@
 
 mod diff;
 mod error;
+mod gate;
 mod html;
 mod join;
 mod layer;
@@ -33,12 +34,17 @@ mod read;
 mod render;
 mod report;
 mod roofline;
+mod runs;
+mod side;
+mod sizes;
 mod tally;
 mod timeline;
 mod tool;
+mod work;
 
 pub use diff::Diff;
 pub use error::{Error, Result};
+pub use gate::Gate;
 pub use origins::{Origin, Origins};
 pub use profile::Profile;
 pub use render::Style;

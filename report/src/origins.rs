@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 use kernym_naming::Source;
-use kernym_runtime::manifest::{Manifest, Work};
+use kernym_runtime::manifest::{Launch, Manifest, Work};
 
 use crate::Result;
 use crate::layer::{self, Layer};
@@ -14,6 +14,9 @@ pub struct Origins {
     pub(crate) kernels: IndexMap<String, Origin>,
     /// The source nodes that no kernel computes.
     pub(crate) removed: Vec<Source>,
+    /// The options that would settle the sizes which were left to their defaults.
+    pub(crate) guessed_sizes: Vec<String>,
+    pub(crate) guesses_precision: bool,
 }
 
 /// Where one kernel came from, and how much it has to do.
@@ -28,6 +31,8 @@ pub struct Origin {
     pub schedule: String,
     /// Its tensors, operations and memory traffic.
     pub work: Work,
+    /// How it is launched, which a profile's launches are checked against.
+    pub launch: Option<Launch>,
     /// Its task in the compute language. An artifact does not keep this.
     pub task: Option<String>,
 }
@@ -41,6 +46,7 @@ impl Origins {
                 sources: kernel.sources.clone(),
                 schedule: kernel.schedule.clone(),
                 work: kernel.work.clone(),
+                launch: Some(kernel.launch),
                 task: None,
             };
             self.add(&kernel.symbol, origin);
@@ -56,6 +62,21 @@ impl Origins {
     /// Adds a source node that has no kernel here, though another runtime may run it.
     pub fn add_removed(&mut self, source: Source) {
         self.removed.push(source);
+    }
+
+    /// Says that a size is a default, which `option` would settle. No figure then rests on it.
+    pub fn guess_size(&mut self, option: &str) {
+        self.guessed_sizes.push(option.into());
+    }
+
+    /// Says that the run may have had another precision. No figure then rests on it.
+    pub fn guess_precision(&mut self) {
+        self.guesses_precision = true;
+    }
+
+    /// The kernel with that symbol.
+    pub fn get(&self, symbol: &str) -> Option<&Origin> {
+        self.kernels.get(symbol)
     }
 
     /// The symbols that [`Options::layer`](crate::Options::layer) would keep.
@@ -77,15 +98,6 @@ impl Origins {
 }
 
 impl Origin {
-    /// Such as `f32[8, 32], f32[32] -> f32[8, 32]`.
-    pub(crate) fn shapes(&self) -> String {
-        let [reads, writes] = [&self.work.reads, &self.work.writes].map(|tensors| {
-            let texts = tensors.iter().map(|tensor| format!("{}{:?}", tensor.dtype, tensor.shape));
-            texts.collect::<Vec<_>>().join(", ")
-        });
-        format!("{reads} -> {writes}")
-    }
-
     /// The author's line for the kernel's own layer, or else for any of its sources.
     pub(crate) fn location(&self) -> Option<&str> {
         let own = self.sources.iter().filter(|source| source.layer == self.layer);

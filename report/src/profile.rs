@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use indexmap::IndexMap;
 use kernym_naming::Symbol;
 
+use crate::sizes::Sizes;
 use crate::tally::{Band, Estimate, Tally};
 use crate::timeline::{Kind, Timeline, Track};
 
@@ -15,11 +16,12 @@ pub struct Profile {
     /// In the order in which they first appear.
     pub(crate) kernels: IndexMap<String, Tally>,
     pub(crate) copies: IndexMap<String, Tally>,
+    pub(crate) sizes: Sizes,
     pub(crate) timeline: Timeline,
     /// How often the model ran, in all ranks together.
     pub(crate) runs: Option<u64>,
-    /// How many files it was read from.
-    pub(crate) files: usize,
+    /// For a folder, the runs in each of its files; 0 where they are not counted.
+    pub(crate) file_runs: Vec<u64>,
     /// The rank of the process that wrote a trace.
     pub(crate) rank: Option<u64>,
     /// For a folder of several ranks, the runs of each.
@@ -29,6 +31,8 @@ pub struct Profile {
     /// The operator of each of ONNX Runtime's nodes.
     pub(crate) operators: HashMap<String, String>,
     pub(crate) notes: Vec<String>,
+    /// Those of the notes which say that launches are missing.
+    pub(crate) gaps: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,16 +84,24 @@ impl Profile {
             format,
             kernels: IndexMap::new(),
             copies: IndexMap::new(),
+            sizes: Sizes::default(),
             timeline: Timeline::default(),
             runs: None,
-            files: 1,
+            file_runs: Vec::new(),
             rank: None,
             ranks: BTreeMap::new(),
             is_gpu: false,
             gpu_name: None,
             operators: HashMap::new(),
             notes: Vec::new(),
+            gaps: Vec::new(),
         }
+    }
+
+    /// Says that launches are missing, so that totals are short.
+    pub(crate) fn note_gap(&mut self, note: String) {
+        self.gaps.push(note.clone());
+        self.notes.push(note);
     }
 
     /// Counts a kernel or a copy, and puts anything on the timeline.
@@ -121,7 +133,7 @@ impl Profile {
 
     /// How many times the job was profiled. Its ranks are not repeats.
     pub(crate) fn repeats(&self) -> usize {
-        self.files / self.ranks.len().max(1)
+        self.file_runs.len().max(1) / self.ranks.len().max(1)
     }
 
     pub(crate) fn per_run(&self, tally: &Tally, runs: u64, band: Band) -> Estimate {
@@ -139,17 +151,20 @@ impl Profile {
         self.timeline.absorb(&other.timeline, other.rank);
         let sum = |a: Option<u64>| Some(a? + other.runs?);
         self.runs = sum(self.runs);
-        self.files += other.files;
+        self.file_runs.push(other.runs.unwrap_or(0));
         if let Some(rank) = other.rank {
             let runs = self.ranks.entry(rank).or_insert(Some(0));
             *runs = sum(*runs);
         }
+        self.sizes.absorb(other.sizes);
         self.is_gpu |= other.is_gpu;
         self.gpu_name = self.gpu_name.take().or(other.gpu_name);
         self.operators.extend(other.operators);
-        for note in other.notes {
-            if !self.notes.contains(&note) {
-                self.notes.push(note);
+        for (all, more) in [(&mut self.notes, other.notes), (&mut self.gaps, other.gaps)] {
+            for note in more {
+                if !all.contains(&note) {
+                    all.push(note);
+                }
             }
         }
     }

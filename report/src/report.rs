@@ -3,13 +3,15 @@
 use indexmap::IndexMap;
 
 use crate::layer::{self, Kernel, Layer};
+use crate::work::{self, Effort, Launches};
 use crate::{Origins, Profile, Result, Roofline};
 
 /// What to report, and what is known beside the profile.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The model's kernels, which add module paths, sources, shapes, FLOPs and bytes.
+    /// The model's kernels, which add module paths and sources, and also shapes, FLOPs and bytes
+    /// where the profile does not record them.
     pub origins: Origins,
     /// The limits of the machine that was profiled.
     pub roofline: Option<Roofline>,
@@ -58,21 +60,12 @@ pub(crate) struct Row<'r> {
     pub kernels: Vec<&'r Kernel<'r>>,
 }
 
-/// The work of a row's kernels in one run, and how fast they did it.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Effort {
-    pub flops: u64,
-    pub bytes: u64,
-    pub ns: Option<f64>,
-    /// The least time that the roofline allows, over the time that was taken.
-    pub roofline_share: Option<f64>,
-}
-
 impl<'a> Report<'a> {
     /// Fails only if [`Options::layer`] matches nothing.
     pub fn new(profile: &'a Profile, options: &'a Options) -> Result<Self> {
         let mut notes = Vec::new();
         let mut kernels = layer::kernels(profile, options, &mut notes)?;
+        work::assign(&mut kernels, profile, &options.origins, &mut notes);
         kernels.sort_by(|a, b| b.tally.total_ns.total_cmp(&a.tally.total_ns));
         Ok(Self { profile, options, kernels, notes })
     }
@@ -123,29 +116,15 @@ impl<'a> Report<'a> {
         rows
     }
 
-    /// `None` if the model knows none of the row's kernels.
+    /// Of our kernels in the row. `None` if it has none, or if the work of one is not known.
     pub(crate) fn effort(&self, row: &Row) -> Option<Effort> {
-        let known: Vec<_> =
-            row.kernels.iter().filter_map(|k| Some((k.tally, &k.origin?.work))).collect();
-        let launch_ns = known.iter().map(|(tally, _)| {
-            let launches = if self.profile.is_sampled() { self.profile.runs? } else { tally.count };
-            Some(tally.total_ns / launches as f64)
-        });
-        let ns = launch_ns.sum::<Option<f64>>().filter(|&ns| ns > 0.0);
-        let least_ns = |roofline: &Roofline| {
-            known.iter().map(|(_, work)| roofline.least_ns(work)).sum::<f64>()
-        };
-        (!known.is_empty()).then(|| Effort {
-            flops: known.iter().fold(0, |sum, (_, work)| sum.saturating_add(work.flops)),
-            bytes: known.iter().fold(0, |sum, (_, work)| sum.saturating_add(work.bytes)),
-            ns,
-            roofline_share: self
-                .options
-                .roofline
-                .as_ref()
-                .zip(ns)
-                .map(|(roof, ns)| least_ns(roof) / ns),
-        })
+        let ours = row.kernels.iter().filter(|kernel| !kernel.layer.is_foreign());
+        let groups: Vec<_> = ours.map(|kernel| &kernel.launches[..]).collect();
+        groups.iter().all(|group| !group.is_empty()).then(|| self.effort_of(&groups))?
+    }
+
+    pub(crate) fn effort_of(&self, groups: &[&[Launches]]) -> Option<Effort> {
+        Effort::of(groups, self.profile, self.options.roofline.as_ref())
     }
 
     /// The row's total time in each rank.

@@ -1,6 +1,7 @@
 //! The times of one kernel, in bounded memory.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Medians are exact up to this many launches, and come from a uniform sample beyond.
 const KEPT: usize = 1024;
@@ -36,6 +37,18 @@ pub(crate) enum Band {
     Middle,
     /// Other processes on a CPU only ever add time.
     Faster,
+}
+
+impl Band {
+    pub(crate) fn estimate(self, times: Vec<f64>) -> Estimate {
+        // The last figure is how many deviations wide that band of a normal distribution is.
+        let (shares, deviations) = match self {
+            Self::Middle => ([0.25, 0.5, 0.75], 1.35),
+            Self::Faster => ([0.05, 0.25, 0.45], 1.52),
+        };
+        let [low, middle, high] = quantiles(times, shares);
+        Estimate { ns: middle, spread_ns: (high - low) / deviations }
+    }
 }
 
 impl Tally {
@@ -94,20 +107,29 @@ impl Tally {
         below + (above - below) * (launches - from as f64) / (to - from).max(1) as f64
     }
 
+    /// The time of each run, if every launch is kept and the runs have equally many.
+    pub(crate) fn exact_runs(&self, runs: u64) -> Option<Vec<f64>> {
+        let is_whole = self.kept.len() as u64 == self.count && self.count.is_multiple_of(runs);
+        let each = (self.count / runs) as usize;
+        is_whole.then(|| self.kept.chunks(each).map(|run| run.iter().sum()).collect())
+    }
+
+    /// The mean time of some of the `runs`, over which the launches are taken to be spread evenly.
+    pub(crate) fn mean_of_runs(&self, runs: u64, Range { start, end }: Range<u64>) -> f64 {
+        let after = |run: u64| self.total_after(run as f64 * self.count as f64 / runs as f64);
+        (after(end) - after(start)) / (end - start) as f64
+    }
+
     /// The time of each run, or else the mean time of a run in each of several stretches.
     fn times_of_runs(&self, runs: u64) -> Vec<f64> {
-        let is_whole = self.kept.len() as u64 == self.count && self.count.is_multiple_of(runs);
-        if is_whole || self.count == runs {
-            let each = (self.count / runs) as usize;
-            return self.kept.chunks(each).map(|run| run.iter().sum()).collect();
-        }
         let stretches = runs.min(self.count).min(STRETCHES);
-        let after = |run: u64| self.total_after(run as f64 * self.count as f64 / runs as f64);
-        let mean = |stretch: u64| {
-            let [first, end] = [stretch, stretch + 1].map(|edge| edge * runs / stretches);
-            (after(end) - after(first)) / (end - first) as f64
-        };
-        (0..stretches).map(mean).collect()
+        let edge = |stretch: u64| stretch * runs / stretches;
+        let mean = |stretch: u64| self.mean_of_runs(runs, edge(stretch)..edge(stretch + 1));
+        match self.exact_runs(runs) {
+            Some(times) => times,
+            None if self.count == runs => self.kept.clone(),
+            None => (0..stretches).map(mean).collect(),
+        }
     }
 
     pub(crate) fn scale(&mut self, factor: f64) {
@@ -122,13 +144,7 @@ impl Tally {
 
     /// From launches.
     pub(crate) fn per_run(&self, runs: u64, band: Band) -> Estimate {
-        // The last figure is how many deviations wide that band of a normal distribution is.
-        let (shares, deviations) = match band {
-            Band::Middle => ([0.25, 0.5, 0.75], 1.35),
-            Band::Faster => ([0.05, 0.25, 0.45], 1.52),
-        };
-        let [low, middle, high] = quantiles(self.times_of_runs(runs), shares);
-        Estimate { ns: middle, spread_ns: (high - low) / deviations }
+        band.estimate(self.times_of_runs(runs))
     }
 
     /// From a sampling profiler, whose counts vary as Poisson's law has it.

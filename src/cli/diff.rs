@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use kernym_report::{Profile, Style};
+use kernym_report::{Gate, Profile, Style};
 
 use super::origins::OptionalModel;
 use super::report::{RowArgs, say_notes};
 use super::{Failure, Outcome, print, print_json};
+
+const DOUBTS_LISTED: usize = 8;
 
 /// Compare two profiles: what got slower or faster beyond noise, and what appeared or vanished
 #[derive(Args)]
@@ -17,7 +19,8 @@ pub struct Diff {
     old: PathBuf,
     /// The profile to compare it with
     new: PathBuf,
-    /// Exit with 1 if a kernel, a layer or the whole is slower by more than this, beyond noise
+    /// Exit with 1 if a kernel, a layer or the total is slower by more than this, and with 3 if noise
+    /// could hide that
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
     /// List the rows that are within noise too
@@ -35,15 +38,33 @@ impl Diff {
         let options = self.rows.options(self.model.open(&new)?);
         let diff = kernym_report::Diff::new(&old, &new, &options)?;
         say_notes(diff.notes());
+        let gate = self.fail_above.map(|limit| (limit, diff.gate(limit)));
         match self.rows {
-            RowArgs { json: true, .. } => print_json(&diff.json()),
+            RowArgs { json: true, .. } => {
+                let mut json = diff.json();
+                json["gate"] = gate.as_ref().map(|(_, gate)| gate.json()).into();
+                print_json(&json)
+            }
             RowArgs { csv: true, .. } => print(&diff.csv()),
             _ => print(&diff.table(&Style::of_stdout(), self.all)),
         }?;
-        let Some(limit) = self.fail_above else { return Ok(()) };
-        match diff.regressions(limit).join("\n  ") {
-            none if none.is_empty() => Ok(()),
-            lines => Err(Failure::Check(format!("above the limit of {limit}%:\n  {lines}"))),
+        match gate {
+            None | Some((_, Gate::Passed)) => Ok(()),
+            Some((limit, Gate::Failed(lines))) => Err(Failure::Check(format!(
+                "above the limit of {limit}%:\n  {}",
+                lines.join("\n  ")
+            ))),
+            Some((limit, Gate::Undecided { mut doubts, remedies })) => {
+                if doubts.len() > DOUBTS_LISTED {
+                    let rest = doubts.split_off(DOUBTS_LISTED).len();
+                    doubts.push(format!("and {rest} more, which --json lists"));
+                }
+                Err(Failure::Undecided(format!(
+                    "cannot tell whether all is within the limit of {limit}%:\n  {}\nremedy: {}",
+                    doubts.join("\n  "),
+                    remedies.join("\nremedy: ")
+                )))
+            }
         }
     }
 }

@@ -57,6 +57,8 @@ pub enum Failure {
     Check(String),
     /// Exit status 2: the input was refused, or the machine lacks something.
     Refused(String),
+    /// Exit status 3: a gate could neither pass nor fail what it was given.
+    Undecided(String),
 }
 
 type Outcome<T = ()> = Result<T, Failure>;
@@ -88,6 +90,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(()) => return 0,
         Err(Failure::Check(message)) => (1, message),
         Err(Failure::Refused(message)) => (2, message),
+        Err(Failure::Undecided(message)) => (3, message),
     };
     say(format_args!("error: {message}"));
     status

@@ -77,7 +77,7 @@ impl Report {
     pub fn execute(self) -> Outcome {
         self.model.protect_from(self.show.html.as_ref())?;
         let profile = Profile::read(&self.profile)?;
-        let known = self.model.open(&profile)?;
+        let known = self.model.open_with_figures(&profile)?;
         self.show.show(&self.profile, &profile, known)
     }
 }

@@ -44,3 +44,21 @@ def write_trace(path, runs, on_cpu=False, **header):
             clock += time
     path.write_text(json.dumps({**header, "traceEvents": events}))
     return path
+
+
+def manifest_of(folder, *options, model=TINY):
+    kernym("compile", model, *options, "-o", folder)
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def launch_events(manifest):
+    """One run of a CUDA artifact, as another profiler would see it."""
+
+    def event(position, kernel):
+        launch = kernel["launch"]["cuda"]
+        args = {"grid": [launch["blocks"], 1, 1], "block": [launch["threads"], 1, 1]}
+        args["shared memory"] = launch["shared_bytes"]
+        times = {"ts": 100 * position, "dur": 2 + position}
+        return {"ph": "X", "cat": "kernel", "name": kernel["symbol"], **times, "args": args}
+
+    return [event(*each) for each in enumerate(manifest["kernels"])]

@@ -27,12 +27,12 @@ def trace(tmp_path):
 
 def test_one_widened_layer_of_bert_and_nothing_between_runs():
     old, again, wide = (PROFILES / f"bert-{name}.json.gz" for name in ["old", "again", "wide"])
-    assert changes(old, again, "--fail-above", 0) == {}
+    assert changes(old, again) == {}
     assert changes(old, wide, "--fail-above", 10, status=1) == {
         "model_encoder_layer_1_intermediate_dense_compute_matmul_add_gelu": "slower",
         "model_encoder_layer_1_output_dense_compute_matmul_add_add": "slower",
     }
-    assert set(changes(wide, old, "--fail-above", 0).values()) == {"faster"}
+    assert set(changes(wide, old).values()) == {"faster"}
 
 
 def test_symbols_are_joined_and_then_layers(trace):
@@ -109,5 +109,5 @@ def test_on_a_cpu_a_small_change_needs_repeats(trace, tmp_path):
         times = {"a_compute_x": time, "b_compute_x": 900}
         sides.append([folder, *(trace(times, folder=folder, on_cpu=True) for _ in range(3))])
     (old, one_old, *_), (new, one_new, *_) = sides
-    assert "a_compute_x moved" in kernym("diff", one_old, one_new, "--fail-above", 10).stderr
+    assert "a_compute_x moved" in kernym("diff", one_old, one_new).stderr
     assert changes(old, new, "--fail-above", 10, status=1) == {"a_compute_x": "slower"}

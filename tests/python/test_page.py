@@ -1,11 +1,12 @@
 """The page of `--html`, in headless Chromium with no network."""
 
+import json
 import os
 import shlex
 import shutil
 
 import pytest
-from reports import PROFILES, TINY, kernym, write_trace
+from reports import PROFILES, TINY, kernym, launch_events, manifest_of, write_trace
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
@@ -51,8 +52,10 @@ def names(browser):
     return [cell.get_property("textContent") for cell in find(browser, "td.name")]
 
 
-def test_the_views_follow_each_other(page):
-    browser = page(*ON_GPU, "--peak", "989,3350")
+def test_the_views_follow_each_other(page, tmp_path):
+    options = ["--target", "cuda", "--precision", "f16", "--dim", "batch=1", "--dim", "tokens=128"]
+    (tmp_path / "run").write_text(json.dumps(launch_events(manifest_of(tmp_path / "a", *options))))
+    browser = page(tmp_path / "run", "--model", TINY, *options, "--peak", "989,3350")
     assert len(names(browser)) == 16 and len(find(browser, "circle")) == 15
 
     find(browser, "th button", "kernel")[0].click()
@@ -68,6 +71,21 @@ def test_the_views_follow_each_other(page):
     assert all(text in details for text in ["#168 MatMul", "task matmul_add_gelu(", "f16[1, 128"])
     ncu = shlex.split(find(browser, "pre.command")[0].text)
     assert ncu[ncu.index("-k") + 1 :][:4] == [names(browser)[0], "kernym", "run", str(TINY)]
+
+
+def test_each_size_has_its_own_figures_and_a_guessed_size_has_none(page, tmp_path):
+    (traces := tmp_path / "traces").mkdir()
+    for tokens in [8, 24]:
+        kernym("trace", TINY, "--dim", f"tokens={tokens}", "--runs", 2, "-o", traces / str(tokens))
+    browser = page(traces)
+    assert len(names(browser)) == 16 and len(find(browser, "circle")) == 30
+    find(browser, "td.name", "layers_0_mlp_up")[0].click()
+    details = find(browser, "#details")[0].text
+    assert "f32[1, 8, 128]" in details and "f32[1, 24, 128]" in details
+
+    browser = page(*ON_GPU, "--peak", "989,3350")
+    assert find(browser, "#notes li", "--dim tokens=N") and not find(browser, "circle")
+    assert not find(browser, "#figures, #kernels, #details", "FLOP")
 
 
 def test_the_timeline_has_streams_and_waits(page):

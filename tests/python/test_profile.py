@@ -103,6 +103,10 @@ def test_perf_matches_its_own_report_and_leaves_out_the_warm_up(tmp_path):
     options = {"env": {"TMPDIR": str(tmp_path)}}
     read, printed = profile("perf", "--threads", 1, "--runs", 500, "-o", tmp_path, **options)
     assert read["runs"] == 500
+    # The samples name their artifact, so other sizes for the model change no figure.
+    other = report(data, "--model", TINY, "--dim", "batch=7")
+    rates = [[kernel.get("flops_per_s") for kernel in it["kernels"]] for it in (read, other)]
+    assert rates[0] == rates[1] and any(rates[0])
 
     own = command.output_of("perf", "report", "-i", data, "-F", "sample,period,sym", "--stdio")
     rows = re.findall(r"^ +(\d+) +(\d+) +\[.\] (\S+)", own, re.M)
@@ -117,6 +121,14 @@ def test_perf_matches_its_own_report_and_leaves_out_the_warm_up(tmp_path):
     assert totals(report(data)).keys() & ours.keys()
 
 
+def assert_the_model_fits(path, read):
+    """The profiler's grids are the plan's, at the run's sizes and at no others."""
+    for batch in [1, 8]:
+        again = report(path, "--model", TINY, *F16, f"--dim=batch={batch}", "--dim=tokens=128")
+        flops = [kernel["flops"] if batch == 1 else None for kernel in read["kernels"]]
+        assert [kernel.get("flops") for kernel in again["kernels"]] == flops, again["notes"]
+
+
 @pytest.mark.gpu
 def test_nsys_on_the_gpu(tmp_path):
     read, _ = profile("nsys", *F16, "--runs", 7, cwd=tmp_path)
@@ -124,6 +136,7 @@ def test_nsys_on_the_gpu(tmp_path):
     assert counts == dict.fromkeys(command.symbols(TINY, "--target", "cuda", *F16), 7), read
     assert totals(report(tmp_path / "tiny_encoder.nsys-rep")) == totals(read)
     assert all(0 < layer["roofline_share"] < 1 for layer in read["layers"]), read
+    assert_the_model_fits(tmp_path / "tiny_encoder.nsys-rep", read)
 
 
 @pytest.mark.gpu
@@ -133,6 +146,7 @@ def test_ncu_on_the_gpu(tmp_path):
     expected = [name for name in command.symbols(TINY, "--target", "cuda") if "1_mlp" in name]
     assert counts == dict.fromkeys(expected, 1), read
     assert totals(report(tmp_path / "100%.ncu-rep")) == totals(read)
+    assert_the_model_fits(tmp_path / "100%.ncu-rep", read)
 
 
 @pytest.mark.gpu
@@ -141,12 +155,13 @@ def test_the_roofline_and_diff_on_the_gpu(tmp_path):
     for trace, tokens in zip(traces, [32, 32, 128], strict=True):
         options = ["--target", "cuda", "--dim", "batch=64", "--dim", f"tokens={tokens}"]
         kernym("trace", TINY, *options, "--runs", 30, "-o", trace)
-    kernym("diff", traces[0], traces[1], "--all", "--fail-above", 0)
+    kernym("diff", traces[0], traces[1], "--all", "--fail-above", 10)
     kernym("diff", traces[0], traces[2], "--all", "--fail-above", 10, status=1)
 
     roofs = {}
     for precision in ["f32", "tf32", "f16", "bf16"]:
-        result = kernym("report", traces[0], "--model", TINY, "--precision", precision, "--json")
+        kernym("trace", TINY, "--target", "cuda", "--precision", precision, "-o", traces[0])
+        result = kernym("report", traces[0], "--model", TINY, "--json")
         roofs[precision] = json.loads(result.stdout)["roofline"]
         assert roofs[precision], result.stderr
     print(roofs)
@@ -154,3 +169,7 @@ def test_the_roofline_and_diff_on_the_gpu(tmp_path):
     # Every GPU from sm_80 on lies between these.
     assert 1e12 < flops["f32"] < flops["f16"] < 5e15 and flops["tf32"] < flops["bf16"], roofs
     assert 5e10 < roofs["f32"]["bytes_per_s"] < 2e13, roofs
+    if re.search("H[12]00", roofs["f16"]["origin"]):
+        # wgmma gives 15 times the rate of f32 on halves, and mma.sync only 10 times.
+        assert all(roofs[it]["origin"].endswith("wgmma") for it in ["tf32", "f16", "bf16"]), roofs
+        assert min(flops["f16"], flops["bf16"], 2 * flops["tf32"]) > 12 * flops["f32"], roofs

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import fcntl
 import io
+import json
 import os
 import pty
 import struct
@@ -12,9 +13,9 @@ import termios
 
 import command
 import pytest
-from reports import PROFILES, TINY, kernym, refusal, report, write_trace
+from reports import PROFILES, TINY, kernym, launch_events, manifest_of, refusal, report, write_trace
 
-ON_GPU = [PROFILES / "nsys-node.sqlite", "--model", TINY, "--precision", "f16"]
+OPTIONS = ["--target", "cuda", "--precision", "f16", "--dim", "batch=1", "--dim", "tokens=128"]
 
 
 def times(rows, key="layer"):
@@ -37,12 +38,12 @@ def test_symbols_alone_give_layers_which_roll_up(tmp_path):
     assert (rest.split()[:4], total.split()[0]) == (["15.0", "4", "48.4%", "3"], "31.0")
 
 
-def test_a_model_adds_modules_sources_work_and_the_roofline():
-    read = report(*ON_GPU, "--peak", "100,1000")
+def test_a_model_adds_modules_sources_work_and_the_roofline(tmp_path):
+    (tmp_path / "run").write_text(json.dumps(launch_events(manifest_of(tmp_path / "a", *OPTIONS))))
+    arguments = [tmp_path / "run", "--model", TINY, *OPTIONS]
+    read = report(*arguments, "--peak", "100,1000")
     kernel = next(k for k in read["kernels"] if k["layer"] == "layers.1.mlp.down")
-    explained = command.kernym_json(
-        "explain", TINY, kernel["symbol"], "--target", "cuda", *ON_GPU[3:]
-    )
+    explained = command.kernym_json("explain", TINY, kernel["symbol"], *OPTIONS)
     for key in ["sources", "reads", "writes", "flops", "bytes"]:
         assert kernel[key] == explained["kernels"][0][key]
     least_us = max(kernel["flops"] / 100e6, kernel["bytes"] / 1000e3)
@@ -52,16 +53,16 @@ def test_a_model_adds_modules_sources_work_and_the_roofline():
     inside = sum(time for layer, time in layers.items() if layer.startswith("layers.1."))
     assert modules["layers.1"] == pytest.approx(inside)
     assert sum(layers.values()) == pytest.approx(read["total_us"])
-    table = kernym("report", *ON_GPU).stdout
+    table = kernym("report", *arguments).stdout
     assert all(text in table for text in ["layers.*", "#178 MatMul", "f16[1, 128, 128]"]), table
 
 
 def test_a_program_gives_its_lines_and_an_artifact_serves_as_the_model(tmp_path):
     program, artifact, trace = command.ROOT / "examples/mlp.kn", tmp_path / "mlp", tmp_path / "t"
     kernym("compile", program, "-o", artifact)
-    kernym("trace", artifact, "-o", trace)
+    kernym("trace", artifact, "--threads", 1, "-o", trace)
     for model in [program, artifact]:
-        read = report(trace, "--model", model, "--threads", 1)
+        read = report(trace, "--model", model)
         assert {k["location"].split("/")[-1] for k in read["kernels"]} == {"mlp.kn:15", "mlp.kn:18"}
         assert read["roofline"]["origin"] == "measured here on 1 thread"
         assert all(kernel["roofline_share"] > 0 for kernel in read["kernels"])

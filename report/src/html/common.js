@@ -96,14 +96,16 @@ function withTip(node, name, detail) {
   $("headline").textContent = data.headline;
   $("notes").append(...data.notes.map((note) => element("li", {}, note)));
 
-  const timed = kernels.filter((kernel) => kernel.flops_per_s != null);
+  // A sum that leaves out some of our kernels would pass for the whole.
+  const isWhole = kernels.every((kernel) => kernel.layer === null || kernel.flops != null);
+  const timed = kernels.filter((kernel) => isWhole && kernel.flops_per_s != null);
   const time = sum(timed, (kernel) => kernel.total_us);
   const mean = (key) => sum(timed, (kernel) => kernel[key] * kernel.total_us) / time;
   const figures = terms([
     [`${data.isSampled ? "CPU" : "kernel"} time${data.runs ? " in a run" : ""}`, duration(perRun(totalTime))],
-    ["work in a run", time > 0 && scaled(sum(timed, (kernel) => kernel.flops), "FLOP")],
+    ["work in a run", time > 0 && data.runs && scaled(sum(timed, (kernel) => kernel.flops), "FLOP")],
     ["rate", time > 0 && scaled(mean("flops_per_s"), "FLOP/s")],
-    ["of the roofline", time > 0 && data.roofline && percent(mean("roofline_share"), 0)],
+    ["of the roofline", time > 0 && timed.every((kernel) => kernel.roofline_share != null) && percent(mean("roofline_share"), 0)],
   ]);
   $("figures").append(...figures.map((pair) => element("div", {}, ...pair)));
 

@@ -1,5 +1,13 @@
 // All that is known of the chosen kernel.
 {
+  const MOST_SIZES = 8;
+  const work = ({ flops, bytes }) => scaled(flops, "FLOP") + (bytes == null ? "" : `, ${scaled(bytes, "B")}`);
+
+  function sizeFact(size) {
+    const rate = size.flops_per_s == null ? "" : `, at ${scaled(size.flops_per_s, "FLOP/s")}`;
+    return [`${size.count} ${size.count === 1 ? "launch" : "launches"}`, `${size.shapes}: ${work(size)} each${rate}`];
+  }
+
   function boundBy({ flops, bytes }) {
     const { flops_per_s, bytes_per_s } = data.roofline;
     return flops / flops_per_s > bytes / bytes_per_s ? "arithmetic" : "memory";
@@ -22,15 +30,16 @@
 
   views.push(() => {
     const kernel = state.chosen;
-    const { median_us, min_us, max_us, flops, bytes, roofline_share, sources, task, ncu } = kernel;
+    const { median_us, min_us, max_us, flops, roofline_share, sources, task, ncu } = kernel;
     const facts = terms([
       ["layer", kernel.layer && kernel.layer + (kernel.layer_is_guessed ? " (placed by its order)" : "")],
       ["operator", kernel.operator],
       ["time", `${duration(kernel.total_us)} in all, ${percent(kernel.share)}`],
       ["a launch", median_us != null && `${duration(median_us)} median, from ${duration(min_us)} to ${duration(max_us)}`],
-      ["work", flops != null && `${scaled(flops, "FLOP")}, ${scaled(bytes, "B")}`],
+      [data.runs ? "work in a run" : "work", flops != null && work(kernel)],
       ["roofline", roofline_share != null && `${percent(roofline_share, 0)} of the limit on ${boundBy(kernel)}`],
-      ["shapes", kernel.shapes],
+      ...(kernel.sizes?.slice(0, MOST_SIZES).map(sizeFact) ?? [["shapes", kernel.shapes]]),
+      ["other sizes", kernel.sizes?.length > MOST_SIZES && `${kernel.sizes.length - MOST_SIZES} more`],
       ["schedule", kernel.schedule],
     ]);
     const nodes = sources ? [element("h3", {}, "Source nodes"), element("ul", {}, ...sources.map(sourceItem))] : [];

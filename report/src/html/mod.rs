@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::layer::Layer;
+use crate::layer::{Kernel, Layer};
 use crate::render::micros;
 use crate::timeline::{Kind, Span};
 use crate::{Report, View, shell_line};
@@ -55,8 +55,12 @@ impl Report<'_> {
         for (row, record) in self.rows(View::Kernel).iter().zip(&mut records) {
             let kernel = row.kernels[0];
             record["lineage"] = kernel.layer.lineage().iter().map(Layer::name).collect();
-            record["task"] = json!(kernel.origin.and_then(|origin| origin.task.as_ref()));
-            record["ncu"] = json!(self.ncu_command(kernel.name, kernel.layer.is_foreign()));
+            // The task's text and the command have the model's sizes, which may not be the run's.
+            let as_run = kernel.origin.filter(
+                |origin| matches!(&kernel.launches[..], [only] if *only.work == origin.work),
+            );
+            record["task"] = json!(as_run.and_then(|origin| origin.task.as_ref()));
+            record["ncu"] = json!(self.ncu_command(kernel, as_run.is_some()));
             record["order"] = json!(order[kernel.name]);
             record["rank_us"] = self.per_rank_run_ns(row).into_iter().map(micros).collect();
         }
@@ -64,13 +68,14 @@ impl Report<'_> {
     }
 
     /// The command that profiles one launch of a kernel in full.
-    fn ncu_command(&self, name: &str, is_foreign: bool) -> Option<String> {
+    fn ncu_command(&self, kernel: &Kernel, is_as_modelled: bool) -> Option<String> {
+        let (name, is_foreign) = (kernel.name, kernel.layer.is_foreign());
         let is_node = self.profile.operators.contains_key(name);
         let function =
             function_name(name).filter(|_| !is_node && (self.profile.is_gpu || !is_foreign))?;
         let base = if name.starts_with("_Z") { " --kernel-name-base mangled" } else { "" };
         let program = match &self.options.command[..] {
-            command @ [_, ..] if !is_foreign => shell_line(command),
+            command @ [_, ..] if is_as_modelled => shell_line(command),
             _ => "YOUR_PROGRAM".into(),
         };
         let flags = "--set full --clock-control none -c 1 -f -o kernel";

@@ -1,8 +1,11 @@
 // Each kernel's rate against its FLOPs for each byte, under the machine's two limits.
 {
   const [WIDTH, HEIGHT, LEFT, BOTTOM, EDGE] = [404, 280, 42, 32, 10];
-  const points = kernels.filter((kernel) => kernel.flops_per_s > 0 && kernel.bytes > 0);
-  const intensity = (kernel) => kernel.flops / kernel.bytes;
+  // A kernel that ran at several sizes has a point for each.
+  const points = kernels.flatMap((kernel) => (kernel.sizes ?? [kernel]).map((size) => ({ ...size, kernel })))
+    .filter((point) => point.flops_per_s > 0 && point.bytes > 0);
+  const longest = points.reduce((most, point) => Math.max(most, point.total_us), 0);
+  const intensity = (point) => point.flops / point.bytes;
   const roof = data.roofline;
 
   function shape(tag, attributes, ...children) {
@@ -25,7 +28,7 @@
   function plot() {
     const ridge = roof && roof.flops_per_s / roof.bytes_per_s;
     const x = axis([...points.map(intensity), ...(roof ? [ridge] : [])], LEFT, WIDTH - EDGE);
-    const y = axis([...points.map((kernel) => kernel.flops_per_s), ...(roof ? [roof.flops_per_s] : [])], HEIGHT - BOTTOM, EDGE);
+    const y = axis([...points.map((point) => point.flops_per_s), ...(roof ? [roof.flops_per_s] : [])], HEIGHT - BOTTOM, EDGE);
     const label = (text, x, y, anchor) => shape("text", { x, y, "text-anchor": anchor }, text);
     const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "Roofline plot" });
     for (const tick of x.ticks) {
@@ -42,24 +45,25 @@
       const limit = (at) => Math.min(roof.flops_per_s, at * roof.bytes_per_s);
       svg.append(shape("polyline", { points: corners.map((at) => `${x.at(at)},${y.at(limit(at))}`).join(" ") }));
     }
-    const others = points.filter((kernel) => kernel !== state.chosen);
-    for (const kernel of points.includes(state.chosen) ? [...others, state.chosen] : others) {
+    const isChosen = (point) => point.kernel === state.chosen;
+    for (const point of [...points.filter((point) => !isChosen(point)), ...points.filter(isChosen)]) {
+      const { kernel } = point;
       const dot = shape("circle", {
-        cx: x.at(intensity(kernel)),
-        cy: y.at(kernel.flops_per_s),
-        r: Math.max(2.5, 8 * Math.sqrt(kernel.total_us / points[0].total_us)),
+        cx: x.at(intensity(point)),
+        cy: y.at(point.flops_per_s),
+        r: Math.max(2.5, 8 * Math.sqrt(point.total_us / longest)),
         fill: `var(--${kernel.family})`,
         class: kernel === state.chosen ? "chosen" : state.shown.has(kernel) ? "" : "faded",
       });
       dot.onclick = () => update({ chosen: kernel });
-      svg.append(withTip(dot, kernel.symbol, `${scaled(kernel.flops_per_s, "FLOP/s")}, ${scaled(kernel.bytes_per_s, "B/s")}`));
+      svg.append(withTip(dot, kernel.symbol, `${scaled(point.flops_per_s, "FLOP/s")}, ${scaled(point.bytes_per_s, "B/s")}`));
     }
     return svg;
   }
 
-  const hasWork = kernels.some((kernel) => kernel.flops != null);
+  const hasWork = kernels.some((kernel) => kernel.bytes != null);
   const missing = hasWork && !data.runs ? "Samples give no rate unless the runs are counted; record with kernym profile."
-    : "This needs the FLOPs and bytes of kernym's kernels, which --model gives.";
+    : "This needs the FLOPs and bytes of kernym's kernels, which its own traces have, and which --model gives with the run's sizes and precision.";
   $("limits").textContent = roof ? `${scaled(roof.flops_per_s, "FLOP/s")}, ${scaled(roof.bytes_per_s, "B/s")}, ${roof.origin}`
     : points.length ? "--peak draws the machine's limits" : "";
   views.push(() => $("roofline").replaceChildren(points.length ? plot() : element("p", { className: "hint" }, missing)));

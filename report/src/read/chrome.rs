@@ -1,11 +1,12 @@
 //! Chrome's trace events, as kernym, Kineto, ONNX Runtime and others write them.
 
 use std::collections::HashMap;
-use std::io::{BufReader, Read};
+use std::io::BufRead;
 use std::iter;
 
 use super::json::{self, Args, Event, Header, id, number};
 use super::self_time::{HostSpans, Thread};
+use super::tensorflow::RowNames;
 use super::{hidden_by_graphs, require_kernels};
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
@@ -20,22 +21,30 @@ struct Reader {
     profile: Profile,
     /// What ran on the host, which is reported only if there are no kernels.
     host: HostSpans,
+    rows: RowNames,
+    /// Kernels that name an operator. Beside ONNX Runtime's nodes, they repeat those nodes' time.
+    of_operators: Profile,
     /// Each thread's events that have begun and not ended.
     open: HashMap<Thread, Vec<Event>>,
     /// The start and length of each thread's outermost nodes so far in ONNX Runtime's current run.
     nodes: HashMap<i64, Vec<(i64, f64)>>,
     untimed: usize,
+    /// Whether a kernel or a copy is among those.
+    is_short: bool,
     steps: u64,
     graph_launches: u64,
 }
 
-pub(super) fn read(stream: BufReader<impl Read>) -> Result<Profile, Flaw> {
+pub(super) fn read(stream: impl BufRead) -> Result<Profile, Flaw> {
     let mut reader = Reader {
         profile: Profile::new(Format::Chrome),
         host: HostSpans::default(),
+        rows: RowNames::default(),
+        of_operators: Profile::new(Format::Chrome),
         open: HashMap::new(),
         nodes: HashMap::new(),
         untimed: 0,
+        is_short: false,
         steps: 0,
         graph_launches: 0,
     };
@@ -58,10 +67,28 @@ impl Reader {
                         number(&event.ts).zip(number(&begun.ts)).map(|(to, from)| to - from);
                     return self.span(thread, Event { dur: length.into(), ..begun });
                 }
+                self.leave_out(&event);
             }
+            Some('M') => match (event.name.as_deref(), event.args.name.as_str()) {
+                (Some("process_name"), Some(name)) => {
+                    self.rows.processes.insert(thread.0, name.into());
+                }
+                (Some("thread_name"), Some(name)) => {
+                    _ = self.rows.threads.insert(thread, name.into())
+                }
+                _ => {}
+            },
+            // Arrows, and the ends of asynchronous events, are not launches of their own.
+            Some('s' | 't' | 'f' | 'e' | 'F') => {}
+            _ if is_counted(&event) => self.leave_out(&event),
             _ => {}
         }
         Ok(())
+    }
+
+    fn leave_out(&mut self, event: &Event) {
+        self.untimed += 1;
+        self.is_short |= is_counted(event);
     }
 
     fn span(&mut self, (process, thread): Thread, event: Event) -> Result<(), String> {
@@ -83,11 +110,11 @@ impl Reader {
         let profile = &mut self.profile;
         match category.as_str() {
             "node" => self.node(&name, &args, thread, start, ns),
-            // Its kernels on a GPU repeat the time of its nodes.
-            "kernel" if !args.op_name.is_null() => {}
             "kernel" => {
-                profile.is_gpu |= args.grid.is_some() || args.duration_ns.is_null();
+                let profile = if args.op_name.is_null() { profile } else { &mut self.of_operators };
+                profile.is_gpu |= !args.grid.is_null() || args.duration_ns.is_null();
                 profile.add(Track::stream(device, stream), Kind::Kernel, &name, start, ns);
+                profile.sizes.add(&name, args.size(), ns);
             }
             "gpu_memcpy" | "gpu_memset" | "memcpy" | "memset" => {
                 profile.add(Track::stream(device, stream), Kind::Copy, &name, start, ns);
@@ -133,8 +160,13 @@ impl Reader {
         earlier.push((start, ns));
     }
 
-    fn finish(self, header: Header) -> Result<Profile, Flaw> {
-        let Self { mut profile, host, open, untimed, mut steps, graph_launches, .. } = self;
+    fn finish(mut self, header: Header) -> Result<Profile, Flaw> {
+        std::mem::take(&mut self.open).values().flatten().for_each(|event| self.leave_out(event));
+        let Self { mut profile, host, rows, of_operators, mut steps, graph_launches, .. } = self;
+        if profile.format != Format::OnnxRuntime {
+            profile.absorb(of_operators);
+            profile.file_runs.clear();
+        }
         if !header.has_events {
             let reason =
                 "it is JSON, but has no `traceEvents`; `kernym trace -o FILE` writes a trace";
@@ -144,20 +176,23 @@ impl Reader {
             // kernym's traces end with an empty step.
             (profile.format, steps) = (Format::Kernym, steps.saturating_sub(1));
             if dropped > 0 {
-                profile
-                    .notes
-                    .push(format!("the tracer lost {dropped} records, so totals are short"));
+                profile.note_gap(format!("the tracer lost {dropped} records, so totals are short"));
             }
         }
-        let untimed = untimed + open.values().map(Vec::len).sum::<usize>();
-        if untimed > 0 {
-            profile.notes.push(format!("events with no start or no end are left out: {untimed}"));
+        let note = format!("events with no start or no end are left out: {}", self.untimed);
+        if self.is_short {
+            profile.note_gap(note);
+        } else if self.untimed > 0 {
+            profile.notes.push(note);
         }
         let mut hidden = None;
+        if profile.kernels.is_empty() {
+            host.count_streams(&rows, &mut profile)?;
+        }
         if profile.kernels.is_empty() && graph_launches > 0 {
             hidden = hidden_by_graphs(graph_launches, "activities=[ProfilerActivity.CUDA]");
         } else if profile.kernels.is_empty() {
-            host.count_self_times(&mut profile)?;
+            host.count_self_times(&rows, &mut profile);
             profile
                 .notes
                 .push("the trace has no kernels, so each row is an event's own time".into());
@@ -168,8 +203,13 @@ impl Reader {
         }
         profile.runs = Some(steps).filter(|&steps| steps > 0).or(profile.runs_by_symbols());
         (profile.rank, profile.gpu_name) = (header.rank, header.gpu_name);
+        profile.sizes.workloads = header.workloads;
         require_kernels(profile, hidden)
     }
+}
+
+fn is_counted(event: &Event) -> bool {
+    event.cat.as_ref().is_some_and(|cat| COUNTED.iter().any(|it| it.eq_ignore_ascii_case(cat)))
 }
 
 fn wait_name(name: &str, args: &Args) -> String {

@@ -2,15 +2,18 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader};
 
+use kernym_runtime::trace::Workload;
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::error::Category;
 
+use super::repair::Repaired;
 use crate::error::Flaw;
+use crate::sizes::{Geometry, Size};
 
 /// Writers differ on what is a number and what a string, so most fields take either.
 #[derive(Default, Deserialize)]
@@ -59,9 +62,15 @@ fn arguments<'de, D: Deserializer<'de>>(parser: D) -> Result<Args, D::Error> {
 pub(super) struct Args {
     pub device: Value,
     pub stream: Value,
-    pub grid: Option<IgnoredAny>,
-    /// kernym's: the exact time, and the kernel that a wait was for.
+    pub grid: Value,
+    pub block: Value,
+    #[serde(rename = "shared memory")]
+    pub shared_bytes: Value,
+    /// What a metadata event calls its process or thread.
+    pub name: Value,
+    /// kernym's: the exact time, the index of a launch's figures, and the kernel that a wait was for.
     pub duration_ns: Value,
+    pub workload: Value,
     pub awaited: Value,
     /// Kineto's: the stream that a wait was for.
     pub wait_on_stream: Value,
@@ -70,14 +79,27 @@ pub(super) struct Args {
     pub provider: Value,
 }
 
+impl Args {
+    pub(super) fn size(&self) -> Option<Size> {
+        if let Some(index) = whole(&self.workload) {
+            return Some(Size::Recorded(index as usize));
+        }
+        let triple =
+            |sizes: &Value| Some([whole(&sizes[0])?, whole(&sizes[1])?, whole(&sizes[2])?]);
+        let (grid, block) = (triple(&self.grid)?, triple(&self.block)?);
+        Some(Size::Launched(Geometry { grid, block, shared_bytes: whole(&self.shared_bytes) }))
+    }
+}
+
 /// What stands beside the events.
 #[derive(Default)]
 pub(super) struct Header {
     pub has_events: bool,
     pub rank: Option<u64>,
     pub gpu_name: Option<String>,
-    /// Only kernym's traces have this.
+    /// Only kernym's traces have these.
     pub dropped: Option<u64>,
+    pub workloads: Vec<Workload>,
 }
 
 pub(super) fn number(value: &Value) -> Option<f64> {
@@ -91,14 +113,15 @@ fn whole(value: &Value) -> Option<u64> {
 /// A process, thread or stream. Old versions of Kineto write `"stream 7"`.
 pub(super) fn id(value: &Value) -> Option<i64> {
     let Some(text) = value.as_str() else { return number(value).map(|id| id as i64) };
-    let hashed = || i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(text) as u16);
+    let hashed = || i64::from(BuildHasherDefault::<DefaultHasher>::default().hash_one(text) as u32);
     Some(text.rsplit(' ').next()?.parse().unwrap_or_else(|_| hashed()))
 }
 
 type Sink<'a> = &'a mut dyn FnMut(Event) -> Result<(), String>;
 
 /// Gives each event to `sink`, which may refuse it.
-pub(super) fn read(stream: BufReader<impl Read>, sink: Sink) -> Result<Header, Flaw> {
+pub(super) fn read(stream: impl BufRead, sink: Sink) -> Result<Header, Flaw> {
+    let stream = BufReader::with_capacity(1 << 16, Repaired::new(stream));
     let mut parser = serde_json::Deserializer::from_reader(stream);
     let header = parser.deserialize_any(Document(sink));
     header.and_then(|header| parser.end().map(|()| header)).map_err(|error| {
@@ -139,6 +162,11 @@ impl<'de> Visitor<'de> for Document<'_> {
                     header.gpu_name = devices[0]["name"].as_str().map(String::from);
                 }
                 "droppedRecords" => header.dropped = whole(&fields.next_value()?),
+                // Another writer may mean something else by it.
+                "workloads" => {
+                    header.workloads =
+                        serde_json::from_value(fields.next_value()?).unwrap_or_default();
+                }
                 _ => _ = fields.next_value::<IgnoredAny>()?,
             }
         }

@@ -6,11 +6,13 @@ mod ncu;
 mod nsys;
 mod number;
 mod perf;
+mod repair;
 mod self_time;
+mod tensorflow;
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Cursor, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
@@ -23,7 +25,7 @@ use crate::{Profile, Result};
 /// How much of a file is looked at to tell its format.
 const HEAD: u64 = 4096;
 const KNOWN: &str = "kernym reads Kineto, Chrome and ONNX Runtime JSON, nsys's SQLite, ncu's CSV, \
-    perf.data, .nsys-rep and .ncu-rep";
+    perf.data, .nsys-rep, .ncu-rep and .ncu-repz";
 
 /// The formats that are read by path, since they are not streams.
 type PathReader = fn(&Path) -> Result<Profile, Flaw>;
@@ -35,8 +37,8 @@ const BY_PATH: [(&[u8], PathReader); 4] = [
 ];
 
 impl Profile {
-    /// Reads a profiler's file, which may be gzipped, or all those in a folder. Traces in a
-    /// folder are kept apart by their rank. Progress is shown if stderr is a terminal.
+    /// Reads a profiler's file, which may be packed by gzip or zstd, or all those in a folder.
+    /// Traces in a folder are kept apart by their rank. Progress is shown if stderr is a terminal.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if path.is_dir() { folder(path) } else { file(path).map_err(|flaw| flaw.at(path)) }
@@ -54,14 +56,15 @@ fn folder(path: &Path) -> Result<Profile> {
     let mut files: Vec<_> = entries.iter().map(|entry| entry.path()).collect();
     let is_hidden =
         |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.');
-    // `nsys stats` leaves such a copy beside a report.
-    let is_export = |path: &Path| {
-        path.extension() == Some("sqlite".as_ref()) && path.with_extension("nsys-rep").is_file()
-    };
-    files.retain(|path| path.is_file() && !is_hidden(path) && !is_export(path));
+    files.retain(|path| path.is_file() && !is_hidden(path));
     files.sort();
     let (mut all, mut passed_over) = (None, Vec::new());
     for path in &files {
+        if let Some(original) = original_of(path) {
+            let [copy, original] = [path, &original].map(|path| path.display());
+            passed_over.push(format!("{copy} is taken for a copy of {original}, and is left out"));
+            continue;
+        }
         let profile = match file(path) {
             Err(Flaw::Foreign(_)) => {
                 passed_over.push(format!("{} is not a profile, and is left out", path.display()));
@@ -69,11 +72,8 @@ fn folder(path: &Path) -> Result<Profile> {
             }
             read => read.map_err(|flaw| flaw.at(path))?,
         };
-        let all = all.get_or_insert_with(|| Profile {
-            runs: Some(0),
-            files: 0,
-            ..Profile::new(profile.format)
-        });
+        let all =
+            all.get_or_insert_with(|| Profile { runs: Some(0), ..Profile::new(profile.format) });
         if all.format != profile.format {
             let [first, this] = [all.format, profile.format].map(|format| format.name());
             let reason = format!("it is from {this}, but the rest of its folder is from {first}");
@@ -90,24 +90,40 @@ fn folder(path: &Path) -> Result<Profile> {
     Ok(all)
 }
 
+/// The file beside `path` that it was exported or packed from, going by their names.
+fn original_of(path: &Path) -> Option<PathBuf> {
+    let extensions: &[&str] = match path.extension()?.to_str()? {
+        "gz" | "zst" => &[""],
+        "sqlite" => &["nsys-rep"],
+        "csv" => &["ncu-rep", "ncu-repz"],
+        "ncu-repz" => &["ncu-rep"],
+        _ => &[],
+    };
+    extensions.iter().map(|extension| path.with_extension(extension)).find(|path| path.is_file())
+}
+
 fn file(path: &Path) -> Result<Profile, Flaw> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
     let template = "{msg} {bar:30} {bytes}/{total_bytes}";
     let bar = progress(ProgressBar::new(metadata.len()), template, "reading".into());
     let (mut head, stream) = peek(BufReader::with_capacity(1 << 20, bar.wrap_read(file)))?;
-    let (mut stream, is_gzip): (Box<dyn Read>, _) =
-        (Box::new(stream), head.starts_with(b"\x1f\x8b"));
-    if is_gzip {
+    let (mut stream, is_packed): (Box<dyn Read>, _) = match head[..] {
+        [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(stream)), true),
+        // An `.ncu-repz` is an `.ncu-rep` in this form. Unpacked, an older ncu reads it too.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => (Box::new(zstd::Decoder::new(stream)?), true),
+        _ => (Box::new(stream), false),
+    };
+    if is_packed {
         let unpacked;
-        (head, unpacked) = peek(MultiGzDecoder::new(stream))?;
+        (head, unpacked) = peek(stream)?;
         stream = Box::new(unpacked);
     }
     let Some((_, read)) = BY_PATH.iter().find(|(magic, _)| head.starts_with(magic)) else {
         return text(stream);
     };
     let mut copy = None;
-    if is_gzip || !metadata.is_file() {
+    if is_packed || !metadata.is_file() {
         io::copy(&mut stream, copy.insert(tempfile::NamedTempFile::new()?))?;
     }
     bar.finish_and_clear();
@@ -117,7 +133,9 @@ fn file(path: &Path) -> Result<Profile, Flaw> {
 
 fn text(stream: impl Read) -> Result<Profile, Flaw> {
     let mut decoder = DecodeReaderBytesBuilder::new();
-    let (head, stream) = peek(decoder.utf8_passthru(true).strip_bom(true).build(stream))?;
+    // A byte that is not UTF-8 becomes U+FFFD.
+    decoder.encoding(Some(encoding_rs::UTF_8)).bom_override(true).strip_bom(true);
+    let (head, stream) = peek(decoder.build(stream))?;
     let stream = BufReader::with_capacity(1 << 16, stream);
     let unknown = || Flaw::Foreign(format!("it is not a profile; {KNOWN}"));
     let mut marks = head.iter().filter(|byte| !byte.is_ascii_whitespace());
@@ -125,7 +143,9 @@ fn text(stream: impl Read) -> Result<Profile, Flaw> {
         [None, _] if head.len() < HEAD as usize => Err(Flaw::damaged("it is empty")),
         // A program's log may start with a bracket too.
         [Some(b'{'), _] | [Some(b'['), None | Some(b'{' | b']')] => chrome::read(stream),
-        _ if head.contains(&0) => Err(unknown()),
+        _ if head.contains(&0) && !String::from_utf8_lossy(&head).contains("Kernel Name") => {
+            Err(unknown())
+        }
         _ => ncu::read(stream)?.ok_or_else(unknown),
     }
 }
@@ -142,7 +162,7 @@ fn require_kernels(mut profile: Profile, hidden: Option<String>) -> Result<Profi
     if profile.kernels.is_empty() {
         return Err(Flaw::Damaged(hidden.unwrap_or("it records no kernels".into())));
     }
-    profile.notes.extend(hidden);
+    hidden.into_iter().for_each(|note| profile.note_gap(note));
     Ok(profile)
 }
 

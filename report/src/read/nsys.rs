@@ -10,14 +10,18 @@ use super::{hidden_by_graphs, require_kernels};
 use crate::Tool;
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
+use crate::sizes::{Geometry, Size};
 use crate::timeline::{Kind, Track};
 use crate::tool::as_argument;
 
 const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const SMALLEST_PAGE: u64 = 512;
 const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
+const SIZES: [&str; 7] =
+    ["gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ", "dynamicSharedMemory"];
 
 /// Each kind of span: the tables that it needs, and the query for its start, end, name, device and stream.
+/// A kernel's has all its columns after those, since an export may lack the ones for its grid.
 ///
 /// Waits are known by their call, since nsys 2025.3 gives `cuStreamSynchronize` the type of a
 /// stream's wait for an event.
@@ -25,7 +29,7 @@ const SPANS: [(Kind, &[&str], &str); 5] = [
     (
         Kind::Kernel,
         &["CUPTI_ACTIVITY_KIND_KERNEL"],
-        "SELECT start, end, (SELECT value FROM StringIds WHERE id = demangledName), deviceId, streamId
+        "SELECT start, end, (SELECT value FROM StringIds WHERE id = demangledName), deviceId, streamId, *
          FROM CUPTI_ACTIVITY_KIND_KERNEL",
     ),
     (
@@ -111,18 +115,37 @@ fn read_spans(
     profile: &mut Profile,
 ) -> rusqlite::Result<()> {
     let mut query = database.prepare(query)?;
-    let mut rows = query.query([])?;
+    let sizes = SIZES.map(|column| query.column_index(column).ok());
+    let (mut rows, mut untimed) = (query.query([])?, 0);
     while let Some(row) = rows.next()? {
-        let (start, end, name): (i64, i64, String) = (row.get(0)?, row.get(1)?, row.get(2)?);
+        let (start, end): (i64, i64) = (row.get(0)?, row.get(1)?);
+        let name = String::from_utf8_lossy(row.get_ref(2)?.as_bytes().unwrap_or(b"[unknown]"));
+        if end < start || end == 0 {
+            untimed += 1;
+            continue;
+        }
+        let ns = end.saturating_sub(start) as f64;
         let track = match (row.get(3)?, row.get(4)?) {
             (Some(device), Some(stream)) => {
                 Track::Stream { device, stream, waits: kind == Kind::Wait }
             }
             _ => Track::Host,
         };
-        profile.add(track, kind, &name, start, end.saturating_sub(start).max(0) as f64);
+        profile.add(track, kind, &name, start, ns);
+        if kind == Kind::Kernel {
+            let sizes = sizes.map(|column| row.get::<_, u32>(column?).ok().map(u64::from));
+            profile.sizes.add(&name, geometry(sizes).map(Size::Launched), ns);
+        }
+    }
+    if untimed > 0 && kind == Kind::Kernel {
+        profile.note_gap(format!("{untimed} launches have no time, and are left out"));
     }
     Ok(())
+}
+
+/// From the values of [`SIZES`].
+fn geometry([x, y, z, width, height, depth, shared_bytes]: [Option<u64>; 7]) -> Option<Geometry> {
+    Some(Geometry { grid: [x?, y?, z?], block: [width?, height?, depth?], shared_bytes })
 }
 
 impl From<rusqlite::Error> for Flaw {

@@ -4,10 +4,15 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{BufRead, Read};
 use std::path::Path;
+use std::time::SystemTime;
+
+use kernym_runtime::manifest::{CPU_LIBRARY_FILE, MANIFEST_FILE, Manifest};
+use kernym_runtime::trace::Workload;
 
 use crate::Tool;
 use crate::error::Flaw;
 use crate::profile::{Format, Profile};
+use crate::sizes::Size;
 use crate::timeline::{Kind, Track};
 use crate::tool::as_argument;
 
@@ -18,8 +23,9 @@ pub(super) fn read(path: &Path) -> Result<Profile, Flaw> {
     check_length(path)?;
     let fields = "tid,time,period,event,ip,sym,dso";
     let flags = ["script", "--header", "--force", "--ns", "-G", "-F", fields, "-i"].map(OsStr::new);
-    let path = as_argument(path);
-    Tool::Perf.stream(&[&flags[..], &[path.as_ref()]].concat(), read_script)?
+    let (recorded, path) = (path.metadata()?.modified()?, as_argument(path));
+    let read = |script: &mut dyn BufRead| read_script(script, recorded);
+    Tool::Perf.stream(&[&flags[..], &[path.as_ref()]].concat(), read)?
 }
 
 /// perf reads what there is of a file that is cut off, and only warns.
@@ -63,16 +69,17 @@ impl<'a> Sample<'a> {
             period: period.parse::<u64>().ok()? as f64,
             event,
             symbol: symbol.trim(),
-            object: object.trim_end().strip_suffix(')')?.rsplit(['/', '(']).next()?,
+            object: object.trim_end().strip_suffix(')')?.strip_prefix(" (")?,
         })
     }
 }
 
-fn read_script(script: &mut dyn BufRead) -> Result<Profile, Flaw> {
+fn read_script(script: &mut dyn BufRead, recorded: SystemTime) -> Result<Profile, Flaw> {
     let mut profile = Profile::new(Format::Perf);
     let (mut event, mut hz, mut others) = (None::<String>, None, 0);
     // The time of each thread's last sample, and the time that all threads were seen to run.
     let (mut last, mut busy_ns) = (HashMap::new(), 0.0);
+    let (mut artifacts, mut unread) = (Artifacts::new(recorded), 0);
     for line in script.split(b'\n') {
         let line = line?;
         let line = String::from_utf8_lossy(&line);
@@ -80,7 +87,12 @@ fn read_script(script: &mut dyn BufRead) -> Result<Profile, Flaw> {
             hz = hz.or(frequency(&line));
             profile.runs = profile.runs.or(replayed_runs(&line));
         }
-        let Some(sample) = Sample::parse(&line) else { continue };
+        let Some(sample) = Sample::parse(&line) else {
+            // The header's command line may run on over several lines.
+            unread +=
+                u64::from(event.is_some() && !line.starts_with('#') && !line.trim().is_empty());
+            continue;
+        };
         // A processor with two kinds of core has an event for the cycles of each.
         let kind = if sample.event.contains("cycles") { "cycles" } else { sample.event };
         if event.get_or_insert_with(|| kind.into()) != kind {
@@ -93,10 +105,12 @@ fn read_script(script: &mut dyn BufRead) -> Result<Profile, Flaw> {
         // A long gap is one in which the thread slept.
         let ns = gap.filter(|gap| (0.0..4.0 * usual).contains(gap)).unwrap_or(usual);
         busy_ns += ns;
-        let unnamed =
-            (sample.symbol == "[unknown]").then(|| format!("[unknown] in {}", sample.object));
+        let file = sample.object.rsplit('/').next().unwrap_or(sample.object);
+        let unnamed = (sample.symbol == "[unknown]").then(|| format!("[unknown] in {file}"));
         let name = unnamed.as_deref().unwrap_or(sample.symbol);
         profile.count(Kind::Kernel, name, sample.period);
+        let size = artifacts.find(sample.object, name, &mut profile.sizes.workloads);
+        profile.sizes.add(name, size, sample.period);
         let (track, drawn) = (Track::Thread(sample.thread), ns.min(usual));
         profile.timeline.add(track, Kind::Kernel, name, sample.time_ns - drawn as i64, drawn);
     }
@@ -104,9 +118,13 @@ fn read_script(script: &mut dyn BufRead) -> Result<Profile, Flaw> {
     if !is_clock(&event) {
         let total: f64 = profile.kernels.values().map(|tally| tally.total_ns).sum();
         profile.kernels.values_mut().for_each(|tally| tally.scale(busy_ns / total.max(1.0)));
+        profile.sizes.scale(busy_ns / total.max(1.0));
         profile
             .notes
             .push(format!("shares are of {event}; times are estimated from the samples' rate"));
+    }
+    if unread > 0 {
+        profile.note_gap(format!("{unread} of perf's lines are not samples, and are left out"));
     }
     if others > 0 {
         profile.notes.push(format!("{others} samples of other events than {event} are left out"));
@@ -116,6 +134,42 @@ fn read_script(script: &mut dyn BufRead) -> Result<Profile, Flaw> {
         profile.notes.push(note.into());
     }
     Ok(profile)
+}
+
+/// A sample names the library that it fell in, and the manifest beside that has the run's figures.
+struct Artifacts {
+    recorded: SystemTime,
+    /// For each library, the index of each symbol's figures.
+    known: HashMap<String, HashMap<String, usize>>,
+}
+
+impl Artifacts {
+    fn new(recorded: SystemTime) -> Self {
+        Self { recorded, known: HashMap::new() }
+    }
+
+    fn find(&mut self, library: &str, symbol: &str, all: &mut Vec<Workload>) -> Option<Size> {
+        let folder = library.strip_suffix(CPU_LIBRARY_FILE)?;
+        if !self.known.contains_key(library) {
+            let mut indices = HashMap::new();
+            if let Some(manifest) = self.manifest(folder.as_ref()) {
+                for kernel in &manifest.kernels {
+                    indices.insert(kernel.symbol.clone(), all.len());
+                    all.push(Workload::new(&manifest, kernel, None));
+                }
+            }
+            self.known.insert(library.into(), indices);
+        }
+        self.known[library].get(symbol).copied().map(Size::Recorded)
+    }
+
+    /// `None` if the artifact has been deleted, or compiled again since the run.
+    fn manifest(&self, folder: &Path) -> Option<Manifest> {
+        let path = folder.join(MANIFEST_FILE);
+        let file = path.metadata().ok()?;
+        (file.is_file() && file.modified().ok()? <= self.recorded).then_some(())?;
+        serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+    }
 }
 
 /// Whether an event's period is in nanoseconds.

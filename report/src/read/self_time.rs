@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexSet;
 
+use super::tensorflow::{Role, RowNames, is_copy};
 use crate::Profile;
 use crate::error::Flaw;
 use crate::timeline::{Kind, Track};
@@ -38,11 +39,42 @@ impl HostSpans {
         }
     }
 
-    /// Counts each event's time, less that of the events inside it.
-    pub(super) fn count_self_times(mut self, profile: &mut Profile) -> Result<(), Flaw> {
+    fn roles(&self, rows: &RowNames) -> Vec<Role> {
+        rows.roles(&Vec::from_iter(self.threads.iter().copied()))
+    }
+
+    /// Counts the events that only the names of their rows show to be a GPU's.
+    pub(super) fn count_streams(&self, rows: &RowNames, profile: &mut Profile) -> Result<(), Flaw> {
         if self.spans.len() == LIMIT {
             return Err(Flaw::Damaged(format!("it has no kernels, and over {LIMIT} other events")));
         }
+        let roles = self.roles(rows);
+        for span in &self.spans {
+            let (name, ns) = (&self.names[span.name as usize], (span.end - span.start) as f64);
+            let (track, kind) = match roles[span.thread as usize] {
+                Role::Stream { track, has_kernels: true, .. } if !is_copy(name) => {
+                    (track, Kind::Kernel)
+                }
+                Role::Stream { track, has_copies: true, .. } if is_copy(name) => {
+                    (track, Kind::Copy)
+                }
+                Role::Copies(track) => (track, Kind::Copy),
+                _ => continue,
+            };
+            profile.add(track, kind, name, span.start, ns);
+        }
+        if !profile.kernels.is_empty() {
+            profile.is_gpu = true;
+            let note = "the GPU's kernels are counted, and not the host's operators";
+            profile.notes.push(note.into());
+        }
+        Ok(())
+    }
+
+    /// Counts each event's time, less that of the events inside it.
+    pub(super) fn count_self_times(mut self, rows: &RowNames, profile: &mut Profile) {
+        let roles = self.roles(rows);
+        self.spans.retain(|span| roles[span.thread as usize] == Role::Host);
         self.spans.sort_by_key(|span| (span.thread, span.start, Reverse(span.end)));
         let mut own: Vec<i64> = self.spans.iter().map(|span| span.end - span.start).collect();
         let mut enclosing: Vec<usize> = Vec::new();
@@ -60,9 +92,9 @@ impl HostSpans {
             let (name, thread) =
                 (&self.names[span.name as usize], self.threads[span.thread as usize]);
             profile.count(Kind::Kernel, name, own.max(0) as f64);
+            profile.sizes.add(name, None, own.max(0) as f64);
             let whole = (span.end - span.start) as f64;
             profile.timeline.add(Track::Thread(thread.1), Kind::Kernel, name, span.start, whole);
         }
-        Ok(())
     }
 }

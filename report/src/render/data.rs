@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{micros, printable, share};
 use crate::report::Row;
+use crate::work::{Effort, Launches};
 use crate::{Report, View};
 
 impl Report<'_> {
@@ -83,17 +84,7 @@ impl Report<'_> {
             "share": share(row.total_ns(), whole),
         });
         if let Some(effort) = self.effort(row) {
-            let rate = |amount: u64| effort.ns.map(|ns| (amount as f64 * 1e9 / ns).round());
-            merge(
-                &mut figures,
-                json!({
-                    "flops": effort.flops,
-                    "bytes": effort.bytes,
-                    "flops_per_s": rate(effort.flops),
-                    "bytes_per_s": rate(effort.bytes),
-                    "roofline_share": effort.roofline_share,
-                }),
-            );
+            merge(&mut figures, effort_fields(effort));
         }
         if !self.profile.ranks.is_empty() {
             figures["by_rank_us"] = self.by_rank_ns(row).into_iter().map(micros).collect();
@@ -117,20 +108,53 @@ impl Report<'_> {
             );
         }
         if let Some(origin) = kernel.origin {
-            merge(
-                &mut record,
-                json!({
-                    "sources": origin.sources,
-                    "location": origin.location(),
-                    "shapes": origin.shapes(),
-                    "reads": origin.work.reads,
-                    "writes": origin.work.writes,
-                    "schedule": origin.schedule,
-                }),
-            );
+            merge(&mut record, json!({ "sources": origin.sources, "location": origin.location() }));
+        }
+        match &kernel.launches[..] {
+            [] => {}
+            [only] => merge(&mut record, tensor_fields(only)),
+            several => {
+                let sizes: Value = several.iter().map(|launches| self.size(launches)).collect();
+                merge(&mut record, json!({ "shapes": kernel.shapes(), "sizes": sizes }));
+            }
         }
         record
     }
+
+    /// A kernel's launches at one of its sizes. FLOPs and bytes are those of one launch.
+    fn size(&self, launches: &Launches) -> Value {
+        let (subtotal, work) = (launches.subtotal, launches.work);
+        let mut record = json!({ "count": subtotal.count, "total_us": micros(subtotal.ns) });
+        merge(&mut record, tensor_fields(launches));
+        if let Some(effort) = self.effort_of(&[std::slice::from_ref(launches)]) {
+            let bytes = effort.bytes.map(|_| work.bytes as f64);
+            merge(&mut record, effort_fields(Effort { flops: work.flops as f64, bytes, ..effort }));
+        }
+        record
+    }
+}
+
+fn effort_fields(effort: Effort) -> Value {
+    let whole = |amount: f64| amount.round() as u64;
+    json!({
+        "flops": whole(effort.flops),
+        "bytes": effort.bytes.map(whole),
+        "flops_per_s": effort.flops_per_s.map(f64::round),
+        "bytes_per_s": effort.bytes_per_s.map(f64::round),
+        "roofline_share": effort.roofline_share,
+    })
+}
+
+fn tensor_fields(launches: &Launches) -> Value {
+    let mut fields = json!({ "shapes": launches.shapes() });
+    if launches.has_precision {
+        let Launches { work, schedule, .. } = launches;
+        merge(
+            &mut fields,
+            json!({ "reads": work.reads, "writes": work.writes, "schedule": schedule }),
+        );
+    }
+    fields
 }
 
 pub(crate) fn merge(record: &mut Value, more: Value) {

@@ -6,8 +6,9 @@ use super::data::csv;
 use super::table::{BOLD, GREEN, Line, PLAIN, RED, Table};
 use super::text::time;
 use super::{Style, micros};
-use crate::Diff;
-use crate::diff::{Change, Side, Verdict};
+use crate::diff::{Change, Verdict};
+use crate::side::Side;
+use crate::{Diff, Gate};
 
 impl Diff {
     /// The changes that are beyond noise, or `all` of them, and then the total.
@@ -40,11 +41,13 @@ impl Diff {
 
     /// The totals, and each row's times, noise and verdict.
     pub fn json(&self) -> Value {
+        let real_ns =
+            if self.whole.verdict() == Verdict::Same { 0.0 } else { self.whole.delta_ns() };
         json!({
             "old_us": micros(self.whole.old.time.ns),
             "new_us": micros(self.whole.new.time.ns),
             "verdict": self.whole.verdict().name(),
-            "beyond_noise_us": micros(self.real_delta_ns()),
+            "beyond_noise_us": micros(real_ns),
             "per_run": self.is_per_run,
             "changes": self.records(),
             "notes": self.notes(),
@@ -84,6 +87,18 @@ impl Diff {
             })
         };
         self.changes.iter().map(record).collect()
+    }
+}
+
+impl Gate {
+    /// Its `result`, with the `reasons` and the `remedies` if it did not pass.
+    pub fn json(&self) -> Value {
+        let (result, reasons, remedies) = match self {
+            Self::Passed => ("passed", &[][..], &[][..]),
+            Self::Failed(lines) => ("failed", &lines[..], &[][..]),
+            Self::Undecided { doubts, remedies } => ("undecided", &doubts[..], &remedies[..]),
+        };
+        json!({ "result": result, "reasons": reasons, "remedies": remedies })
     }
 }
 

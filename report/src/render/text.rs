@@ -3,8 +3,9 @@
 use super::table::{BOLD, DIM, Line, PLAIN, Table, sentence};
 use super::{Style, scaled, share};
 use crate::layer::Layer;
-use crate::report::{Effort, Row};
+use crate::report::Row;
 use crate::tally::quantiles;
+use crate::work::Effort;
 use crate::{Report, View};
 
 const BAR: usize = 8;
@@ -81,9 +82,9 @@ impl Report<'_> {
         let mut effort = |title, luxury, cell: fn(Effort) -> Option<String>| {
             table.column(title, luxury, efforts.iter().map(|effort| effort.and_then(cell)));
         };
-        effort("FLOPs", 5, |effort| Some(scaled(effort.flops as f64)));
-        effort("bytes", 6, |effort| Some(scaled(effort.bytes as f64)));
-        effort("FLOP/s", 2, |effort| Some(scaled(effort.flops as f64 * 1e9 / effort.ns?)));
+        effort("FLOPs", 5, |effort| Some(scaled(effort.flops.round())));
+        effort("bytes", 6, |effort| Some(scaled(effort.bytes?.round())));
+        effort("FLOP/s", 2, |effort| effort.flops_per_s.map(scaled));
         effort("roof", 1, |effort| Some(format!("{:.0}%", effort.roofline_share? * 100.0)));
         if style.color {
             let longest = rows[..listed].iter().map(Row::total_ns).fold(0.0, f64::max);
@@ -174,7 +175,7 @@ fn details(row: &Row) -> Option<Vec<String>> {
     if let (Some((_, node)), several @ 2..) = (symbol.split_once("_compute_"), row.kernels.len()) {
         nodes = format!("slowest of {several} is {node}: {nodes}");
     }
-    Some(vec![nodes, origin.shapes()])
+    Some([nodes].into_iter().chain(row.kernels[0].shapes()).collect())
 }
 
 pub(super) fn time(ns: f64) -> String {

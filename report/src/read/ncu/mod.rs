@@ -1,0 +1,227 @@
+//! Nsight Compute's CSV, and its own report by way of that.
+//!
+//! A file may hold the tables of several runs, amid ncu's log and the program's own output. That
+//! output need not be CSV, so each line is parsed by itself.
+
+mod table;
+
+use std::ffi::OsStr;
+use std::io::{self, BufRead, Read};
+use std::iter;
+use std::path::Path;
+
+use csv_core::{ReadFieldResult, ReaderBuilder};
+use table::{Launch, METRIC, NAME, Table};
+
+use super::{hidden_by_graphs, number, require_kernels};
+use crate::Tool;
+use crate::error::Flaw;
+use crate::profile::{Format, Profile};
+use crate::sizes::Size;
+use crate::timeline::{Kind, Track};
+
+/// A file with no line breaks is not read into memory in the search for a header.
+const LONGEST_LINE: u64 = 1 << 20;
+
+pub(super) fn read_report(path: &Path) -> Result<Profile, Flaw> {
+    let folder = tempfile::tempdir()?;
+    // ncu goes by a file's extension.
+    let report = folder.path().join("run.ncu-rep");
+    std::os::unix::fs::symlink(std::path::absolute(path)?, &report)?;
+    let flags = ["--csv", "--page", "raw", "--print-units", "base", "--import"].map(OsStr::new);
+    let read = Tool::Ncu.stream(&[&flags[..], &[report.as_ref()]].concat(), |csv| read(csv))?;
+    read?.ok_or_else(|| Flaw::damaged("ncu finds no kernels in it"))
+}
+
+/// `None` if the text is not ncu's at all.
+pub(super) fn read(text: impl BufRead) -> Result<Option<Profile>, Flaw> {
+    let (mut launches, mut current) = (Launches::new(), None::<(Table, Fields)>);
+    let mut log = None;
+    // A row whose quote is still open, as a line break in a name leaves it, and its line.
+    let mut unfinished = None::<(String, u64)>;
+    for (number, line) in (1..).zip(lines(text)) {
+        let line = line?;
+        if let Some((columns, fields)) = header(&line) {
+            refuse_unfinished(&unfinished)?;
+            let next = (Table::new(columns)?, fields);
+            current.replace(next).into_iter().for_each(|(table, _)| launches.end(table));
+            continue;
+        }
+        let Some((table, fields)) = &mut current else {
+            if line.starts_with("==ERROR==") || line.starts_with("==WARNING==") {
+                log = Some(Tool::Ncu.failure("it wrote no table", &line).to_string());
+            } else if line.starts_with("==PROF==") {
+                log.get_or_insert("it is ncu's log, with no table; record with --csv".into());
+            }
+            continue;
+        };
+        if begins_as_ncu_does(&line) {
+            refuse_unfinished(&unfinished)?;
+        }
+        let (line, number) = match unfinished.take() {
+            Some((start, number)) => (start + &line, number),
+            None => (line, number),
+        };
+        let row = fields.split(&line);
+        let is_open = line.bytes().filter(|&byte| byte == b'"').count() % 2 == 1;
+        if is_open && (begins_as_ncu_does(&line) || table.begins_a_launch(&row)) {
+            let is_endless = line.len() as u64 > LONGEST_LINE;
+            unfinished = Some((line, number));
+            if is_endless {
+                break;
+            }
+        } else if !line.starts_with("==") {
+            launches.learn_decimal_mark(table.value_column().and_then(|value| row.get(value)));
+            table.take(&row, number)?.map_or(Ok(()), |launch| launches.add(launch))?;
+        }
+    }
+    refuse_unfinished(&unfinished)?;
+    let Some((table, _)) = current else {
+        return log.map_or(Ok(None), |log: String| Err(Flaw::Damaged(log)));
+    };
+    launches.end(table);
+    launches.finish().map(Some)
+}
+
+/// Each with its end, which may also be a carriage return alone, as a progress bar leaves it.
+fn lines(mut text: impl BufRead) -> impl Iterator<Item = io::Result<String>> {
+    let next = move || {
+        let mut bytes = Vec::new();
+        if let Err(error) = text.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes) {
+            return Some(vec![Err(error)]);
+        }
+        let lines = bytes.chunk_by(|&byte, &next| byte != b'\r' || next == b'\n');
+        (!bytes.is_empty())
+            .then(|| lines.map(|it| Ok(String::from_utf8_lossy(it).into())).collect())
+    };
+    iter::from_fn(next).flatten()
+}
+
+/// ncu starts a row with its launch's number, in quotes.
+fn begins_as_ncu_does(line: &str) -> bool {
+    let Some(rest) = line.strip_prefix('"') else { return false };
+    let after = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+    after.len() < rest.len() && (after.is_empty() || after.starts_with("\","))
+}
+
+fn refuse_unfinished(row: &Option<(String, u64)>) -> Result<(), Flaw> {
+    row.as_ref().map_or(Ok(()), |(_, line)| Err(Flaw::cut_off(format_args!("in line {line}"))))
+}
+
+/// The columns that `line` names, if it is a header, and the way to split the rows under it.
+fn header(line: &str) -> Option<(Vec<String>, Fields)> {
+    line.to_lowercase().contains(&NAME.to_lowercase()).then_some(())?;
+    // The program's output may not have ended its last line.
+    let line = &line[line.find("\"ID\",\"Process ID\"").unwrap_or(0)..];
+    b",;\t".iter().find_map(|&delimiter| {
+        let mut fields = Fields(ReaderBuilder::new().delimiter(delimiter).build());
+        let columns = fields.split(line);
+        (columns.len() > 1 && table::find(&columns, NAME).is_some()).then_some((columns, fields))
+    })
+}
+
+struct Fields(csv_core::Reader);
+
+impl Fields {
+    fn split(&mut self, line: &str) -> Vec<String> {
+        self.0.reset();
+        let (mut rest, mut field) = (line.as_bytes(), vec![0; line.len() + 1]);
+        let (mut fields, mut length) = (Vec::new(), 0);
+        loop {
+            let (result, read, written) = self.0.read_field(rest, &mut field[length..]);
+            (rest, length) = (&rest[read..], length + written);
+            match result {
+                ReadFieldResult::InputEmpty => {}
+                ReadFieldResult::Field { record_end } => {
+                    let text = String::from_utf8_lossy(&field[..std::mem::take(&mut length)]);
+                    fields.push(text.trim().into());
+                    if record_end {
+                        return fields;
+                    }
+                }
+                ReadFieldResult::End | ReadFieldResult::OutputFull => return fields,
+            }
+        }
+    }
+}
+
+/// The launches of all tables so far.
+struct Launches {
+    /// The decimal mark, once any value has shown it.
+    decimal: Option<char>,
+    /// Those that wait for that.
+    undecided: Vec<Launch>,
+    untimed: u64,
+    graphs: u64,
+    clock_ns: i64,
+    profile: Profile,
+}
+
+impl Launches {
+    fn new() -> Self {
+        let profile = Profile { is_gpu: true, ..Profile::new(Format::Ncu) };
+        Self { decimal: None, undecided: Vec::new(), untimed: 0, graphs: 0, clock_ns: 0, profile }
+    }
+
+    fn learn_decimal_mark(&mut self, value: Option<&String>) {
+        let value = value.filter(|it| it.chars().all(|c| c.is_ascii_digit() || ".,".contains(c)));
+        self.decimal = self.decimal.or(value.and_then(|value| number::decimal_mark(value)));
+    }
+
+    fn add(&mut self, launch: Launch) -> Result<(), Flaw> {
+        if launch.name == "graph" {
+            self.graphs += 1;
+        } else {
+            self.undecided.push(launch);
+        }
+        self.decide()
+    }
+
+    fn end(&mut self, table: Table) {
+        self.untimed += table.untimed();
+        self.profile.gpu_name = self.profile.gpu_name.take().or(table.gpu_name);
+    }
+
+    /// Counts the launches that wait, for as long as their times can be read in only one way.
+    fn decide(&mut self) -> Result<(), Flaw> {
+        // Nanoseconds are whole, so a mark before three digits groups them.
+        let is_clear = |Launch { time, unit_ns, .. }: &&Launch| {
+            self.decimal.is_some()
+                || *unit_ns == 1.0
+                || !time.contains(['.', ','])
+                || number::decimal_mark(time).is_some()
+        };
+        let clear = self.undecided.iter().take_while(is_clear).count();
+        for Launch { name, time, unit_ns, geometry, line } in self.undecided.drain(..clear) {
+            let decimal = number::decimal_mark(&time).or(self.decimal.filter(|_| unit_ns > 1.0));
+            let ns = number::parse(&time, decimal).map(|time| (time * unit_ns).round());
+            let wrong = || Flaw::Damaged(format!("line {line} has {time:?} for a time"));
+            let ns = ns.filter(|&ns| ns < 1e18).ok_or_else(wrong)?;
+            self.profile.add(Track::InOrder, Kind::Kernel, &name, self.clock_ns, ns);
+            self.profile.sizes.add(&name, geometry.map(Size::Launched), ns);
+            self.clock_ns = self.clock_ns.saturating_add(ns as i64);
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Profile, Flaw> {
+        self.decide()?;
+        let Self { mut profile, undecided, untimed, graphs, .. } = self;
+        if let Some(Launch { time, line, .. }) = undecided.first() {
+            return Err(Flaw::Damaged(format!(
+                "the mark in {time:?}, in line {line}, could be a decimal point or a thousands \
+                 separator; export it with --print-units base"
+            )));
+        }
+        if profile.kernels.is_empty() && graphs == 0 {
+            let remedy = format!("record with --metrics {METRIC}.sum");
+            return Err(Flaw::Damaged(format!("it has no launch with a duration; {remedy}")));
+        }
+        if untimed > 0 {
+            profile.note_gap(format!("{untimed} launches have no time, and are left out"));
+        }
+        profile.runs = profile.runs_by_symbols();
+        let hidden = hidden_by_graphs(graphs, "--graph-profiling node");
+        require_kernels(profile, hidden)
+    }
+}
