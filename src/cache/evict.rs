@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use kernym_runtime::files::cached::{self, CUBINS, LIBRARIES};
-use kernym_runtime::manifest::CPU_LIBRARY_FILE;
+use kernym_runtime::manifest::{CPU_LIBRARY_FILE, MANIFEST_FILE};
 
 use super::entry::Entry;
 use super::{ARTIFACTS, Cache, TUNING};
@@ -19,7 +19,7 @@ const JUST_NOW: Duration = Duration::from_secs(5);
 enum Item {
     Artifact(Entry),
     File(PathBuf),
-    /// The folder of a library's copy.
+    /// The folder of a library's copy and its manifest.
     Library(PathBuf),
 }
 
@@ -63,7 +63,10 @@ fn recognise(kind: &str, path: PathBuf) -> Option<(SystemTime, u64, Item)> {
     let extension = path.extension().unwrap_or_default().to_str()?;
     let (bytes, item) = match (kind, extension) {
         (ARTIFACTS, "") => Entry::at(&path).map(|entry| (entry.bytes(), Item::Artifact(entry)))?,
-        (LIBRARIES, "") => (length(&path.join(CPU_LIBRARY_FILE))?, Item::Library(path)),
+        (LIBRARIES, "") => {
+            let manifest = length(&path.join(MANIFEST_FILE)).unwrap_or(0);
+            (length(&path.join(CPU_LIBRARY_FILE))? + manifest, Item::Library(path))
+        }
         (CUBINS, "cubin") | (TUNING, "json") => (length(&path)?, Item::File(path)),
         _ => return None,
     };
@@ -77,6 +80,7 @@ impl Item {
             Self::Artifact(entry) => entry.delete(),
             Self::File(path) => drop(fs::remove_file(path)),
             Self::Library(folder) => {
+                let _ = fs::remove_file(folder.join(MANIFEST_FILE));
                 let _ = fs::remove_file(folder.join(CPU_LIBRARY_FILE));
                 let _ = fs::remove_dir(folder);
             }

@@ -15,7 +15,7 @@ use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, ProgramHeader};
 
 use crate::files::{cached, path_in_artifact};
-use crate::manifest::CPU_LIBRARY_FILE;
+use crate::manifest::{CPU_LIBRARY_FILE, MANIFEST_FILE};
 use crate::{Artifact, Error, Result};
 
 /// The signature that [`Launch::Cpu`](crate::manifest::Launch::Cpu) describes.
@@ -35,7 +35,7 @@ impl Library {
             return Err(Error::damaged(&path, "it is not a whole ELF library"));
         }
         // A cache may be read-only, or on a file system from which no code may run.
-        let copy = cache_dir.and_then(|dir| load(&keep_copy(dir, image)?, image).ok());
+        let copy = cache_dir.and_then(|dir| load(&keep_copy(dir, artifact)?, image).ok());
         Ok(Self { handle: copy.map_or_else(|| load(&path, image), Ok)?, path })
     }
 
@@ -49,15 +49,20 @@ impl Library {
     }
 }
 
-/// The cache's file with the contents `image`.
-fn keep_copy(cache_dir: &Path, image: &[u8]) -> Option<PathBuf> {
-    let folder = cache_dir.join(cached::LIBRARIES).join(cached::name(blake3::hash(image)));
-    let path = std::path::absolute(folder.join(CPU_LIBRARY_FILE)).ok()?;
-    if fs::read(&path).ok().as_deref() != Some(image) {
-        cached::write(&path, image).ok()?;
+/// The cache's copy of the artifact's library. The manifest lies beside it, since a report of perf's
+/// samples takes its figures from there.
+fn keep_copy(cache_dir: &Path, artifact: &Artifact) -> Option<PathBuf> {
+    let (image, manifest) = (artifact.code(CPU_LIBRARY_FILE), artifact.manifest().to_json());
+    let key = blake3::Hasher::new().update(image).update(manifest.as_bytes()).finalize();
+    let folder = cache_dir.join(cached::LIBRARIES).join(cached::name(key));
+    let folder = std::path::absolute(folder).ok()?;
+    for (name, bytes) in [(CPU_LIBRARY_FILE, image), (MANIFEST_FILE, manifest.as_bytes())] {
+        if fs::read(folder.join(name)).ok().as_deref() != Some(bytes) {
+            cached::write(&folder.join(name), bytes).ok()?;
+        }
     }
     cached::mark_used(&folder);
-    Some(path)
+    Some(folder.join(CPU_LIBRARY_FILE))
 }
 
 /// Loads the library at `path`, if it still holds `image`.
