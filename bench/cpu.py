@@ -41,6 +41,7 @@ class Comparison:
     options: tuple[str, ...] = ()
 
 
+VARIANTS = ["--tune", "--winograd"]
 PACKAGES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
 DENSE = ["minilm-hub", "bert-base", "distilgpt2", "vit-base", "resnet18", "resnet50"]
 ONNX_RUNTIME = {"ONNX Runtime": onnx_runtime}
@@ -62,7 +63,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=models.NAMES, metavar="NAME")
     parser.add_argument("--threads", type=int, nargs="+", default=[2], help="a row for each")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--tune", action="store_true", help="a second table, from the same rounds")
+    for option in VARIANTS:
+        parser.add_argument(option, action="store_true", help="another table, from the same rounds")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments, passed_on = parser.parse_known_args()
     comparison, counts = TABLES[arguments.table], arguments.threads
@@ -71,7 +73,8 @@ def main() -> None:
         parser.error(f"first run: python tools/models.py --out {arguments.folder} {missing}")
 
     options = [*comparison.options, *passed_on]
-    variants = [options, [*options, "--tune"]] if arguments.tune else [options]
+    asked = [option for option in VARIANTS if getattr(arguments, option.removeprefix("--"))]
+    variants = [options, *([*options, option] for option in asked)]
     rows = {}
     for path in paths:
         inputs = models.inputs(path.stem)

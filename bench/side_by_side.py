@@ -86,7 +86,7 @@ class Table:
     def __init__(self, title: str, peers: Sequence[str]) -> None:
         self.title = title
         self.rows: list[Row] = []
-        self.measure = f"{'The faster one' if len(peers) > 1 else peers[0]}'s time over ours"
+        self.measure = f"{'The fastest peer' if len(peers) > 1 else peers[0]}'s time over ours"
         print(f"{title}\n")
         times = [f"{name}, us" for name in ("kernym", *peers)]
         print_cells(["Model", *times, self.measure], is_header=True)

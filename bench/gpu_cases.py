@@ -1,0 +1,71 @@
+"""The work that bench/gpu.py times. Each case is a PyTorch module with random weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from plain_models import Bert, Decoder, DecoderSize, StepByConcat, StepInPlace, Vit
+from torch import Tensor, nn
+
+DECODER_135M = DecoderSize(30, 576, 9, 3, 1536, 49152)
+DECODER_1B = DecoderSize(16, 2048, 32, 8, 8192, 128256)
+
+# A module and its arguments.
+Call = tuple[nn.Module, tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Work:
+    # What is exported to ONNX for kernym.
+    exported: Call
+    # The same work as PyTorch does it best, where that differs.
+    peer: Call | None = None
+
+
+def token_ids(batch: int, length: int) -> Tensor:
+    return torch.randint(1000, 2000, (batch, length))
+
+
+def bert(layers: int, width: int, heads: int, batch: int, length: int) -> Work:
+    return Work((Bert(layers, width, heads), (token_ids(batch, length),)))
+
+
+def vision(build: Callable[[], nn.Module], batch: int) -> Work:
+    return Work((build(), (torch.randn(batch, 3, 224, 224),)))
+
+
+def from_timm(name: str, batch: int) -> Work:
+    import timm
+
+    return vision(partial(timm.create_model, name), batch)
+
+
+def prompt(size: DecoderSize, length: int) -> Work:
+    return Work((Decoder(size, length).half(), (token_ids(1, length),)))
+
+
+def step(size: DecoderSize, batch: int, context: int) -> Work:
+    model, token = Decoder(size, context).half(), (token_ids(batch, 1), torch.tensor([context - 1]))
+    shape = (batch, size.kv_heads, context, size.head)
+    caches = [torch.randn(shape).half() for _ in range(2 * size.layers)]
+    past = [cache[:, :, 1:].contiguous() for cache in caches]
+    return Work((StepByConcat(model), (*token, *past)), (StepInPlace(model, caches), token))
+
+
+# Each name ends with the batch size, and for text with the length.
+CASES: dict[str, Callable[[], Work]] = {
+    "minilm-1x128": partial(bert, 6, 384, 12, 1, 128),
+    "bert-base-1x128": partial(bert, 12, 768, 12, 1, 128),
+    "bert-base-32x128": partial(bert, 12, 768, 12, 32, 128),
+    "bert-large-16x512": partial(bert, 24, 1024, 16, 16, 512),
+    "vit-base-1": partial(vision, partial(Vit, 12, 768, 12), 1),
+    "vit-large-32": partial(vision, partial(Vit, 24, 1024, 16), 32),
+    "resnet50-1": partial(from_timm, "resnet50", 1),
+    "resnet50-32": partial(from_timm, "resnet50", 32),
+    "swin-t-16": partial(from_timm, "swin_tiny_patch4_window7_224", 16),
+    "decoder-135m-step-1x1024": partial(step, DECODER_135M, 1, 1024),
+    "decoder-1b-step-1x1024": partial(step, DECODER_1B, 1, 1024),
+    "decoder-1b-step-32x1024": partial(step, DECODER_1B, 32, 1024),
+    "decoder-1b-prompt-1x4096": partial(prompt, DECODER_1B, 4096),
+}
