@@ -47,6 +47,12 @@ def test_thousands_of_views_of_one_tensor_are_stacked(beside):
     assert_array_equal(beside.ours(nodes, {"x": x}, {"axes": [1]}), x[::-1].max(1, keepdims=True))
 
 
+def test_one_input_is_joined_thousands_of_times(tmp_path):
+    x = random(3, 2)
+    got = Beside(tmp_path, "cpu").ours([node("Concat", ["x"] * 5000, ["y"], axis=1)], {"x": x})
+    assert_array_equal(got, np.tile(x, 5000))
+
+
 def test_a_task_with_more_tensors_than_a_gpu_takes_is_refused(tmp_path):
     def total(names):
         half = len(names) // 2
@@ -88,11 +94,22 @@ def test_only_the_part_of_a_huge_constant_that_is_read_is_computed(tmp_path, nod
     assert_array_equal(np.load(tmp_path / "y.npz")["y"], expected)
 
 
-def test_a_huge_constant_that_is_needed_whole_is_refused(tmp_path):
-    nodes = [*TRIANGLE, node("MatMul", ["x", "triangle"], ["y"])]
-    model = Beside(tmp_path, "cpu").save(nodes, {"x": random(HUGE)}, ["y"], {"shape": [HUGE] * 2})
+@pytest.mark.parametrize(
+    ("size", "left", "reason"),
+    [(HUGE, "x", "past the limit of 3 GiB"), (8192, "triangle", "steps, past the limit")],
+)
+def test_a_constant_that_takes_too_much_is_refused(tmp_path, size, left, reason):
+    nodes = [*TRIANGLE, node("MatMul", [left, "triangle"], ["y"])]
+    model = Beside(tmp_path, "cpu").save(nodes, {"x": random(size)}, ["y"], {"shape": [size] * 2})
     done = under_a_cap("run", model)
-    assert done.returncode == 2 and "past the limit of 3 GiB" in done.stderr
+    assert done.returncode == 2 and reason in done.stderr
+
+
+def test_a_constant_with_few_results_and_many_terms(tmp_path):
+    w = np.round(random(3, 700, 2, 5) * 100)
+    nodes = [node("ReduceSum", ["w", "axes"], ["sums"]), node("Add", ["x", "sums"], ["y"])]
+    got = Beside(tmp_path, "cpu").ours(nodes, {"x": np.float32([0])}, {"w": w, "axes": [1, 3]})
+    assert_array_equal(got, w.sum((1, 3), keepdims=True))
 
 
 TOKENS = 700

@@ -81,6 +81,12 @@ pub(crate) struct Reduce {
     pub body: Expr,
 }
 
+impl Reduce {
+    pub fn terms(&self) -> usize {
+        self.vars.iter().map(|var| var.extent).product()
+    }
+}
+
 impl Guard {
     /// Drops the guards that always hold, or gives `None` if one never does.
     fn prune(guards: Vec<Self>) -> Option<Vec<Self>> {

@@ -1,4 +1,4 @@
-//! Computes a constant within a bound on memory.
+//! Computes a constant within bounds on memory and time.
 //!
 //! A few bytes of a model can describe a huge constant, such as a triangular mask for the longest
 //! sequence, of which the model then takes a corner. Only the elements that are read are computed.
@@ -7,13 +7,17 @@ use std::collections::HashMap;
 
 use kernym_runtime::Tensor;
 
-use crate::dsl::{Expr, Index, Kind, Load, Task, TaskTensor, TensorId};
+use crate::dsl::{Expr, Index, Kind, Load, Reduce, Task, TaskTensor, TensorId};
 use crate::error::{Result, refuse};
 
 /// The most bytes that computing one constant may take, unless the weights that it reads are large.
 const MAX_BYTES: usize = 3 << 30;
 /// Allows for weights of two bits that become floats, and are then transposed and packed.
 const MAX_GROWTH: usize = 128;
+/// The most terms that its reductions may have, which take the interpreter about a minute.
+const MAX_TERMS: usize = 1 << 34;
+/// For each byte that is read. It allows for merging an adapter into a large weight.
+const MAX_TERMS_PER_BYTE: usize = 1 << 12;
 /// A node is computed where it is read if it has this many times more elements than are read.
 const MIN_SPARSITY: usize = 8;
 /// A smaller node costs too little to look into.
@@ -36,7 +40,20 @@ pub(super) fn fold(mut task: Task, inputs: &[Tensor]) -> Result<Tensor> {
             MAX_BYTES >> 30
         );
     }
+    let terms = task.tensors.iter().map(evaluations).fold(0, usize::saturating_add);
+    if terms > MAX_TERMS.max(MAX_TERMS_PER_BYTE * read) {
+        let ty = task.output_type(0);
+        refuse!(
+            "computing a constant of {ty} would take {terms} steps, past the limit of {MAX_TERMS}"
+        );
+    }
     Ok(task.evaluate(inputs)?.swap_remove(0))
+}
+
+/// How many times a node's innermost expression is evaluated.
+fn evaluations(node: &TaskTensor) -> usize {
+    let each = node.body.as_ref().map_or(0, |body| body.as_reduce().map_or(1, Reduce::terms));
+    each.saturating_mul(node.ty.elements())
 }
 
 fn is_sparsely_read(task: &Task, id: TensorId) -> bool {
@@ -47,14 +64,12 @@ fn is_sparsely_read(task: &Task, id: TensorId) -> bool {
     }
     let (scans, mut reads) = (task.enclosing_scans(), 0usize);
     for reader in task.ids() {
-        let TaskTensor { ty, body: Some(body), .. } = task.tensor(reader) else { continue };
+        let Some(body) = &task.tensor(reader).body else { continue };
         let loads = body.loads().filter(|load| load.tensor == id).count();
         if loads > 0 && (task.ordered(reader).is_some() || scans[reader.0].is_some()) {
             return false;
         }
-        let terms = body.as_reduce().into_iter().flat_map(|reduce| &reduce.vars);
-        let each = terms.fold(loads, |count, var| count.saturating_mul(var.extent));
-        reads = reads.saturating_add(each.saturating_mul(ty.elements()));
+        reads = reads.saturating_add(loads.saturating_mul(evaluations(task.tensor(reader))));
     }
     scans[id.0].is_none() && reads <= ty.elements() / MIN_SPARSITY
 }

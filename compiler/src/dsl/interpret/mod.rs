@@ -18,6 +18,8 @@ use crate::error::{Error, Result, refuse};
 
 /// Long enough to hide the cost of walking the expression, short enough to stay in cache.
 const RUN_LENGTH: usize = 1024;
+/// With fewer results than this, a long reduction takes runs of its terms instead.
+const SHORT_RUN: usize = 16;
 
 impl Task {
     /// Computes the outputs from the definition alone, slowly and accurately.
@@ -132,6 +134,10 @@ impl<'a> Run<'a> {
                 }
                 values.to_vec()
             }
+            Kind::Reduce(reduce) if self.length < SHORT_RUN && reduce.terms() > RUN_LENGTH => {
+                let each = (0..self.length).map(|element| self.reduce_one(reduce, element));
+                each.collect::<Result<_>>()?
+            }
             Kind::Reduce(reduce) => match self.sum_of_products(reduce)? {
                 Some(sums) => sums,
                 None => self.reduce(reduce)?,
@@ -158,6 +164,26 @@ impl<'a> Run<'a> {
             }
         }
         Ok(totals)
+    }
+
+    fn reduce_one(&self, reduce: &'a Reduce, element: usize) -> Result<Scalar> {
+        let (Reduce { op, vars, body }, terms) = (reduce, reduce.terms());
+        let extents: Vec<_> = vars.iter().map(|var| var.extent).collect();
+        let mut total = op.identity(body.dtype());
+        for first in (0..terms).step_by(RUN_LENGTH) {
+            let mut run = Run::new(self.tensors, &extents, first, RUN_LENGTH.min(terms - first));
+            let fixed = |values: &Vec<i64>| {
+                values.get(element).map_or(Vec::new(), |&value| vec![value; run.length])
+            };
+            let outer = self.vars.iter().map(fixed).collect();
+            for (var, values) in vars.iter().zip(std::mem::replace(&mut run.vars, outer)) {
+                run.vars[usize::from(var.id)] = values;
+            }
+            for term in run.value(body)?.iter() {
+                total = total.binary(op.combiner(), *term, body.dtype());
+            }
+        }
+        Ok(total)
     }
 
     fn offsets(&mut self, load: &'a Load) -> Result<Vec<i64>> {
