@@ -27,9 +27,14 @@ class Runner:
             for (_, dtype, shape, _), like in zip(program.outputs, outputs_like, strict=True)
         ]
 
-    def __call__(self, inputs: Sequence[Array], on_gpu: bool) -> list[Array]:
-        """Takes the inputs in the program's order. `on_gpu` says whether any tensor is there."""
-        pairs = zip(self._inputs, inputs, strict=True)
+    def __call__(
+        self, inputs: Sequence[Array], on_gpu: bool, rest: Sequence[object] = ()
+    ) -> list[Array]:
+        """Takes the first inputs in the program's order, and the `rest` of them as capsules.
+
+        `on_gpu` says whether any tensor is there.
+        """
+        pairs = zip(self._inputs, inputs, strict=False)
         read = [_tensors.capsule(name, array, dtype) for (name, dtype), array in pairs]
         outputs = [allocate() for allocate in self._allocators]
         written = [_tensors.capsule("", array) for array in outputs]
@@ -37,7 +42,7 @@ class Runner:
         if on_gpu:
             stream = _tensors.current_stream()
             _native.set_timed_by_other(_tensors.is_profiled())
-        self.program.run(read, written, stream, _trace.running)
+        self.program.run([*read, *rest], written, stream, _trace.running)
         return outputs
 
 

@@ -1,13 +1,15 @@
 """The backend of `torch.compile(model, backend="kernym")`, for inference.
 
 Dynamo hands over graphs whose weights are arguments, and one graph may serve many layers. So
-nothing is compiled until a call shows which module is running, on what weights and shapes:
+nothing is compiled until a call shows which module is running, and on what shapes:
 
 | `graph.py`     | keeps a compiled callable for each of those                                |
-| `weights.py`   | notices that a weight has changed                                          |
+| `weights.py`   | hands the kernels each weight where PyTorch holds it                       |
 | `scopes.py`    | finds the modules' paths, and keeps symbols unique across graph breaks     |
 | `static.py`    | fixes the sizes, and learns what each node gives                           |
 | `export.py`    | compiles through PyTorch's ONNX exporter, which is why the symbols agree   |
+| `aten/`        | translates the operators that are known to give what eager gives           |
+| `passes.py`    | tidies the ONNX graph, in place of the exporter's optimiser                |
 | `partition.py` | leaves to PyTorch the operators that were refused                          |
 """
 
@@ -19,7 +21,6 @@ from torch import fx
 
 from .. import _native
 from .._source import MODEL_NAME, arguments
-from .graph import Graph
 
 
 def compile_graph(
@@ -29,11 +30,13 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are `strict` and the command's. Inductor's modes change nothing."""
+    """`options` are `strict`, `freeze` and the command's. Inductor's modes change nothing."""
     if find_spec("onnxscript") is None:
         raise _native.Error("the backend needs onnxscript; pip install 'kernym[torch]' brings it")
+    from .graph import Graph
+
     options = dict(options or {})
-    strict = bool(options.pop("strict", False))
+    strict, freeze = (bool(options.pop(name, False)) for name in ("strict", "freeze"))
     # A misspelt option is a mistake, not a reason to run in PyTorch.
     _native.Request([*arguments(options), MODEL_NAME], [], None, [])
-    return Graph(module, example_inputs, options, strict).run
+    return Graph(module, example_inputs, options, strict, freeze).run

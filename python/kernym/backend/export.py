@@ -1,9 +1,7 @@
 """From a static graph to our kernels, by way of ONNX."""
 
 import contextlib
-import functools
 import logging
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,31 +9,20 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.onnx._constants import ONNX_DEFAULT_OPSET as OPSET
-from torch.onnx._internal.exporter import _core, _registration
 
 from .. import _native
 from .._model import Runner
 from .._source import MODEL_NAME, Source
 from .._tensors import TYPES
-from .static import Static, Unsupported, layer, storage, value
+from . import aten, passes
+from .static import Static, Unsupported, layer, memory_order, storage, value
+from .weights import Addresses
 
 # Makes a result from the graph's arguments and the kernels' outputs.
 Maker = Callable[[Sequence[Any], list[Any]], Any]
 
 # No submodule of a graph's module can have these names.
 RESERVED = frozenset(dir(fx.GraphModule({}, fx.Graph())))
-# With which arguments the exporter takes an operator, but gives something else for it.
-MISEXPORTED: dict[str, Callable[[Mapping[str, Any]], object]] = {
-    "aten::_assert_async": lambda _: True,
-    "aten::as_strided": lambda _: True,
-    "aten::avg_pool2d": lambda given: given.get("divisor_override"),
-    "aten::avg_pool3d": lambda given: given.get("divisor_override"),
-    "aten::instance_norm": lambda given: given["use_input_stats"] and given["running_mean"],
-    "aten::scaled_dot_product_attention": lambda given: given.get("dropout_p"),
-    "aten::scatter_reduce": lambda given: given["reduce"] == "mean",
-    "aten::scatter_reduce_": lambda given: given["reduce"] == "mean",
-}
 
 
 @dataclass
@@ -44,20 +31,22 @@ class Compiler:
 
     options: Mapping[str, object]
     taken: Sequence[str]
+    # Whether weights are compiled in.
+    freeze: bool
     symbols: list[str] = field(default_factory=list)
 
     def check(self, static: Static) -> None:
         """Raises what `compile` would, without making code."""
-        function = Function(static)
+        function = Function(static, self.freeze)
         if function.outputs:
-            function.export().ask(_native.Request.describe, {}, {})
+            function.export(static).ask(_native.Request.describe, {}, {})
 
     def compile(self, static: Static) -> Callable[..., list[Any]]:
-        function = Function(static)
+        function = Function(static, self.freeze)
         if function.outputs:
             defaults = {"threads": torch.get_num_threads(), "target": function.target}
             options, taken = {**defaults, **self.options}, [*self.taken, *self.symbols]
-            function.bind(function.export().ask(_native.Request.load, options, {}, taken))
+            function.bind(function.export(static).ask(_native.Request.load, options, {}, taken))
             self.symbols += function.symbols
         return function
 
@@ -69,8 +58,7 @@ class Function:
     view of an argument, or of another result, is made again from that.
     """
 
-    def __init__(self, static: Static) -> None:
-        self._static: Static | None = static
+    def __init__(self, static: Static, freeze: bool) -> None:
         placeholders, results = static.placeholders, static.results
         tensors = {node: value(node) for node in placeholders if node.users}
         for node in [*tensors, *(result for result in results if isinstance(result, fx.Node))]:
@@ -79,7 +67,15 @@ class Function:
             if str(value(node).dtype).removeprefix("torch.") not in TYPES.values():
                 raise Unsupported(f"kernym has no type for {value(node).dtype}")
         self._written = [placeholders[position] for position in static.written_arguments]
-        self._inputs = [n for n in tensors if n not in static.weights or n in self._written]
+        self._freeze = freeze
+        self._weights = [
+            node
+            for node in tensors
+            if node in static.weights
+            and node not in self._written
+            and (freeze or Addresses.suits(static.weights[node]))
+        ]
+        self._inputs = [node for node in tensors if node not in self._weights]
         self.outputs = list(self._written)
         owners = {storage(x): node for node, x in tensors.items()}
         if any(owners[storage(value(node))] is not node for node in tensors) and self._written:
@@ -102,87 +98,73 @@ class Function:
 
         self._results = [maker(result) for result in results]
         self._read = [placeholders.index(node) for node in self._inputs]
+        self._addresses = Addresses([] if freeze else list(map(placeholders.index, self._weights)))
         self._copied_back = [
             (placeholders.index(node), _output(position, value(node)))
             for position, node in enumerate(self._written)
         ]
-        self._on_gpu = any(value(n).device.type == "cuda" for n in self._inputs + self.outputs)
+        self._on_gpu = any(value(node).is_cuda for node in [*tensors, *self.outputs])
         self.target = "cuda" if self._on_gpu else "cpu"
         self._runner: Runner | None = None
         self.symbols: list[str] = []
 
     def __call__(self, *arguments: Any) -> list[Any]:
         inputs = [arguments[position] for position in self._read]
-        outputs = self._runner(inputs, self._on_gpu) if self._runner else []
+        weights = self._addresses.capsules(arguments)
+        outputs = self._runner(inputs, self._on_gpu, weights) if self._runner else []
         for position, output in self._copied_back:
             arguments[position].copy_(output(arguments, outputs))
         return [result(arguments, outputs) for result in self._results]
 
     def bind(self, program: _native.Program) -> None:
-        expected = [value(node).permute(_memory_order(value(node))) for node in self.outputs]
+        expected = [value(node).permute(memory_order(value(node))) for node in self.outputs]
         wanted = [(str(x.dtype), list(x.shape)) for x in expected]
         found = [(f"torch.{TYPES[dtype]}", shape) for _, dtype, shape, _ in program.outputs]
-        if found != wanted or len(program.inputs) != len(self._inputs):
+        if found != wanted:
             raise Unsupported(f"its ONNX export gives {found}, where PyTorch gives {wanted}")
         self._runner, self.symbols = Runner(program, expected), program.describe().names
-        self._static = None
 
-    def export(self) -> Source:
+    def export(self, static: Static) -> Source:
         examples = tuple(_example(value(node)) for node in self._inputs)
+        # The importer takes a weight's module from its name.
+        names = {}
+        for number, node in enumerate(self._weights):
+            first, dot, rest = (layer(next(iter(node.users))) or "model").partition(".")
+            names[node] = f"{first}{'_' * (first in RESERVED)}{dot}{rest}.weight_{number}"
         with _quiet(), torch.inference_mode(False), torch.no_grad():
-            exported = torch.export.export(self._module(), examples, strict=False)
-            _refuse_what_would_change(exported.graph)
-            model = _core.export(exported, registry=_registry(), opset_version=OPSET, verbose=False)
-        assert model.exported_program is not None
-        signature = model.exported_program.graph_signature
-        if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
-            raise Unsupported("it updates running statistics; call model.eval() first")
-        return Source(model)
+            exported = torch.export.export(self._module(static, names), examples, strict=False)
+            program = aten.to_onnx(exported)
+            passes.finish(program.model, inputs=[] if self._freeze else list(names.values()))
+        return Source(program)
 
-    def _module(self) -> fx.GraphModule:
+    def _module(self, static: Static, names: Mapping[fx.Node, str]) -> fx.GraphModule:
         """The graph as a module that owns its weights, with each node in its layer."""
-        assert self._static is not None
-        static, graph = self._static, fx.Graph()
+        graph = fx.Graph()
         copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(self._inputs)}
         attributes: dict[str, Any] = {}
         for node in static.graph.nodes:
             if node in self._written:
                 copies[node] = _within(graph.call_method("clone", (copies[node],)), node)
-            elif node in static.weights and node.users:
-                # The importer takes a weight's module from its name.
-                first, dot, rest = (layer(next(iter(node.users))) or "model").partition(".")
-                name = f"{first}{'_' * (first in RESERVED)}{dot}{rest}.weight_{len(attributes)}"
-                attributes[name], copies[node] = static.weights[node].detach(), graph.get_attr(name)
+            elif node in names:
+                weight, copies[node] = static.weights[node].data, graph.get_attr(names[node])
+                order = list(range(weight.dim())) if self._freeze else memory_order(weight)
+                attributes[names[node]] = weight.permute(order)
+                if order != sorted(order):
+                    back = graph.call_method("permute", (copies[node], _inverse(order)))
+                    copies[node] = _within(back, next(iter(node.users)))
             elif node.op not in ("placeholder", "output"):
                 copies[node] = _within(graph.node_copy(node, copies.__getitem__), node)
                 if node.op in ("get_attr", "call_module"):
                     attributes[node.target] = fx.graph_module._get_attr(static.root, node.target)
 
         def in_memory_order(node: fx.Node) -> fx.Node:
-            order = _memory_order(value(node))
+            order = memory_order(value(node))
             if order == sorted(order):
                 return copies[node]
             return _within(graph.call_method("permute", (copies[node], order)), node)
 
         graph.output([in_memory_order(node) for node in self.outputs])
         return fx.GraphModule(attributes, graph).eval()
-
-
-def _refuse_what_would_change(graph: fx.Graph) -> None:
-    for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        if schema is not None and schema.name in MISEXPORTED:
-            names = [argument.name for argument in schema.arguments]
-            if MISEXPORTED[schema.name](
-                {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-            ):
-                raise Unsupported(f"PyTorch's ONNX exporter would change what {schema.name} does")
-
-
-@functools.cache
-def _registry() -> _registration.ONNXRegistry:
-    """`torch.onnx.export` would make this for every graph, which is most of a small one's time."""
-    return _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
 
 
 def _within(node: fx.Node, original: fx.Node) -> fx.Node:
@@ -198,26 +180,23 @@ def _example(fake: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
 
 
-def _memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes from the outermost in, so that a result has the strides that PyTorch's has."""
-    axes = list(range(tensor.dim()))
-    order = sorted(axes, key=lambda axis: -tensor.stride()[axis])
-    return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else axes
-
-
 def _is_whole(tensor: object) -> bool:
     """Whether it covers its storage, so that any other view can be made from it."""
     if not isinstance(tensor, torch.Tensor):
         return False
-    is_dense = tensor.permute(_memory_order(tensor)).is_contiguous()
+    is_dense = tensor.permute(memory_order(tensor)).is_contiguous()
     return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def _output(position: int, like: torch.Tensor) -> Maker:
-    order = _memory_order(like)
+    order = memory_order(like)
     if order == sorted(order):
         return lambda _, outputs: outputs[position]
-    back = [order.index(axis) for axis in range(len(order))]
+    back = _inverse(order)
     return lambda _, outputs: outputs[position].permute(back)
 
 
@@ -266,6 +245,4 @@ def reason(error: BaseException) -> str:
         return (
             "it is PyTorch's own fused layer; call torch.backends.mha.set_fastpath_enabled(False)"
         )
-    if missing := re.match(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", line):
-        return f"PyTorch cannot export {missing[1]} to ONNX"
     return line.removeprefix(f"{MODEL_NAME}: ")

@@ -1,8 +1,8 @@
-"""One of dynamo's graphs, compiled for each module, set of weights and shape that it meets."""
+"""One of dynamo's graphs, compiled for each layer and shape that it meets."""
 
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,16 +17,16 @@ from . import partition
 from .export import Compiler, reason
 from .scopes import Layers, Network, Position, running_module
 from .static import Static, Unsupported, is_number_in_a_tensor, specialize
-from .weights import batch_counts, is_weight, stamp
+from .weights import is_weight
 
-# A weight that is new in this many calls in a row is an input in all but name.
-RESTLESS_CALLS = 2
+# Bounds what is remembered of a module whose first weight is new in every call.
+KNOWN_WEIGHTS = 1024
 # Each value of a Python number takes a compile, so one that has more is left to PyTorch.
 VALUES_OF_NUMBERS = 8
 # Above `_fall_back`, `_compile`, `_admit`, `run` and dynamo's wrapper.
 USERS_FRAME = 6
 
-# The weights' stamp, the other tensors' shapes, and the numbers.
+# The layer's path or its frozen weights' addresses, the tensors' shapes, and the numbers.
 Key = tuple[Hashable, Hashable, Hashable]
 
 
@@ -56,32 +56,18 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
 
 
-class Entry:
-    """A compiled callable, and for each weight that is in it, the tensors that show a change."""
-
-    def __init__(self, run: Callable[..., Any], signs: Iterable[tuple[int, torch.Tensor]]) -> None:
-        self.run, self.calls = run, 0
-        # Holding the memory keeps another tensor from getting the same stamp.
-        self._signs = [
-            (position, weakref.ref(sign), stamp([sign]), sign.untyped_storage())
-            for position, sign in signs
-        ]
-
-    def changed(self) -> set[int]:
-        """The positions of the weights that are gone, or are not what they were."""
-        now = ((position, ref(), then) for position, ref, then, _ in self._signs)
-        return {at for at, sign, then in now if sign is None or stamp([sign]) != then}
-
-
 @dataclass
 class Instance:
     """The graph's state for one module."""
 
-    # The positions of the arguments that are compiled in.
-    weights: list[int]
-    counts: dict[int, torch.Tensor]
-    entries: dict[Key, Entry] = field(default_factory=dict)
-    restless_calls: int = 0
+    entries: dict[Key, Callable[..., Any]] = field(default_factory=dict)
+    # The path of the layer that a first weight belongs to, by the weight's `id`.
+    paths: dict[int, str] = field(default_factory=dict)
+
+
+def _forget(instance: "weakref.ref[Instance]", key: Key) -> None:
+    if (alive := instance()) is not None:
+        alive.entries.pop(key, None)
 
 
 class Graph:
@@ -91,8 +77,9 @@ class Graph:
         examples: Sequence[Any],
         options: Mapping[str, object],
         strict: bool,
+        freeze: bool,
     ) -> None:
-        self._module, self._options, self._strict = module, options, strict
+        self._module, self._options, self._strict, self._freeze = module, options, strict, freeze
         self._weights: list[int] = []
         self._tensors: list[int] = []
         self._numbers: list[int] = []
@@ -102,6 +89,8 @@ class Graph:
                 self._numbers.append(position)
             elif is_weight(node, example):
                 self._weights.append(position)
+                if not all(isinstance(size, int) for size in node.meta["example_value"].shape):
+                    self._tensors.append(position)
             elif isinstance(example, torch.Tensor):
                 self._tensors.append(position)
         self._layers = Layers(module.graph, [examples[position] for position in self._weights])
@@ -113,60 +102,55 @@ class Graph:
     def run(self, *arguments: Any) -> Any:
         module = running_module()
         owner = self if module is None else module
-        instance = self._instances.get(owner)
-        if instance is None:
-            weights = {position: arguments[position] for position in self._weights}
-            instance = Instance(list(weights), batch_counts(module, weights))
-            self._instances[owner] = instance
-        entry = instance.entries.get(self._key(instance, arguments))
-        if entry is None:
-            # The exporter changes PyTorch's global state, which dynamo reads while it compiles.
-            with compile_lock:
-                entry = self._admit(instance, arguments)
-        entry.calls += 1
-        return entry.run(*arguments)
-
-    def _key(self, instance: Instance, arguments: Sequence[Any]) -> Key:
-        """Dynamo's guards have checked types, devices, strides and modes."""
-        weights = [arguments[position] for position in instance.weights]
-        return (
-            stamp([*weights, *instance.counts.values()]),
+        instance = self._instances.get(owner) or self._instances.setdefault(owner, Instance())
+        # Dynamo's guards have checked types, devices, strides and modes.
+        key = (
+            self._layer(instance, arguments),
             tuple([arguments[position].shape for position in self._tensors]),
             tuple([_number(arguments[position]) for position in self._numbers]),
         )
+        entry = instance.entries.get(key)
+        if entry is None:
+            # The exporter changes PyTorch's global state, which dynamo reads while it compiles.
+            with compile_lock:
+                entry = instance.entries.get(key) or self._admit(instance, key, arguments)
+        return entry(*arguments)
 
-    def _admit(self, instance: Instance, arguments: Sequence[Any]) -> Entry:
+    def _layer(self, instance: Instance, arguments: Sequence[Any]) -> Hashable:
+        """Tells apart the layers that one module runs through this graph, by their weights."""
+        if self._freeze or not self._weights:
+            return tuple([arguments[position].data_ptr() for position in self._weights])
+        first = arguments[self._weights[0]]
+        path = instance.paths.get(id(first))
+        if path is None:
+            if len(instance.paths) >= KNOWN_WEIGHTS:
+                instance.paths.clear()
+            path = instance.paths[id(first)] = self._layers.at(Position(), [first])[0]
+        return path
+
+    def _admit(self, instance: Instance, key: Key, arguments: Sequence[Any]) -> Callable[..., Any]:
         entries = instance.entries
-        if entry := entries.get(self._key(instance, arguments)):
-            return entry
-        stale = {key: changed for key, entry in entries.items() if (changed := entry.changed())}
-        used_once = [changed for key, changed in stale.items() if entries.pop(key).calls == 1]
-        instance.restless_calls = instance.restless_calls + 1 if used_once else 0
-        if instance.restless_calls >= RESTLESS_CALLS:
-            instance.weights = [at for at in instance.weights if at not in used_once[-1]]
-            instance.counts = {at: n for at, n in instance.counts.items() if at in instance.weights}
-            entries.clear()
-        if len(entries) >= LOADED_SHAPES:
-            del entries[next(iter(entries))]
-        signs = [*((at, arguments[at]) for at in instance.weights), *instance.counts.items()]
-        key = self._key(instance, arguments)
-        variants = sum(other[:2] == key[:2] for other in entries)
-        entries[key] = Entry(self._compile(arguments, instance.weights, variants), signs)
-        return entries[key]
+        keys = list(entries)
+        if len(keys) >= LOADED_SHAPES:
+            entries.pop(keys[0], None)
+        entry = entries[key] = self._compile(arguments, sum(k[:2] == key[:2] for k in keys))
+        for position in self._weights if self._freeze else ():
+            # Another tensor may get the address of a frozen weight that is freed.
+            memory = arguments[position].untyped_storage()
+            weakref.finalize(memory, _forget, weakref.ref(instance), key).atexit = False
+        return entry
 
-    def _compile(
-        self, arguments: Sequence[Any], weights: Sequence[int], variants: int
-    ) -> Callable[..., Any]:
+    def _compile(self, arguments: Sequence[Any], variants: int) -> Callable[..., Any]:
         """`variants` says for how many other numbers the same shapes have been compiled."""
         here = Position()
         path, layers = self._layers.at(here, [arguments[position] for position in self._weights])
         place = self._code, path
-        compiler = Compiler(self._options, here.network.taken_before(place))
+        compiler = Compiler(self._options, here.network.taken_before(place), self._freeze)
         whole = f"the graph of {path or 'the root module'}"
         try:
             if variants >= VALUES_OF_NUMBERS:
                 raise Unsupported("it reads a Python number that keeps changing; pass a tensor")
-            static = specialize(self._module, arguments, weights, layers)
+            static = specialize(self._module, arguments, self._weights, layers)
         except Exception as error:
             self._fall_back(here.network, [f"{whole}: {reason(error)}"], error)
             return self._module.forward

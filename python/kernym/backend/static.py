@@ -43,7 +43,7 @@ class Static:
     # Holds what `get_attr` nodes name.
     root: nn.Module
     graph: fx.Graph
-    # The real tensors of the placeholders that are compiled in.
+    # The real tensors of the placeholders that are parameters or buffers.
     weights: dict[fx.Node, torch.Tensor]
     # The nodes that write to a tensor, and the storage that each one writes to.
     writes: dict[fx.Node, set[int]]
@@ -92,6 +92,13 @@ def storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes from the outermost in, if the tensor is dense; else in their own order."""
+    axes = list(range(tensor.dim()))
+    order = sorted(axes, key=lambda axis: -tensor.stride()[axis])
+    return order if not tensor.is_contiguous() and tensor.permute(order).is_contiguous() else axes
+
+
 class _Recorder(fx.Interpreter):
     """Keeps each node's value, and notices writes by the tensors' version counters."""
 
@@ -122,7 +129,7 @@ def specialize(
     weights: Collection[int],
     layers: Mapping[fx.Node, str],
 ) -> Static:
-    """Fixes `module` for `arguments`, of which those at the positions `weights` are constant."""
+    """Fixes `module` for `arguments`, of which those at the positions `weights` are the model's."""
     placeholders = module.graph.find_nodes(op="placeholder", sort=False)
     pairs = list(zip(placeholders, arguments, strict=True))
     for _, argument in pairs:
@@ -153,9 +160,9 @@ def specialize(
         copy.type, copy.meta = None, {"kernym_value": result, "kernym_layer": layers[node]}
         copy.meta["stack_trace"] = node.meta.get("stack_trace") or ""
         copies[node] = result if isinstance(result, NUMBERS) else copy
-    constant = {copies[placeholders[position]]: arguments[position] for position in weights}
+    own = {copies[placeholders[position]]: arguments[position] for position in weights}
     writes = {copies[node]: written for node, written in recorder.writes.items()}
-    return Static(module, graph, constant, writes)
+    return Static(module, graph, own, writes)
 
 
 def _check(tensor: torch.Tensor) -> None:

@@ -1,56 +1,49 @@
-"""Which of a graph's arguments are compiled in, and how a change to one is noticed."""
+"""Which of a graph's arguments are weights, and how kernels read them where they lie."""
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-STATISTICS = ("running_mean", "running_var")
-
-_version = operator.attrgetter("_version")
+from .static import memory_order
 
 
 def is_weight(placeholder: fx.Node, example: Any) -> bool:
-    if type(example) is not torch.Tensor or "_buffers_" not in placeholder.name:
-        return type(example) is nn.Parameter
-    # A write to a tensor that was made under inference mode leaves no sign, and buffers hold state.
-    return not example.is_inference() or any(name in placeholder.name for name in STATISTICS)
+    """Whether it is a parameter or a buffer. Any other tensor is an ordinary input."""
+    is_buffer = type(example) is torch.Tensor and "_buffers_" in placeholder.name
+    return is_buffer or type(example) is nn.Parameter
 
 
-def stamp(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    """Changes when one of them is replaced or written to."""
-    try:
-        return (*map(torch.Tensor.data_ptr, tensors), *map(_version, tensors))
-    except RuntimeError:
-        # Tensors that were made under inference mode count no versions.
-        versions = (0 if tensor.is_inference() else tensor._version for tensor in tensors)
-        return (*map(torch.Tensor.data_ptr, tensors), *versions)
+class Addresses:
+    """DLPack capsules for the weights at some positions among a call's arguments.
 
-
-def batch_counts(
-    root: nn.Module | None, weights: Mapping[int, torch.Tensor]
-) -> dict[int, torch.Tensor]:
-    """For each weight that is a frozen norm's statistic, that norm's count of batches.
-
-    Training changes the statistics with no new version, but it does give the count one.
+    Making hundreds in every call would be slow, so they are kept while the weights stay where they
+    are. They own no memory: the arguments keep it alive during a call, and nothing does after it.
     """
-    counts = {
-        id(getattr(norm, name, None)): count
-        for norm in (() if root is None else root.modules())
-        if not norm.training and (count := norm._buffers.get("num_batches_tracked")) is not None
-        for name in STATISTICS
-    }
-    return {at: counts[id(weight)] for at, weight in weights.items() if id(weight) in counts}
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self._positions = positions
+        self._last: tuple[list[int], list[object]] = [], []
+
+    @staticmethod
+    def suits(weight: torch.Tensor) -> bool:
+        """Whether its memory holds its elements and nothing else, in some order of the axes."""
+        is_dense = weight.data.permute(memory_order(weight.data)).is_contiguous()
+        return is_dense and weight.numel() > 0 and not weight.is_neg()
+
+    def capsules(self, arguments: Sequence[Any]) -> list[object]:
+        addresses = [arguments[position].data_ptr() for position in self._positions]
+        known, capsules = self._last
+        if addresses != known:
+            capsules = [_capsule(arguments[position].data) for position in self._positions]
+            self._last = addresses, capsules
+        return capsules
 
 
-def _count_fused_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused optimiser does not give new versions to what it writes."""
-    for group in optimizer.param_groups:
-        if group.get("fused"):
-            torch.autograd.graph.increment_version(group["params"])
-
-
-register_optimizer_step_post_hook(_count_fused_step)
+def _capsule(weight: torch.Tensor) -> object:
+    address, device = weight.data_ptr(), weight.device
+    memory = torch._C._construct_storage_from_data_pointer(address, device, weight.nbytes)
+    shape = [weight.shape[axis] for axis in memory_order(weight)]
+    alias = torch.empty(0, dtype=weight.dtype, device=device).set_(memory, 0, shape)  # type: ignore[call-overload]
+    return torch.utils.dlpack.to_dlpack(alias)
