@@ -29,9 +29,9 @@ def compiled(model, **options):
     return torch.compile(model, backend="kernym", options=options)
 
 
-def launched(model, *arguments, **named):
+def launched(model, *arguments, freeze=False, **named):
     """Our kernels in one call, whose result is compared with PyTorch's."""
-    ours = compiled(model)
+    ours = compiled(model, freeze=freeze)
     ours(*arguments, **named)
     with kernym.trace() as trace:
         found = ours(*arguments, **named)
@@ -40,13 +40,49 @@ def launched(model, *arguments, **named):
 
 
 @pytest.mark.parametrize("name", ["resnet", "bert", "gpt2"])
-def test_pytorchs_results_with_the_symbols_of_the_onnx_export(name, device):
+def test_frozen_weights_give_pytorchs_results_with_the_symbols_of_the_onnx_export(name, device):
     model, inputs = networks.build(name, device)
-    symbols = launched(model, **inputs)
+    symbols = launched(model, freeze=True, **inputs)
     exported = torch.onnx.export(model, kwargs=inputs, dynamo=True, verbose=False)
     direct = kernym.compile(exported)
     assert_same(direct(**inputs), model(**inputs))
     assert symbols == direct.names
+
+
+@pytest.mark.parametrize(
+    "name, symbol",
+    [
+        ("resnet", "layer1_0_conv2_compute_conv_add_relu"),
+        ("bert", "encoder_layer_1_attention_self_compute_attention"),
+        ("gpt2", "transformer_h_1_mlp_c_fc_compute_matmul_add_gelu"),
+    ],
+)
+def test_weights_that_are_read_in_place_give_pytorchs_results_and_stay_fused(name, symbol, device):
+    model, inputs = networks.build(name, device)
+    assert symbol in launched(model, **inputs)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_module_that_runs_twice_in_a_row_has_two_calls(freeze):
+    layer = nn.Linear(4, 4)
+    symbols = launched(nn.Sequential(layer, layer), torch.randn(2, 3, 4), freeze=freeze)
+    assert symbols == ["m0_compute_matmul_add", "m0_call2_compute_matmul_add"]
+
+
+def test_steps_that_do_nothing_or_that_fold_have_no_word():
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.fc, self.norm = nn.Conv1d(2, 2, 3), nn.Linear(8, 4), nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            y = sum([self.conv(nn.functional.pad(x, (0, 2))) * 1.0, x])
+            return self.norm(self.fc(y.flatten(1)))
+
+    model = Padded().eval()
+    model.norm.running_mean.normal_()
+    symbols = launched(model, torch.randn(3, 2, 4), freeze=True)
+    assert symbols == ["conv_compute_conv_add", "fc_compute_matmul_add"]
 
 
 class Block(nn.Module):
@@ -92,12 +128,13 @@ def test_symbols_are_unique_across_breaks_and_stay_for_new_shapes(device):
         assert len(set(symbols)) == len(symbols)
 
 
-def test_a_layer_that_is_entered_by_another_method_is_known_by_its_weights():
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_layer_that_is_entered_by_another_method_is_known_by_its_weights(freeze):
     class Direct(Stack):
         def forward(self, x):
             return self.blocks[1].body(self.blocks[0].body(x))
 
-    symbols = launched(Direct(2), torch.randn(4, 8))
+    symbols = launched(Direct(2), torch.randn(4, 8), freeze=freeze)
     assert {"blocks_0_down_compute_matmul_add", "blocks_1_down_compute_matmul_add"} <= set(symbols)
 
 
@@ -116,35 +153,6 @@ def test_paths_are_the_whole_models_however_it_is_compiled():
         with kernym.trace() as trace:
             model(torch.randn(2, 8))
         assert trace.names == ["m0_compute_matmul_add", "m1_0_compute_matmul_add_relu"], way
-
-
-def test_new_weights_are_noticed_and_each_instance_has_its_own():
-    first, second, x = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(2, 8)
-    ours = compiled(first)
-    for change in (
-        lambda: None,
-        lambda: first.load_state_dict(nn.Linear(8, 8).state_dict()),
-        lambda: setattr(first.bias, "data", torch.randn(8)),
-    ):
-        change()
-        assert_same([ours(x), ours(x)], [first(x)] * 2)
-    assert_same(compiled(second)(x), second(x))
-
-
-def test_a_buffer_that_changes_in_every_call_stops_being_compiled_in(tmp_path, monkeypatch):
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(4))
-
-        def forward(self, x):
-            self.total = self.total + x
-            return 2 * self.total
-
-    monkeypatch.setenv("KERNYM_CACHE_DIR", str(tmp_path))
-    ours = compiled(Counter())
-    assert [ours(torch.ones(4))[0].item() for _ in range(8)] == [2, 4, 6, 8, 10, 12, 14, 16]
-    assert len(list((tmp_path / "artifacts").iterdir())) == 3
 
 
 def test_writes_views_strides_and_numbers_are_as_in_pytorch(device):

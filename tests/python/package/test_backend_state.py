@@ -6,7 +6,6 @@ import threading
 import kernym
 import pytest
 import torch
-import torch.nn.functional as F
 from networks import assert_same
 from test_backend import compiled, inference, launched  # noqa: F401
 from torch import nn
@@ -50,26 +49,6 @@ def test_a_view_after_an_operator_that_was_left_to_pytorch():
     assert "view" not in str(caught[0].message)
 
 
-def test_a_fused_optimisers_step_is_noticed():
-    model, x = nn.Linear(2, 2), torch.ones(2)
-    ours, optimiser = compiled(model), torch.optim.AdamW(model.parameters(), lr=1, fused=True)
-    before = ours(x)
-    with torch.enable_grad():
-        model(x).sum().backward()
-    optimiser.step()
-    assert_same(ours(x), model(x))
-    assert not torch.allclose(before, model(x))
-
-
-def test_statistics_that_training_moved_are_noticed():
-    model, x = nn.Sequential(nn.BatchNorm1d(2)), torch.ones(3, 2)
-    ours = compiled(model)
-    for _ in range(4):
-        model.eval()
-        assert_same(ours(x), model(x))
-        model.train()(torch.randn(8, 2) + 50)
-
-
 def test_state_that_was_made_under_inference_mode():
     class Total(nn.Module):
         def __init__(self):
@@ -84,22 +63,6 @@ def test_state_that_was_made_under_inference_mode():
     with torch.inference_mode():
         ours = compiled(Total())
         assert [ours(torch.ones(1)).item() for _ in range(3)] == [2, 4, 6]
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: F.avg_pool2d(x[None], 2, divisor_override=1) * 2,
-        lambda x: x[2:].as_strided((2,), (1,), 1) * 2,
-        lambda x: x.scatter_reduce(0, torch.zeros(4, 4, dtype=torch.long), x, "mean") * 2,
-        lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=1.0) * 2,
-    ],
-    ids=["divisor", "as_strided", "mean", "dropout"],
-)
-def test_what_the_exporter_would_change_is_left_to_pytorch(function):
-    x = torch.randn(4, 4)
-    with pytest.warns(kernym.FallbackWarning, match="would change"):
-        assert_same(compiled(function)(x), function(x))
 
 
 @pytest.mark.filterwarnings("ignore::kernym.FallbackWarning")

@@ -143,7 +143,10 @@ class Call:
         """The position of the argument that it gives back, if it does nothing else."""
         at = int(self._name == "slice_scatter")
         x = self._given[at] if self._given else None
-        if not isinstance(x, Tensor) or (x.shape, x.dtype) != (self.result.shape, self.result.dtype):
+        if not isinstance(x, Tensor) or (x.shape, x.dtype) != (
+            self.result.shape,
+            self.result.dtype,
+        ):
             return None
         if self._stem in ("slice", "slice_scatter"):
             return at

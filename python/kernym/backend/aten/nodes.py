@@ -29,7 +29,9 @@ def emit(kind: str, *inputs: Any, **attributes: Any) -> Value:
     result = _tensors.SymbolicTensor(tracer.opset)
     if dtype is not None:
         result.dtype = ir.DataType.BOOL if kind in PREDICATES else dtype
-    named = ir.convenience.convert_attributes({k: v for k, v in attributes.items() if v is not None})
+    named = ir.convenience.convert_attributes(
+        {k: v for k, v in attributes.items() if v is not None}
+    )
     tracer.nodes.append(ir.Node("", kind, list(map(as_value, inputs)), named, outputs=[result]))
     return result
 
@@ -37,7 +39,9 @@ def emit(kind: str, *inputs: Any, **attributes: Any) -> Value:
 def constant(data: Any, dtype: torch.dtype) -> Value:
     """A number, a list or a tensor. As in the exporter, a last axis holds a complex one's parts."""
     if not isinstance(data, torch.Tensor):
-        data = torch.tensor(data, dtype=torch.float64 if type(data) is float else dtype, device="cpu")
+        data = torch.tensor(
+            data, dtype=torch.float64 if type(data) is float else dtype, device="cpu"
+        )
     data = data.to("cpu", dtype)
     tensor = _core.TorchTensor(torch.view_as_real(data) if dtype.is_complex else data)
     result = emit("Constant", value=tensor)

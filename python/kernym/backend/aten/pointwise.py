@@ -130,10 +130,10 @@ def round_to(_: Tensor, x: Value, decimals: int) -> Value:
     return emit(back, emit("Round", emit(there, x, scale)), scale)
 
 
-def elu(_: Tensor, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    if input_scale == 1:
+def elu(out: Tensor, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    if input_scale == 1 and (alpha == 1 or out.dtype != torch.float64):
         return scaled(emit("Elu", x, alpha=float(alpha)), scale)
-    negative = scaled(emit("Expm1", emit("Mul", x, input_scale)), alpha)
+    negative = scaled(emit("Expm1", scaled(x, input_scale)), alpha)
     return scaled(emit("Where", emit("Greater", x, 0), x, negative), scale)
 
 

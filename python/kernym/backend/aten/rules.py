@@ -37,11 +37,18 @@ def _rule(names: str, translate: Callable[..., Value] | None = None, *at: int, *
 
 
 def _each(stems: str, overloads: str = "Tensor Scalar") -> str:
-    return " ".join(f"{stem}.{overload}" for stem in stems.split() for overload in overloads.split())
+    return " ".join(
+        f"{stem}.{overload}" for stem in stems.split() for overload in overloads.split()
+    )
 
 
 def _no_halves(a: Any) -> bool:
     return not any(getattr(x, "dtype", None) in HALVES for x in vars(a).values())
+
+
+def _fits_f32(a: Any) -> bool:
+    """The exporter writes the operator's constants as f32."""
+    return bool(a.self.dtype != torch.float64)
 
 
 def _has_plain_factors(a: Any) -> bool:
@@ -56,8 +63,10 @@ def _has_integer_indices(a: Any) -> bool:
 # Functions of single elements.
 _rule("abs neg reciprocal sqrt rsqrt exp exp2 log erf sigmoid relu", None, 0)
 _rule("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh bitwise_not", None, 0)
-_rule("silu selu celu leaky_relu mish hardsigmoid hardswish relu6", None, 0)
-_rule("deg2rad rad2deg frac glu", None, 0, widens=True)
+_rule("silu mish hardswish relu6", None, 0)
+_rule("selu celu leaky_relu hardsigmoid", None, 0, holds=_fits_f32)
+_rule("deg2rad rad2deg", None, 0, widens=True, holds=_fits_f32)
+_rule("frac glu", None, 0, widens=True)
 _rule("maximum minimum pow.Tensor_Tensor prelu _prelu_kernel", None, 0, 1)
 _rule("clamp_min.Tensor clamp_max.Tensor", None, 0, 1)
 _rule("clamp.Tensor", None, 0, 1, 2)
@@ -172,7 +181,9 @@ _rule("max.dim min.dim all all.dim any any.dim topk sort")
 _rule("all.dims any.dims", holds=lambda a: a.dim is None or len(a.dim))
 _rule("argmax argmin", holds=lambda a: a.dim is not None or not a.keepdim)
 _rule("linalg_vector_norm", None, 0, widens=True, holds=lambda a: a.dim or not a.keepdim)
-_rule("prims.var", holds=lambda a: a.dims and math.prod(a.inp.shape[d] for d in a.dims) > a.correction)
+_rule(
+    "prims.var", holds=lambda a: a.dims and math.prod(a.inp.shape[d] for d in a.dims) > a.correction
+)
 _rule("cumsum softmax.int log_softmax.int _softmax _log_softmax", None, 0)
 _rule("cumprod", lambda _, x, axis, __: emit("CumProd", x, [axis]), 0)
 _rule("logcumsumexp", lambda _, x, axis: emit("LogCumSumExp", x, axis=axis))
@@ -186,7 +197,8 @@ _rule(
     "scaled_dot_product_attention",
     tensors.attention,
     holds=lambda a: (
-        not a.dropout_p and (a.attn_mask is None or a.attn_mask.dtype in (torch.bool, a.query.dtype))
+        not a.dropout_p
+        and (a.attn_mask is None or a.attn_mask.dtype in (torch.bool, a.query.dtype))
     ),
 )
 for _rank in "123":
@@ -203,7 +215,9 @@ for _names, _translate in {
     _rule(_names, tensors.interpolate(*_translate), holds=lambda a: a.input.is_floating_point())
 _rule("grid_sampler grid_sampler_2d")
 _rule("layer_norm group_norm _native_batch_norm_legit_no_training")
-_rule("_native_batch_norm_legit _native_batch_norm_legit_functional", holds=lambda a: not a.training)
+_rule(
+    "_native_batch_norm_legit _native_batch_norm_legit_functional", holds=lambda a: not a.training
+)
 _rule("_native_batch_norm_legit.no_stats", holds=_no_halves)
 _rule("instance_norm", holds=lambda a: not a.use_input_stats or a.running_mean is None)
 _rule("mse_loss", None, 0, 1, widens=True)
@@ -244,5 +258,5 @@ DECOMPOSED = frozenset(
     _weight_norm_interface _euclidean_dist _safe_softmax _reshape_alias bucketize.Tensor
     max_unpool2d max_unpool3d alias_copy expand_copy narrow_copy permute_copy split_with_sizes_copy
     squeeze_copy squeeze_copy.dim squeeze_copy.dims t_copy transpose_copy.int unsqueeze_copy
-    unfold_copy""".split()
+    unfold_copy selu celu leaky_relu hardsigmoid deg2rad rad2deg""".split()
 )
