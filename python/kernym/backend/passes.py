@@ -1,6 +1,7 @@
 """What is done to the exporter's graph in place of its optimiser, which changes values."""
 
 import ast
+import math
 from collections.abc import Sequence
 
 from onnx_ir.passes import common
@@ -11,6 +12,8 @@ from onnxscript.rewriter.rules.common import _fuse_batchnorm
 FOLDS = (_fuse_batchnorm.FuseBatchNormIntoGemm, _fuse_batchnorm.FuseBatchNormIntoConvTranspose)
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 SCOPES = "pkg.torch.onnx.name_scopes"
+# The optimiser stores what an operator makes of constants that are no larger than this.
+FOLDED_ELEMENTS = 8192
 
 
 def finish(model: ir.Model, inputs: Sequence[str]) -> None:
@@ -27,31 +30,46 @@ def finish(model: ir.Model, inputs: Sequence[str]) -> None:
         common.CommonSubexpressionEliminationPass(),
         common.NameFixPass(),
     )(model)
-    _separate_calls(graph, weights)
     # These rules compute in the weights' own type, in which halves would overflow.
     if not any(weight.dtype in HALVES for weight in graph.initializers.values()):
         # A rule keeps the last graph that it saw, and so that graph's weights, so each is new.
         rewriter.RewritePass([fold().rule() for fold in FOLDS])(model)
+    for node in graph:
+        bias = node.inputs[2] if node.op_type == "Gemm" and len(node.inputs) == 3 else None
+        if bias is not None and bias.const_value is not None and not bias.const_value.numpy().any():
+            node.resize_inputs(2)
+    _separate_calls(graph, weights)
 
 
 def _separate_calls(graph: ir.Graph, weights: Sequence[ir.Value]) -> None:
-    """Keeps `_call2` in the symbols of a module that runs twice in a row.
+    """Gives `_call2` to the same layers as in an ONNX file that the optimiser has been over.
 
-    The importer starts a new call when a module applies a constant weight again, or after a node
-    of another module. These weights are not constant, so an unused node of that kind is put in.
+    The importer starts a new call when a module applies a stored tensor again, or after a node of
+    another module. Here, weights may be inputs, and small tables that are made from them are not
+    stored. So where a module applies one of those again, an unused node of another is put in.
     """
-    origins = {weight: weight for weight in weights if max(weight.shape or [1]) != 1}
+    stored = {value: value for value in [*weights, *graph.initializers.values()]}
     running: dict[str, set[object]] = {}
     for node in list(graph):
-        uses = {(node.op_type, origins[x]) for x in node.inputs if x in origins}
-        if node.op_type == "Transpose" and node.inputs[0] in origins:
-            origins[node.outputs[0]] = origins[node.inputs[0]]
-        elif node.inputs and SCOPES in node.metadata_props:
+        inputs = [x for x in node.inputs if x is not None]
+        if all(x in stored for x in inputs):
+            if node.op_type == "Transpose":
+                stored[node.outputs[0]] = stored[inputs[0]]
+            elif all(_size(x) <= FOLDED_ELEMENTS for x in inputs):
+                stored.update({output: output for output in node.outputs})
+        elif SCOPES in node.metadata_props:
             path = ["", *ast.literal_eval(node.metadata_props[SCOPES])][-2]
+            tables = (x for x in inputs if x in stored and x.dtype != ir.DataType.INT64)
+            uses = {(node.op_type, stored[x]) for x in tables if _size(x) > 1}
             running = {m: used for m, used in running.items() if f"{path}.".startswith(f"{m}.")}
             if path and uses & running.get(path, set()):
+                variable = [x for x in inputs if x not in stored][:1]
                 scopes = {SCOPES: repr([f"{path} again", ""])}
-                between = ir.Node("", "Identity", node.inputs[:1], metadata_props=scopes)
-                graph.insert_before(node, between)
+                graph.insert_before(node, ir.Node("", "Identity", variable, metadata_props=scopes))
                 running[path].clear()
             running.setdefault(path, set()).update(uses)
+
+
+def _size(value: ir.Value) -> int:
+    """The steps inside one operator have no shapes, and count as numbers."""
+    return 1 if value.shape is None else math.prod(value.shape.numpy())

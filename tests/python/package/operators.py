@@ -153,6 +153,7 @@ LAYERS = calls("""
     F.max_pool2d(c, 3, 2, 1, ceil_mode=True); F.max_pool2d(c, (2,), 3, 1, ceil_mode=True)
     F.max_pool2d(c, 2, return_indices=True); F.max_pool1d(odd, 2); F.max_pool3d(c, 2); F.avg_pool1d(x, 2)
     F.avg_pool2d(c, 3, 2, 1, True); F.avg_pool2d(c, 2, 3, 1, True); F.avg_pool2d(c, 4, 3, 1, True, False)
+    F.adaptive_avg_pool2d(c.contiguous(memory_format=torch.channels_last), 1)
     F.avg_pool3d(c, 2, 1, 1); F.adaptive_avg_pool2d(c, (3, 4)); F.adaptive_max_pool2d(c, (1, 3))
     F.layer_norm(c, (7, 9), eps=0.1); F.group_norm(c, 2, p, p); F.instance_norm(c); F.rms_norm(x, (6,))
     F.batch_norm(c, p, p, p, None); F.batch_norm(c, None, None, training=True); F.gelu(x)

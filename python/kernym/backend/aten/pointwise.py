@@ -75,17 +75,16 @@ def remainder(out: Tensor, a: Value, b: Value) -> Value:
 
 def divide(out: Tensor, a: Value, b: Value, mode: str | None = None) -> Value:
     b = _divisor(out, b)
-    quotient = emit("Div", a, b)
     if mode is None:
-        return quotient
+        return emit("Div", a, b)
     if mode == "trunc" or not out.dtype.is_signed:
-        return trunc(out, quotient)
+        return trunc(out, emit("Div", a, b))
     if not out.is_floating_point():
         differ = emit("Equal", emit("Less", a, 0), emit("Greater", b, 0))
         is_above = emit("And", differ, cast(emit("Mod", a, b), torch.bool))
-        return emit("Sub", quotient, cast(is_above, out.dtype))
+        return emit("Sub", emit("Div", a, b), cast(is_above, out.dtype))
     # The quotient may round up to a whole number, so Python and PyTorch start from the remainder.
-    rest = fmod(out, a, b)
+    quotient, rest = emit("Div", a, b), fmod(out, a, b)
     near = emit("Sub", emit("Div", emit("Sub", a, rest), b), cast(_opposes(rest, b), out.dtype))
     whole = emit("Floor", near)
     whole = emit("Add", whole, cast(emit("Greater", emit("Sub", near, whole), 0.5), out.dtype))

@@ -56,6 +56,14 @@ def _has_plain_factors(a: Any) -> bool:
     return a.alpha == a.beta == 1 or (a.beta != 0 and a.self.dtype == torch.float32)
 
 
+def _moves_nothing(a: Any) -> bool:
+    """Otherwise, what `as_strided` reads depends on a layout in memory, which ONNX lacks."""
+    if a.storage_offset is not None or list(a.size) != list(a.self.shape):
+        return False
+    axes = zip(a.size, a.stride, a.self.stride(), strict=True)
+    return all(size == 1 or new == old for size, new, old in axes)
+
+
 def _has_integer_indices(a: Any) -> bool:
     return all(x is None or x.dtype in (torch.int32, torch.int64) for x in a.indices)
 
@@ -145,6 +153,7 @@ _rule(" ".join(EVALUATED))
 _rule("alias clone detach lift_fresh_copy prims.view_of view _unsafe_view view_copy", tensors.view)
 _rule("unsqueeze squeeze squeeze.dim squeeze.dims prims.squeeze prims.split_dim", tensors.view)
 _rule("prims.reshape prims.collapse_view view_as_real view_as_complex", tensors.view)
+_rule("as_strided", tensors.restride, holds=_moves_nothing)
 _rule("expand", tensors.expand)
 _rule("prims.broadcast_in_dim", tensors.broadcast)
 _rule("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes", tensors.split)
@@ -232,8 +241,6 @@ _rule(
 )
 _rule("_fft_r2c _fft_c2c _fft_c2r polar complex _conj")
 _rule("stft", holds=lambda a: not getattr(a, "align_to_window", None))
-# What it reads depends on how its input lies in memory, which ONNX does not say.
-_rule("as_strided", holds=lambda _: False)
 
 # The operators that may take or give complex numbers.
 COMPLEX = frozenset(

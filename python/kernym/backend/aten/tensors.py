@@ -21,6 +21,12 @@ def view(out: Tensor, x: Value, *_: Any) -> Value:
     return reshape(x, sizes(out))
 
 
+def restride(out: Tensor, x: Value, *_: Any) -> Value:
+    """A channels-last pool ends in this. It moves nothing, but its symbol says `gather`."""
+    positions = torch.arange(out.numel(), device="cpu").view(out.shape)
+    return emit("Gather", reshape(x, [out.numel()]), constant(positions, torch.int64))
+
+
 def expand(out: Tensor, x: Value, *_: Any) -> Value:
     return x if list(x.shape) == sizes(out) else emit("Expand", x, sizes(out))
 
