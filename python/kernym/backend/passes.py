@@ -55,12 +55,12 @@ def _separate_calls(graph: ir.Graph, weights: Sequence[ir.Value]) -> None:
         if all(x in stored for x in inputs):
             if node.op_type == "Transpose":
                 stored[node.outputs[0]] = stored[inputs[0]]
-            elif all(_size(x) <= FOLDED_ELEMENTS for x in inputs):
-                stored.update({output: output for output in node.outputs})
+            elif len(node.outputs) == 1 and all(_size(x) <= FOLDED_ELEMENTS for x in inputs):
+                stored[node.outputs[0]] = node.outputs[0]
         elif SCOPES in node.metadata_props:
             path = ["", *ast.literal_eval(node.metadata_props[SCOPES])][-2]
             tables = (x for x in inputs if x in stored and x.dtype != ir.DataType.INT64)
-            uses = {(node.op_type, stored[x]) for x in tables if _size(x) > 1}
+            uses = {(node.op_type, stored[x]) for x in tables if _size(stored[x]) > 1}
             running = {m: used for m, used in running.items() if f"{path}.".startswith(f"{m}.")}
             if path and uses & running.get(path, set()):
                 variable = [x for x in inputs if x not in stored][:1]

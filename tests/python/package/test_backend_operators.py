@@ -57,7 +57,7 @@ def test_each_element_is_accurate_at_the_edges(calls, inputs, device):
 def test_operators_on_whole_tensors(group, device):
     inputs = operators.attention() if group == "ATTENTION" else operators.tensors()
     for call, ours, theirs in results(getattr(operators, group), inputs, device):
-        largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
+        largest = float(theirs.double().nan_to_num(0, 0, 0).abs().max())
         assert_close(call, ours, theirs, 0, TOLERANCES.get(theirs.dtype, 0) * largest)
 
 
@@ -82,10 +82,11 @@ def test_attention_on_halves_is_one_kernel_with_an_unrounded_scale(dtype, device
         lambda x, i: x.index_select(1, i),
         lambda x, i: x.gather(0, i[None]),
         lambda x, i: x.scatter(0, i[None], 2.0),
+        lambda x, i: x.index_add(1, i, x[:, :2]),
         lambda x, i: F.one_hot(i, 4),
         lambda x, i: 7 // (i + 1),
     ],
-    ids=["embedding", "index_select", "gather", "scatter", "one_hot", "division"],
+    ids=["embedding", "index_select", "gather", "scatter", "index_add", "one_hot", "division"],
 )
 def test_a_negative_index_or_a_divisor_of_zero_raises_as_in_pytorch(function):
     ours, x, good = compiled(function), torch.randn(4, 4), torch.tensor([0, 3])

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core, _dispatching, _registration
 
 from ..static import Unsupported
-from .nodes import HALVES, Value, cast, constant, emit, reshape, sizes, torch_type
+from .nodes import HALVES, Value, cast, constant, emit, reshape, torch_type
 from .rules import COMPLEX, DECOMPOSED, EVALUATED, RULES
 from .tensors import filled
 

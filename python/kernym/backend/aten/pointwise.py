@@ -52,8 +52,8 @@ def _divisor(out: Tensor, b: Value) -> Value:
     """On the CPU, PyTorch refuses to divide an integer by zero. So does a look-up past an end."""
     if out.is_floating_point() or out.device.type != "cpu":
         return b
-    is_zero = cast(emit("Equal", b, 0), torch.int64)
-    return emit("Add", b, emit("Gather", constant([0], out.dtype), is_zero))
+    position = emit("Where", emit("Equal", b, 0), constant(2, torch.int64), 0)
+    return emit("Add", b, emit("Gather", constant([0, 0], out.dtype), position))
 
 
 def _opposes(remainder: Value, b: Value) -> Value:

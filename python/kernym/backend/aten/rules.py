@@ -32,8 +32,12 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def _rule(names: str, translate: Callable[..., Value] | None = None, *at: int, **how: Any) -> None:
-    RULES.update(dict.fromkeys(names.split(), Rule(translate, at, **how)))
+    RULES.update(dict.fromkeys(_names(names), Rule(translate, at, **how)))
 
 
 def _each(stems: str, overloads: str = "Tensor Scalar") -> str:
@@ -52,7 +56,7 @@ def _fits_f32(a: Any) -> bool:
 
 
 def _has_plain_factors(a: Any) -> bool:
-    """A `beta` of 0 hides NaN. ONNX has the factors as f32, or rounds them to the operands' type."""
+    """A `beta` of 0 hides NaN. The exporter rounds the factors to f32 or to the operands' type."""
     return a.alpha == a.beta == 1 or (a.beta != 0 and a.self.dtype == torch.float32)
 
 
@@ -140,12 +144,12 @@ _rule("scalar_tensor", lambda out, number, *_: tensors.filled(out, number))
 _rule("full full_like fill.Scalar", lambda out, _, number, *__: tensors.filled(out, number))
 _rule("new_full", lambda out, _, __, number, *___: tensors.filled(out, number))
 # PyTorch computes these at compile time.
-EVALUATED = frozenset(
+EVALUATED = _names(
     """arange arange.start arange.start_step prims.iota linspace logspace eye eye.m tril_indices
     triu_indices fft_fftfreq fft_rfftfreq hann_window hann_window.periodic hamming_window
     hamming_window.periodic hamming_window.periodic_alpha hamming_window.periodic_alpha_beta
     blackman_window blackman_window.periodic bartlett_window bartlett_window.periodic kaiser_window
-    kaiser_window.periodic kaiser_window.beta""".split()
+    kaiser_window.periodic kaiser_window.beta"""
 )
 _rule(" ".join(EVALUATED))
 
@@ -176,11 +180,13 @@ _rule("gather", tensors.gather)
 _rule("one_hot", tensors.one_hot)
 _rule("index.Tensor _unsafe_index.Tensor index_put _unsafe_index_put", holds=_has_integer_indices)
 _rule("scatter.src scatter.value", tensors.scatter)
+_rule("index_copy index_add", tensors.scatter_slices)
 _rule("scatter_add", partial(tensors.scatter, reduce="sum"))
 _rule("scatter_reduce.two", tensors.scatter, holds=lambda a: a.reduce != "mean")
 
 # Reductions, scans and sorts.
-_rule("sum sum.dim_IntList prims.sum", tensors.reduction("ReduceSum"), 0)
+_rule("sum sum.dim_IntList", tensors.reduction("ReduceSum"), 0)
+_rule("prims.sum", tensors.reduction("ReduceSum"), 0, holds=lambda a: a.dims or not a.inp.dim())
 _rule("mean mean.dim", tensors.reduction("ReduceMean"), 0)
 _rule("prod prod.dim_int", tensors.reduction("ReduceProd"), 0)
 _rule("max amax", tensors.reduction("ReduceMax"))
@@ -215,13 +221,13 @@ for _rank in "123":
     _rule(f"avg_pool{_rank}d", holds=lambda a: getattr(a, "divisor_override", None) is None)
     _rule(f"upsample_nearest{_rank}d.vec", tensors.nearest("nearest"))
     _rule(f"_upsample_nearest_exact{_rank}d.vec", tensors.nearest("nearest-exact"))
-for _names, _translate in {
-    _each("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", "vec"): ("linear", False),
-    "upsample_bicubic2d.vec": ("cubic", False),
-    "_upsample_bilinear2d_aa.vec": ("linear", True),
-    "_upsample_bicubic2d_aa.vec": ("cubic", True),
+for _stems, _filter in {
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": tensors.interpolate("linear"),
+    "upsample_bicubic2d": tensors.interpolate("cubic"),
+    "_upsample_bilinear2d_aa": tensors.interpolate("linear", antialias=True),
+    "_upsample_bicubic2d_aa": tensors.interpolate("cubic", antialias=True),
 }.items():
-    _rule(_names, tensors.interpolate(*_translate), holds=lambda a: a.input.is_floating_point())
+    _rule(_each(_stems, "vec"), _filter, holds=lambda a: a.input.is_floating_point())
 _rule("grid_sampler grid_sampler_2d")
 _rule("layer_norm group_norm _native_batch_norm_legit_no_training")
 _rule(
@@ -243,21 +249,21 @@ _rule("_fft_r2c _fft_c2c _fft_c2r polar complex _conj")
 _rule("stft", holds=lambda a: not getattr(a, "align_to_window", None))
 
 # The operators that may take or give complex numbers.
-COMPLEX = frozenset(
+COMPLEX = _names(
     """_fft_r2c _fft_c2c _fft_c2r stft polar complex _conj abs neg add.Tensor sub.Tensor mul.Tensor
     matmul _to_copy alias clone view _unsafe_view unsqueeze squeeze.dim expand view_as_real
-    view_as_complex slice.Tensor permute transpose.int t cat stack flip roll zeros""".split()
+    view_as_complex slice.Tensor permute transpose.int t cat stack flip roll zeros"""
 )
 
 # Those for which PyTorch's decomposition matches eager. It is used where no rule holds.
-DECOMPOSED = frozenset(
+DECOMPOSED = _names(
     """_adaptive_avg_pool2d adaptive_max_pool2d adaptive_max_pool3d addcdiv addcmul addmm addmv addr
     baddbmm affine_grid_generator aminmax binary_cross_entropy_with_logits
     block_diag channel_shuffle col2im im2col count_nonzero count_nonzero.dim_IntList
     cross_entropy_loss cudnn_batch_norm native_batch_norm _batch_norm_no_update instance_norm
     _native_batch_norm_legit.no_stats native_layer_norm native_group_norm _fused_rms_norm diag_embed
     dist hardshrink softshrink threshold heaviside huber_loss smooth_l1_loss
-    soft_margin_loss index_add index_copy index_fill.int_Scalar index_fill.int_Tensor isfinite
+    soft_margin_loss index_fill.int_Scalar index_fill.int_Tensor isfinite
     isneginf isposinf isin.Tensor_Tensor isin.Tensor_Scalar logaddexp logaddexp2 logit nan_to_num
     nansum nll_loss_forward nll_loss2d_forward norm.Scalar norm.ScalarOpt_dim pad renorm rot90 sinc
     special_entr special_xlog1py std.correction std_mean.correction var.correction
@@ -265,5 +271,5 @@ DECOMPOSED = frozenset(
     _weight_norm_interface _euclidean_dist _safe_softmax _reshape_alias bucketize.Tensor
     max_unpool2d max_unpool3d alias_copy expand_copy narrow_copy permute_copy split_with_sizes_copy
     squeeze_copy squeeze_copy.dim squeeze_copy.dims t_copy transpose_copy.int unsqueeze_copy
-    unfold_copy selu celu leaky_relu hardsigmoid deg2rad rad2deg""".split()
+    unfold_copy selu celu leaky_relu hardsigmoid deg2rad rad2deg"""
 )

@@ -3,7 +3,6 @@
 Each takes the fake result, and then the operator's arguments.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from torch.nn import functional
 
 from ..static import Unsupported
 from .nodes import HALVES, Value, cast, constant, emit, reshape, sizes
-from .pointwise import convert
+from .pointwise import convert, scaled
 
 
 def view(out: Tensor, x: Value, *_: Any) -> Value:
@@ -46,8 +45,9 @@ def filled(out: Tensor, number: complex) -> Value:
 
 def split(outs: Sequence[Tensor], x: Value, _: Any, axis: int) -> list[Value]:
     axis %= outs[0].dim()
-    bounds = itertools.accumulate((out.shape[axis] for out in outs), initial=0)
-    return [emit("Slice", x, [start], [end], [axis]) for start, end in itertools.pairwise(bounds)]
+    node = emit("Split", x, [out.shape[axis] for out in outs], axis=axis).producer()
+    node.resize_outputs(len(outs))
+    return list(node.outputs)
 
 
 def diagonal(out: Tensor, x: Value, offset: int, first: int, second: int) -> Value:
@@ -63,7 +63,7 @@ def reduction(kind: str) -> Callable[..., Value]:
     def reduce(out: Tensor, x: Value, axes: Any = None, keep: Any = False, *_: Any) -> Value:
         # Without axes, the argument in their place is a type.
         axes = [axes] if isinstance(axes, int) else axes if isinstance(axes, list | tuple) else []
-        return emit(kind, x, axes if len(x.shape) else [], keepdims=int(bool(keep)))
+        return emit(kind, x, axes if len(x.shape) else [], keepdims=int(keep is True))
 
     return reduce
 
@@ -114,6 +114,21 @@ def scatter(
         x = emit("ScatterElements", x, indices, start, axis=axis)
     kind = {None: None, "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[reduce]
     return emit("ScatterElements", x, indices, updates, axis=axis, reduction=kind)
+
+
+def scatter_slices(
+    out: Tensor, x: Value, axis: int, indices: Value, slices: Value, alpha: float | None = None
+) -> Value:
+    """`index_copy`, or `index_add` if there is an `alpha`."""
+    order = list(range(out.dim()))
+    order[0], order[axis] = order[axis], 0
+    x, slices = (emit("Transpose", v, perm=order) for v in (x, slices))
+    indices = _unsigned(reshape(indices, [math.prod(indices.shape), 1]))
+    if alpha is None:
+        result = emit("ScatterND", x, indices, slices)
+    else:
+        result = emit("ScatterND", x, indices, scaled(slices, alpha), reduction="add")
+    return emit("Transpose", result, perm=order)
 
 
 def pad(out: Tensor, x: Value, amounts: Sequence[int], value: float | None) -> Value:
