@@ -15,7 +15,7 @@ import torch
 from torch import fx, nn
 
 ROUNDS = 3
-COLUMNS = ["Artifact", "kernym.compile", "torch.compile", "Dynamo alone"]
+COLUMNS = ["Artifact", "kernym.compile", "torch.compile", "With freeze", "Dynamo alone"]
 
 
 def subjects() -> dict[str, tuple[nn.Module, list[torch.Tensor]]]:
@@ -53,6 +53,7 @@ def measure(label: str, module: nn.Module, inputs: list[torch.Tensor], target: s
         callers: list[Callable[..., Any]] = [
             kernym.compile(artifact, threads=threads),
             torch.compile(module, backend="kernym", options={"strict": True}),
+            torch.compile(module, backend="kernym", options={"strict": True, "freeze": True}),
             torch.compile(module, backend=computes_nothing),
         ]
         for caller in callers:
@@ -62,8 +63,8 @@ def measure(label: str, module: nn.Module, inputs: list[torch.Tensor], target: s
             direct = command.kernym_json("bench", artifact, f"--threads={threads}")["median_us"]
             rounds.append([direct, *map(timed, callers)])
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    added = [f"{time:,.1f} ({time - times[0]:+,.1f})" for time in times[1:3]]
-    side_by_side.print_cells([label, f"{times[0]:,.1f}", *added, f"{times[3]:,.1f}"])
+    added = [f"{time:,.1f} ({time - times[0]:+,.1f})" for time in times[1:-1]]
+    side_by_side.print_cells([label, f"{times[0]:,.1f}", *added, f"{times[-1]:,.1f}"])
 
 
 def main() -> None:

@@ -27,6 +27,7 @@ def finish(model: ir.Model, inputs: Sequence[str]) -> None:
         common.InlinePass(),
         common.IdentityEliminationPass(),
         common.RemoveUnusedNodesPass(),
+        common.DeduplicateInitializersPass(),
         common.CommonSubexpressionEliminationPass(),
         common.NameFixPass(),
     )(model)

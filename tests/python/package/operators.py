@@ -133,7 +133,8 @@ TENSORS = calls("""
     x.scatter(1, j, 0.1); x.scatter_add(1, j, w)
     x.scatter_reduce(1, j, odd[2:], "amax", include_self=False); x.index_add(0, i, x, alpha=2)
     x.scatter_reduce(1, j, w, "prod", include_self=False); x.index_put((i,), x, accumulate=True)
-    c.index_copy(2, i[:3], c[:, :, 4:]); x.index_fill(1, i, 2); x.index_copy(-1, i[:3], w[:4, :3])
+    c.index_copy(2, i[:3], c[:, :, 4:]); x.index_fill(1, i - 4, 2)
+    x.index_copy(-1, i[:3], w[:4, :3])
     x.clone().copy_(w[0]); torch.block_diag(x, w)
 """)
 REDUCTIONS = calls("""
@@ -193,7 +194,8 @@ SPECTRA = calls("""
     torch.fft.rfft(x, norm="ortho").abs(); torch.fft.irfft(torch.fft.rfft(x) * w[0, :4], 7)
     torch.fft.irfft2(torch.fft.rfft2(c) * 2 + 1, norm="forward"); torch.fft.fftn(x).real * 2
     torch.fft.ifft(torch.polar(x, x).conj(), dim=0).imag * 2
-    (torch.complex(x, x) @ w.cfloat()).abs()
+    (torch.complex(x, x) @ w.cfloat()).abs(); (torch.fft.fft(w) * 2j).mT[..., 1:].real * 2
+    torch.view_as_real(torch.view_as_complex(x.view(4, 3, 2)) * torch.polar(w[0, :3], w[1, :3]))
     torch.stft(c.flatten(), 16, 5, 6, w[0], return_complex=True).abs()
 """)
 ATTENTION = [

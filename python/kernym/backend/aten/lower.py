@@ -23,7 +23,7 @@ from .tensors import filled
 NOTES = ("_assert_tensor_metadata", "sym_constrain_range_for_size")
 SUMS = ("add", "sub", "rsub")
 SCALINGS = ("mul", "div")
-PRODUCTS = ("matmul", "mm", "bmm", "einsum")
+PRODUCTS = ("matmul", "mm", "bmm", "einsum", "scaled_dot_product_attention")
 # The compiler finds a spelled-out GELU by these, and then uses its own.
 GELU_NUMBERS = (0.044715, math.sqrt(2 / math.pi), math.sqrt(2), math.sqrt(0.5))
 
@@ -39,7 +39,8 @@ def to_onnx(exported: ExportedProgram) -> torch.onnx.ONNXProgram:
     for node in (node for node in nodes if _name(node) in NOTES):
         exported.graph.erase_node(node)
     for call in calls:
-        call.node.target, call.node.args, call.node.kwargs = _translate, (call, *call.sources), {}
+        arguments: Any = (call, *call.sources)
+        call.node.target, call.node.args, call.node.kwargs = _translate, arguments, {}
     return _core._exported_program_to_onnx_program(exported, registry=_registry())
 
 
@@ -103,8 +104,10 @@ class Call:
     """One node's operator and arguments, from before the graph is changed for the exporter."""
 
     def __init__(self, node: fx.Node) -> None:
-        self.node, self.sources, self.result = node, node.all_input_nodes, node.meta.get("val")
-        self._name, self._stem, self._target = _name(node), _stem(node), node.target
+        self.node, self.sources = node, node.all_input_nodes
+        self.result: Any = node.meta.get("val")
+        self._name, self._stem = _name(node), _stem(node)
+        self._target: Any = node.target
         self._args, self._kwargs = node.args, node.kwargs
         self._exporters, _ = _dispatching.dispatch(node, _registry())
         if self._name not in RULES:
@@ -115,7 +118,7 @@ class Call:
         if not self._rule.holds(SimpleNamespace(**_fakes(self._bound))):
             raise Unsupported(f"PyTorch's ONNX exporter would change what {node.target} does")
         self._given = _fakes(list(self._bound.values()))
-        self._first = self.result[0] if isinstance(self.result, Sequence) else self.result
+        self._first: Any = self.result[0] if isinstance(self.result, Sequence) else self.result
         tensors = [self._first, *_fakes(self.sources)]
         self._is_complex = any(isinstance(x, Tensor) and x.is_complex() for x in tensors)
         if self._is_complex and self._name not in COMPLEX:
@@ -129,15 +132,18 @@ class Call:
         if isinstance(self.result, Sequence):
             return self._apply(arguments)
         if self.result.numel() == 0:
-            return filled(self.result, 0)
-        if self._name in EVALUATED:
-            return constant(self._target(*self._args, **self._kwargs), self.result.dtype)  # type: ignore[operator]
-        unchanged = self._unchanged()
-        result = self._apply(arguments) if unchanged is None else arguments[unchanged]
-        if not self.result.is_complex():
-            result = cast(result, self.result.dtype)
-        # The exporter renames what it is given.
-        return emit("Identity", result) if any(result is x for x in values) else result
+            result = filled(self.result, 0)
+        elif self._name in EVALUATED:
+            result = constant(self._target(*self._args, **self._kwargs), self.result.dtype)
+        elif (position := self._unchanged()) is not None:
+            result = arguments[position]
+        else:
+            result = cast(self._apply(arguments), self.result.dtype.to_real())
+        # The exporter renames what it is given, and adds a complex axis only if that has no type.
+        if self._is_complex or any(result is x for x in values):
+            result = emit("Identity", result)
+            result.type = None
+        return result
 
     def _unchanged(self) -> int | None:
         """The position of the argument that it gives back, if it does nothing else."""
@@ -180,7 +186,7 @@ class Call:
         return result
 
     def _for_tensors(self) -> Any:
-        packet = self._target.overloadpacket  # type: ignore[union-attr]
+        packet = self._target.overloadpacket
         return _registry().get_decomps(getattr(packet, "Tensor", self._target))[0].onnx_function
 
     def _convert_operands(self, arguments: list[Any]) -> torch.dtype:

@@ -180,7 +180,9 @@ _rule("gather", tensors.gather)
 _rule("one_hot", tensors.one_hot)
 _rule("index.Tensor _unsafe_index.Tensor index_put _unsafe_index_put", holds=_has_integer_indices)
 _rule("scatter.src scatter.value", tensors.scatter)
-_rule("index_copy index_add", tensors.scatter_slices)
+_rule("index_copy", tensors.index_copy)
+_rule("index_add", tensors.index_add)
+_rule("index_fill.int_Scalar index_fill.int_Tensor", tensors.index_fill, 3)
 _rule("scatter_add", partial(tensors.scatter, reduce="sum"))
 _rule("scatter_reduce.two", tensors.scatter, holds=lambda a: a.reduce != "mean")
 
@@ -263,7 +265,7 @@ DECOMPOSED = _names(
     cross_entropy_loss cudnn_batch_norm native_batch_norm _batch_norm_no_update instance_norm
     _native_batch_norm_legit.no_stats native_layer_norm native_group_norm _fused_rms_norm diag_embed
     dist hardshrink softshrink threshold heaviside huber_loss smooth_l1_loss
-    soft_margin_loss index_fill.int_Scalar index_fill.int_Tensor isfinite
+    soft_margin_loss isfinite
     isneginf isposinf isin.Tensor_Tensor isin.Tensor_Scalar logaddexp logaddexp2 logit nan_to_num
     nansum nll_loss_forward nll_loss2d_forward norm.Scalar norm.ScalarOpt_dim pad renorm rot90 sinc
     special_entr special_xlog1py std.correction std_mean.correction var.correction

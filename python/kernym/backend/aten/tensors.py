@@ -116,19 +116,29 @@ def scatter(
     return emit("ScatterElements", x, indices, updates, axis=axis, reduction=kind)
 
 
-def scatter_slices(
-    out: Tensor, x: Value, axis: int, indices: Value, slices: Value, alpha: float | None = None
-) -> Value:
-    """`index_copy`, or `index_add` if there is an `alpha`."""
+def _put(out: Tensor, x: Value, axis: int, indices: Value, slices: Value, **how: str) -> Value:
+    """Writes `slices` at `indices` along `axis`."""
     order = list(range(out.dim()))
     order[0], order[axis] = order[axis], 0
     x, slices = (emit("Transpose", v, perm=order) for v in (x, slices))
-    indices = _unsigned(reshape(indices, [math.prod(indices.shape), 1]))
-    if alpha is None:
-        result = emit("ScatterND", x, indices, slices)
-    else:
-        result = emit("ScatterND", x, indices, scaled(slices, alpha), reduction="add")
-    return emit("Transpose", result, perm=order)
+    indices = reshape(indices, [math.prod(indices.shape), 1])
+    return emit("Transpose", emit("ScatterND", x, indices, slices, **how), perm=order)
+
+
+def index_copy(out: Tensor, x: Value, axis: int, indices: Value, slices: Value) -> Value:
+    return _put(out, x, axis, _unsigned(indices), slices)
+
+
+def index_add(
+    out: Tensor, x: Value, axis: int, indices: Value, terms: Value, alpha: float
+) -> Value:
+    return _put(out, x, axis, _unsigned(indices), scaled(terms, alpha), reduction="add")
+
+
+def index_fill(out: Tensor, x: Value, axis: int, indices: Value, value: Value) -> Value:
+    shape = list(out.shape)
+    shape[axis] = math.prod(indices.shape)
+    return _put(out, x, axis, indices, emit("Expand", value, shape))
 
 
 def pad(out: Tensor, x: Value, amounts: Sequence[int], value: float | None) -> Value:
