@@ -93,7 +93,14 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     for op, way in (torch._decomp.decomposition_table | usual).items():
         if (name := _name(op)) in DECOMPOSED:
             table[op] = functools.partial(unless_a_rule_holds, op, way) if name in RULES else way
+    # On a GPU this would become the fused operator, which has a kernel and so is not decomposed.
+    table[torch.ops.aten.rms_norm.default] = _rms_norm
     return table
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Any:
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch.ops.aten._fused_rms_norm.default._op_dk(composite, x, shape, weight, eps)[0]
 
 
 def _fakes(arguments: Any) -> Any:

@@ -263,7 +263,7 @@ DECOMPOSED = _names(
     baddbmm affine_grid_generator aminmax binary_cross_entropy_with_logits
     block_diag channel_shuffle col2im im2col count_nonzero count_nonzero.dim_IntList
     cross_entropy_loss cudnn_batch_norm native_batch_norm _batch_norm_no_update instance_norm
-    _native_batch_norm_legit.no_stats native_layer_norm native_group_norm _fused_rms_norm diag_embed
+    _native_batch_norm_legit.no_stats native_layer_norm native_group_norm diag_embed
     dist hardshrink softshrink threshold heaviside huber_loss smooth_l1_loss
     soft_margin_loss isfinite
     isneginf isposinf isin.Tensor_Tensor isin.Tensor_Scalar logaddexp logaddexp2 logit nan_to_num
