@@ -110,3 +110,19 @@ def test_attention_zeroes_masked_rows_and_shows_nan(beside, head):
     [[y]] = beside.ours([node("Attention", [*inputs], ["y"], is_causal=1)], inputs)
     assert np.isnan(y).all(1).tolist() == [False, True, False, False, False]
     assert (y == 0).all(1).tolist() == [False, False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "index"),
+    [
+        ([node("Gather", ["one", "i"], ["y"])], 1),
+        ([node("Expand", ["x", "shape"], ["same"]), node("Gather", ["same", "i"], ["y"])], 4),
+        ([node("NegativeLogLikelihoodLoss", ["x", "i"], ["y"])], -1),
+    ],
+    ids=["a table of one number", "a broadcast table", "a negative label"],
+)
+def test_a_bad_index_is_an_error_even_where_any_element_would_do(beside, nodes, index):
+    constants = {"one": np.float32([5]), "shape": [4, 3]}
+    beside.ours(nodes, {"x": random(1, 3), "i": np.int64([0])}, constants)
+    with pytest.raises(RuntimeError, match="is out of range"):
+        beside.ours(nodes, {"x": random(1, 3), "i": np.int64([index])}, constants)

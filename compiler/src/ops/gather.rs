@@ -121,7 +121,9 @@ pub(crate) fn by_label(
         let skip =
             ignored.map_or(Expr::constant(0.0, DType::Bool), |ignored| label.equals(ignored));
         let mut index = if axis == 0 { Vec::new() } else { i.to_vec() };
-        index.insert(axis, skip.select(0, label).as_index(table.shape()[axis], "a loss's label"));
+        // Unlike an index, a negative label does not count from the end.
+        let label = skip.select(0, label).into_checked_index(table.shape()[axis], "a loss's label");
+        index.insert(axis, label);
         skip.select(0, table.at(index))
     })
 }

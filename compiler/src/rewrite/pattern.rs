@@ -75,7 +75,9 @@ fn is_near(terms: &Terms, class: Id, wanted: f64) -> bool {
         DType::Bf16 => 8e-3,
         _ => 1e-6,
     };
-    terms.number(class).is_some_and(|number| (number - wanted).abs() <= tolerance * wanted.abs())
+    let is_close =
+        |number: f64| wanted.is_finite() && (number - wanted).abs() <= tolerance * wanted.abs();
+    terms.number(class).is_some_and(|number| number == wanted || is_close(number))
 }
 
 impl<'a> Match<'a> {

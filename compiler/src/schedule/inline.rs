@@ -128,7 +128,7 @@ impl<'a> Inliner<'a> {
             let inlined = match (part.kind(), rebuilt.kind()) {
                 (Kind::Load(_), Kind::Load(load)) => {
                     let site = (load.tensor, load.index.clone(), [guards, &load.guards].concat());
-                    self.element(site).guarded(load.guards.clone())
+                    keeping_checks(self.element(site), &rebuilt).guarded(load.guards.clone())
                 }
                 // An element that is not wanted raises no fault.
                 (Kind::Checked { .. }, Kind::Checked { value, bound, fault }) => {
@@ -140,4 +140,18 @@ impl<'a> Inliner<'a> {
         }
         done[body].clone()
     }
+}
+
+/// `element`, which `load` reads, with every check of that load's indices. An element that does not
+/// depend on an index, as in a table of one number, would otherwise let a bad one pass.
+fn keeping_checks(element: Expr, load: &Expr) -> Expr {
+    let is_check = |part: &&Expr| matches!(part.kind(), Kind::Checked { .. });
+    let mut checks: Vec<_> = load.parts().into_iter().filter(is_check).collect();
+    if !checks.is_empty() {
+        let kept = element.parts();
+        checks.retain(|check| !kept.contains(check));
+    }
+    checks.into_iter().fold(element.clone(), |element, check| {
+        check.less_than(0).select(Expr::constant(0.0, element.dtype()), &element)
+    })
 }

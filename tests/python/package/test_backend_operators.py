@@ -75,6 +75,18 @@ def test_attention_on_halves_is_one_kernel_with_an_unrounded_scale(dtype, device
     assert [name for name in trace.names if "_compute_" in name] == ["model_compute_attention"]
 
 
+def test_masked_attention_is_one_kernel_that_zeroes_hidden_rows_and_shows_nan(device):
+    q, k, mask = (torch.randn(1, 1, 8, 8, device=device) for _ in range(3))
+    q[..., 1, 0], mask[..., 3, :] = torch.nan, -torch.inf
+    ours = compiled(F.scaled_dot_product_attention)
+    with kernym.trace() as trace:
+        found = ours(q, k, k, mask).cpu()
+    expected = F.scaled_dot_product_attention(*(x.cpu().double() for x in (q, k, k, mask)))
+    assert expected[0, 0, 1].isnan().all() and not expected[0, 0, 3].any()
+    assert_close("attention", found, expected.float(), 0, 1e-5)
+    assert [name for name in trace.names if "_compute_" in name] == ["model_compute_attention"]
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -14,8 +14,9 @@ const MAX_SCALE_DISTANCE: usize = 6;
 
 pub(super) fn rules() -> Vec<Rule> {
     let weights = "(softmax ?axes ?scores)";
-    let zeroed = format!("(where (is_nan {weights}) ?0 {weights})");
-    [weights, &zeroed]
+    let without_nan = format!("(where (is_nan {weights}) ?0 {weights})");
+    let without_masked = format!("(where (equal (reduce_max ?over ?scores) ?-inf) ?0 {weights})");
+    [weights, &without_nan, &without_masked]
         .map(|weights| Rule::new("attention", &format!("(matmul {weights} ?values)"), fuse))
         .into()
 }
@@ -160,10 +161,16 @@ impl<'a> Scores<'a> {
 
 fn fuse(m: &mut Match) -> Option<New> {
     let (terms, scores, values) = (m.terms, m.get("?scores")?, m.get("?values")?);
-    let zeroed = m.get("?0").map(|_| ZeroedRows::Nan);
-    let softmax = m.records[0];
-    let over_keys = softmax.op == Op::Softmax(vec![softmax.ty.rank().checked_sub(1)?]);
-    let shared = terms.readers(softmax.class).len() > 1 + usize::from(zeroed.is_some());
+    let softmax = *m.records.iter().find(|record| matches!(record.op, Op::Softmax(_)))?;
+    let axes = vec![softmax.ty.rank().checked_sub(1)?];
+    let zeroed = match m.attributes("?over") {
+        Some(Op::Reduce(max)) if max.axes == axes && max.keep_axes => Some(ZeroedRows::Masked),
+        Some(_) => return None,
+        None => m.get("?0").map(|_| ZeroedRows::Nan),
+    };
+    let over_keys = softmax.op == Op::Softmax(axes);
+    let readers = 1 + usize::from(zeroed == Some(ZeroedRows::Nan));
+    let shared = terms.readers(softmax.class).len() > readers;
     if !over_keys || shared || terms.is_output(softmax.class) {
         return None;
     }

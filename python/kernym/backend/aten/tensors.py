@@ -186,9 +186,11 @@ def attention(out: Tensor, query: Value, keys: Value, values: Value, *options: A
     if mask is None:
         return emit("MatMul", emit("Softmax", scores, axis=-1), values)
     bias = mask if mask.dtype == query.dtype else emit("Where", mask, 0, hidden)
-    weights = emit("Softmax", emit("Add", scores, bias), axis=-1)
+    scores = emit("Add", scores, bias)
+    weights = emit("Softmax", scores, axis=-1)
     # A row in which every key is masked gives zeros.
-    return emit("MatMul", emit("Where", emit("IsNaN", weights), 0, weights), values)
+    is_masked = emit("Equal", emit("ReduceMax", scores, [-1]), hidden)
+    return emit("MatMul", emit("Where", is_masked, 0, weights), values)
 
 
 def _share_heads(x: Value, heads: int) -> Value:
