@@ -1,8 +1,8 @@
 """kernym in f16 beside the fastest of eager PyTorch, torch.compile, and its max-autotune.
 
 Each peer is replayed in a CUDA graph. Every case has a process of its own, so that they all compile
-side by side. One that is ready is timed at once, in alternating rounds, while the others are stopped.
-max-autotune times its candidates, and chooses worse on a busy machine: for its best, name one case.
+side by side. One that is ready is timed at once, in alternating rounds, while the others are
+stopped. max-autotune chooses worse kernels on a busy machine, so name one case to see its best.
 """
 
 import argparse

@@ -28,7 +28,8 @@ def cases(pattern, target):
 @pytest.mark.parametrize(
     "pattern",
     [
-        "test_logsoftmax_small_log_probability_float[36]*_expanded*",
+        "test_logsoftmax_small_log_probability_float[36]*_expanded",
+        "test_logsoftmax_small_log_probability_float[36]*_expanded_ver18",
         "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     ],
 )
