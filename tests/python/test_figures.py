@@ -156,7 +156,9 @@ def test_a_gpus_trace_has_its_figures_and_its_launches_are_as_planned(tmp_path):
     assert " in f16 " in read["roofline"]["origin"]
 
     trace = json.loads((tmp_path / "trace.json").read_text())
-    for event in trace["traceEvents"]:
-        event.get("args", {}).pop("workload", None)
-    write_kineto(tmp_path / "bare.json", trace["traceEvents"])
+    # As another profiler would record it: with no figures, and no empty step at the end.
+    kernels = [event for event in trace["traceEvents"] if event.get("cat") == "kernel"]
+    for kernel in kernels:
+        del kernel["args"]["workload"]
+    write_kineto(tmp_path / "bare.json", kernels)
     assert work(report(tmp_path / "bare.json", "--model", MLP, *sizes)) == planned(manifest)

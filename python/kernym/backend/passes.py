@@ -12,6 +12,8 @@ from onnxscript.rewriter.rules.common import _fuse_batchnorm
 FOLDS = (_fuse_batchnorm.FuseBatchNormIntoGemm, _fuse_batchnorm.FuseBatchNormIntoConvTranspose)
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 SCOPES = "pkg.torch.onnx.name_scopes"
+# What the compiler reads of a node's metadata.
+ORIGINS = (SCOPES, "pkg.torch.onnx.stack_trace", "pkg.onnxscript.rewriter.rule_name")
 # The optimiser stores what an operator makes of constants that are no larger than this.
 FOLDED_ELEMENTS = 8192
 
@@ -39,6 +41,9 @@ def finish(model: ir.Model, inputs: Sequence[str]) -> None:
         bias = node.inputs[2] if node.op_type == "Gemm" and len(node.inputs) == 3 else None
         if bias is not None and bias.const_value is not None and not bias.const_value.numpy().any():
             node.resize_inputs(2)
+        # The rest holds memory addresses, which would give every process its own key in the cache.
+        for key in node.metadata_props.keys() - ORIGINS:
+            del node.metadata_props[key]
     _separate_calls(graph, weights)
 
 

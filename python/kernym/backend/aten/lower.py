@@ -133,10 +133,6 @@ class Call:
         self._only_added = all(_stem(user) == "add" for user in node.users)
         self._only_multiplied = _is_only_multiplied(node)
 
-    def __repr__(self) -> str:
-        """The exporter writes this into the model, where an address would defeat the cache."""
-        return self._name
-
     def translate(self, values: Sequence[Value]) -> Any:
         of_node = dict(zip(self.sources, values, strict=True))
         arguments = list(fx.map_arg(list(self._bound.values()), of_node.__getitem__))
