@@ -1,34 +1,46 @@
 """An ONNX decoder that keeps its key-value cache in place."""
 
 import operator
+import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from . import _native, _progress, _tensors, _trace
-from ._model import threads_per_worker
+from . import _native, _tensors, _trace
+from ._model import load, threads_per_worker
 from ._source import request, source_of
 
 
 class Decoder:
-    """A model with the cache of one batch of sequences. It runs on the CPU.
+    """A model with the cache of one batch of sequences.
 
     Args:
         model: An ONNX model, in any form that `kernym.compile` takes.
-        capacity: The most positions that the cache can hold.
+        capacity: The most positions that the cache can hold, unless the model fixes that.
         cached: The inputs that the cache holds. By default, each one that some output extends.
-        options: The keywords of `kernym.compile`, other than `dims` and `inputs`.
+        inputs: The values of inputs that decide a shape or a branch. The cache does not hold
+            them, so each step takes them too.
+        options: The keywords of `kernym.compile`, other than `dims`. With `target="cuda"`, the
+            cache is in the GPU's memory.
 
     Raises:
         Error: The model or an option is refused, or the model has no cache.
     """
 
     def __init__(
-        self, model: Any, capacity: int, *, cached: Iterable[str] | None = None, **options: Any
+        self,
+        model: Any,
+        capacity: int,
+        *,
+        cached: Iterable[str] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
         self._source, self._options = source_of(model), {"threads": threads_per_worker(), **options}
         self._settings = _count(capacity, "the capacity"), None if cached is None else list(cached)
         self._cache, self._lock = _native.Cache(), threading.Lock()
+        self._values = {name: _tensors.as_array(value) for name, value in (inputs or {}).items()}
+        self._held: dict[str, Sequence[int]] = {}
         self._programs = [self._compile({})]
         self._types = {name: dtype for name, dtype, _, _ in self._programs[0].inputs}
         self._outputs = {name: dtype for name, dtype, _, _ in self._programs[0].outputs}
@@ -36,7 +48,7 @@ class Decoder:
     @property
     def inputs(self) -> list[str]:
         """The names of the inputs that `step` takes."""
-        return list(self._types)
+        return [name for name in self._types if name not in self._held]
 
     @property
     def outputs(self) -> list[str]:
@@ -54,24 +66,51 @@ class Decoder:
         with self._lock:
             return self._cache.length
 
+    def explain(self, what: str | int | None = None) -> str:
+        """Describes the kernels of a symbol, a layer or a source node; by default, all of them."""
+        return self._programs[0].describe().explain(None if what is None else str(what))
+
     def step(self, /, **inputs: Any) -> Any:
         """Runs the model on new tokens, which join the cache. Gives its one output, or a tuple."""
-        if inputs.keys() != self._types.keys():
-            raise _native.Error(f"a step takes the inputs {self.inputs}, not {list(inputs)}")
-        given = {name: _tensors.as_array(inputs[name], it) for name, it in self._types.items()}
-        read = [_tensors.capsule(name, x, self._types[name]) for name, x in given.items()]
-        like = next(filter(_tensors.is_torch, given.values()), None)
         with self._lock:
+            if inputs.keys() != set(names := self.inputs):
+                raise _native.Error(f"a step takes the inputs {names}, not {list(inputs)}")
+            given = {name: _tensors.as_array(inputs[name], self._types[name]) for name in names}
+            read = [_tensors.capsule(name, x, self._types[name]) for name, x in given.items()]
+            tensors = filter(_tensors.is_torch, given.values())
+            like = max(tensors, key=_tensors.is_on_gpu, default=None)
             program, shapes = self._choose({name: x.shape for name, x in given.items()})
             types = zip(self._outputs.values(), shapes, strict=True)
             outputs = [_tensors.allocator(dtype, shape, like)() for dtype, shape in types]
             written = [_tensors.capsule("", array) for array in outputs]
-            self._cache.step(program, read, written, _trace.running)
+            stream = None
+            if like is not None and like.is_cuda:
+                stream = _tensors.current_stream()
+                _native.set_timed_by_other(_tensors.is_profiled())
+            self._cache.step(program, read, written, stream, _trace.running)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def hold(self, /, **inputs: Any) -> None:
+        """Keeps copies of these inputs until a reset, so that steps do not take them.
+
+        It is for a cross-attention cache. They are reordered too, along their first axis.
+        """
+        if unknown := [name for name in inputs if name not in self._types]:
+            raise _native.Error(f"the inputs are {list(self._types)}, and not {unknown}")
+        with self._lock:
+            for name, value in inputs.items():
+                array = _tensors.as_array(value, self._types[name])
+                capsule = _tensors.capsule(name, array, self._types[name])
+                if _tensors.is_on_gpu(array):
+                    sys.modules["torch"].cuda.current_stream(array.device).synchronize()
+                self._cache.hold(self._programs[0], name, capsule)
+                self._held[name] = array.shape
+
     def reset(self) -> None:
-        """Empties the cache. The next step may have another batch size."""
-        self.truncate(0)
+        """Empties the cache, and forgets the inputs that it holds. The batch may then change."""
+        with self._lock:
+            self._cache.reset()
+            self._held.clear()
 
     def truncate(self, length: int) -> None:
         """Forgets the positions from `length` on."""
@@ -80,8 +119,10 @@ class Decoder:
 
     def reorder(self, sources: Iterable[int]) -> None:
         """Makes each sequence a copy of the one that `sources` names, as beam search needs."""
+        numbers = [_count(source, "a sequence's number") for source in sources]
         with self._lock:
-            self._cache.reorder([_count(source, "a sequence's number") for source in sources])
+            self._cache.reorder(numbers)
+            self._held = {name: (len(numbers), *shape[1:]) for name, shape in self._held.items()}
 
     def _choose(self, shapes: Mapping[str, Sequence[int]]) -> tuple[_native.Program, Any]:
         """A program that suits these shapes, and the shapes of its outputs."""
@@ -89,19 +130,24 @@ class Decoder:
             try:
                 return program, self._cache.output_shapes(program, list(shapes.values()))
             except _native.SizeError as error:
-                refusal = str(error)
+                refusal = f"{error} (the cache holds {self._cache.length})"
         try:
-            program = self._compile(shapes)
+            program = self._compile({**self._held, **shapes})
             found = self._cache.output_shapes(program, list(shapes.values()))
-        except _native.Error:
-            raise _native.Error(f"{refusal} (the cache holds {self._cache.length})") from None
+        except _native.SizeError:
+            raise _native.Error(refusal) from None
+        except _native.Error as error:
+            raise _native.Error(
+                f"{refusal}, and compiling for these shapes failed: {error}"
+            ) from None
         self._programs.append(program)
         return program, found
 
     def _compile(self, examples: Mapping[str, Sequence[int]]) -> _native.Program:
-        asked = request(self._source, self._options, examples=examples, leaves_open=True)
-        with _progress.shown("compiling a decoder"):
-            return asked.with_cache(*self._settings).load()
+        asked = request(
+            self._source, self._options, inputs=self._values, examples=examples, leaves_open=True
+        )
+        return load(asked.with_cache(*self._settings), self._options)
 
 
 def _count(number: int, what: str) -> int:

@@ -160,9 +160,13 @@ def _load(
     on_gpu: bool,
 ) -> _native.Program:
     options = _options_for(options, on_gpu)
+    return load(request(source, options, dims=ranges, inputs=given, leaves_open=True), options)
+
+
+def load(asked: _native.Request, options: Mapping[str, object]) -> _native.Program:
     # Tuning reports its own rounds.
     with contextlib.nullcontext() if options.get("tune") else _progress.shown("compiling a model"):
-        return request(source, options, dims=ranges, inputs=given, leaves_open=True).load()
+        return asked.load()
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use kernym_format::manifest::Launch;
 
+use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::order::StreamSchedule;
 use crate::plan::Place;
@@ -16,6 +17,9 @@ use crate::record::Recording;
 pub(crate) trait Code: Send + Sync {
     /// Where a weight file starts in the target's memory. Files are numbered as in [`Place`].
     fn weights_address(&self, file: usize) -> u64;
+
+    /// Zeroed memory on the same target, which may outlive the code.
+    fn allocate(&self, bytes: u64) -> Result<Box<dyn Buffer>>;
 
     /// Starts the threads or streams of one session. It has no memory and no launches yet.
     fn backend(self: Arc<Self>, order: &StreamSchedule) -> Result<Box<dyn Backend>>;

@@ -35,6 +35,7 @@
 
 mod artifact;
 mod backend;
+mod buffer;
 mod cpu;
 mod cpu_features;
 mod cuda;

@@ -40,7 +40,7 @@ pub struct Dimensions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheSettings {
-    /// The most positions that the cache can hold.
+    /// The most positions that the cache can hold, unless the model fixes that.
     pub capacity: usize,
     /// The inputs that it holds. By default, that is each one that some output extends.
     pub inputs: Option<Vec<String>>,

@@ -89,6 +89,11 @@ pub(crate) enum Op {
     /// A cache of this many positions. Takes the new entries, where each sequence ends, and maybe
     /// the past.
     Append(Size),
+    /// Takes a cache, its new entries, and maybe where each sequence's start along `axis`.
+    UpdateCache {
+        axis: usize,
+        circular: bool,
+    },
     Defined(Defined),
     /// A user's task, whose kernels are named for its nodes. Its value is the first output.
     Call(Arc<Task>),
@@ -181,6 +186,11 @@ impl Op {
             (Self::Append(capacity), [new, ends, past @ ..]) if past.len() <= 1 => {
                 position::append(task, past.first(), new, ends, *capacity)
             }
+            (&Self::UpdateCache { axis, circular }, [cache, new, starts @ ..])
+                if starts.len() <= 1 =>
+            {
+                scatter::update_cache(task, [cache, new], starts.first(), axis, circular)
+            }
             (Self::Defined(_) | Self::Call(_), _) => {
                 let types: Vec<_> = operands.iter().map(|operand| &operand.ty).collect();
                 Ok(task.call(&*self.define(&types)?, operands).swap_remove(0))
@@ -197,7 +207,7 @@ impl Op {
             Self::Input(_) | Self::Constant(_) => Class::Leaf,
             Self::Reshape(_) | Self::Transpose(_) | Self::Expand(_) | Self::Slice(_) => Class::View,
             Self::Elementwise(_) | Self::BatchNorm { .. } => Class::Elementwise,
-            Self::Concat(_) | Self::Append(_) => Class::Indexing,
+            Self::Concat(_) | Self::Append(_) | Self::UpdateCache { .. } => Class::Indexing,
             Self::Reduce(_) | Self::Softmax(_) | Self::LayerNorm { .. } | Self::RmsNorm { .. } => {
                 Class::Reduction
             }
@@ -242,6 +252,7 @@ impl Op {
             Self::BatchNorm { .. } => "batch_norm",
             Self::Attention(_) => "attention",
             Self::Append(_) => "append",
+            Self::UpdateCache { .. } => "scatter",
             Self::Result(_) => "result",
         }
         .into()
@@ -276,6 +287,7 @@ impl fmt::Display for Op {
             | Self::RmsNorm { axes, .. }
             | Self::Reduce(Reduce { axes, .. }) => write!(f, "{axes:?}"),
             Self::Concat(number) | Self::Result(number) => write!(f, "[{number}]"),
+            Self::UpdateCache { axis, circular } => write!(f, "[{axis}, circular: {circular}]"),
             Self::Slice(axes) => {
                 write!(f, "{:?}", axes.iter().map(|a| a.start).collect::<Vec<_>>())
             }

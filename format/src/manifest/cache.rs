@@ -13,8 +13,32 @@ pub struct CachePorts {
     pub tensors: Vec<CacheTensor>,
     /// An input with no elements, whose first axis is as long as the cache is before a run.
     pub past_length: usize,
-    /// The same for after the run.
+    /// The same for after the run. A third axis, if it has one, is the number of new entries.
     pub present_length: usize,
+    /// Where a run puts its new entries.
+    #[serde(default, skip_serializing_if = "CacheWrites::is_appended")]
+    pub writes: CacheWrites,
+}
+
+/// Where a run puts its new entries in a cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CacheWrites {
+    /// After the past.
+    #[default]
+    Appended,
+    /// Where an input of the model says. Kernels then see the whole capacity, and the two lengths
+    /// are zero and the number of new entries.
+    Indexed,
+    /// The same, but positions wrap round, so the cache is never full.
+    Circular,
+}
+
+impl CacheWrites {
+    /// Whether it is [`Appended`](Self::Appended).
+    pub fn is_appended(&self) -> bool {
+        *self == Self::Appended
+    }
 }
 
 /// One tensor of a cache. Its first axis is the batch.

@@ -21,7 +21,7 @@ mod validate;
 mod validate_open;
 
 pub use bind::SizeError;
-pub use cache::{CachePorts, CacheTensor};
+pub use cache::{CachePorts, CacheTensor, CacheWrites};
 pub use kernel::{Kernel, KernelInfo, Launch, Shaped, Work};
 use kernym_naming::Removed;
 pub use open::{Condition, Formula, Open, OpenBody, OpenDim, OpenKernel, SizeId};

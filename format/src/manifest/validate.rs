@@ -55,7 +55,7 @@ pub(super) fn validate(manifest: &Manifest) -> Checked {
     if let Some(cache) = &manifest.cache {
         let input =
             |position: usize| manifest.inputs.get(position).filter(|it| !it.shape.is_empty());
-        let is_length = |position| input(position).is_some_and(|it| it.shape[1..] == [0]);
+        let is_length = |position| input(position).is_some_and(|it| it.shape.get(1) == Some(&0));
         let is_pair = |it: &super::CacheTensor| {
             let ports = input(it.input).zip(manifest.outputs.get(it.output));
             ports.is_some_and(|(a, b)| {

@@ -16,11 +16,12 @@ use library::{KernelFn, Library};
 use pool::Pool;
 use queue::KernelCall;
 use recorder::Recorder;
-pub(crate) use region::Region;
+use region::Region;
 use weights::{HostWeights, load_weights};
 
 use crate::artifact::Artifact;
 use crate::backend::{Backend, Code};
+use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::monitor::Meter;
 use crate::options::SessionOptions;
@@ -83,6 +84,10 @@ impl CpuCode {
 impl Code for CpuCode {
     fn weights_address(&self, file: usize) -> u64 {
         self.weights[file].bytes().as_ptr().addr() as u64
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(Region::new(bytes)?))
     }
 
     fn backend(self: Arc<Self>, _order: &StreamSchedule) -> Result<Box<dyn Backend>> {

@@ -1,9 +1,10 @@
 //! Large blocks of zeroed host memory.
 
-use std::slice;
+use std::{ptr, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use crate::buffer::{Buffer, RowCopy};
 use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -47,5 +48,26 @@ impl Region {
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `bytes`, and this borrow is exclusive.
         unsafe { slice::from_raw_parts_mut(self.pointer(0), self.len) }
+    }
+}
+
+impl Buffer for Region {
+    fn address(&self) -> u64 {
+        self.pointer(0).expose_provenance() as u64
+    }
+
+    fn sibling(&self, bytes: u64) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(Self::new(bytes)?))
+    }
+
+    unsafe fn copy(&mut self, copies: &[RowCopy]) -> Result<()> {
+        let pointer = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
+        for copy in copies {
+            for (to, from) in copy.each_row() {
+                // SAFETY: the caller's promise.
+                unsafe { ptr::copy_nonoverlapping(pointer(from), pointer(to), copy.bytes) };
+            }
+        }
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use cudarc::driver::sys;
 use kernym_format::manifest::Launch;
 
+use super::buffer::GpuBuffer;
 use super::code::CudaCode;
 use super::cupti::{self, Subscription};
 use super::driver::During;
@@ -15,6 +16,7 @@ use super::graph::Graph;
 use super::graphs::Graphs;
 use super::stream::{Event, Memory, Stream};
 use crate::backend::{Backend, Code, ContextGuard};
+use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::order::StreamSchedule;
 use crate::plan::Place;
@@ -24,6 +26,10 @@ impl Code for CudaCode {
     fn weights_address(&self, file: usize) -> u64 {
         let slice = &self.weights[file];
         slice.block.address(slice.offset, 0)
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<Box<dyn Buffer>> {
+        GpuBuffer::zeroed(&self.device, bytes)
     }
 
     fn backend(self: Arc<Self>, order: &StreamSchedule) -> Result<Box<dyn Backend>> {

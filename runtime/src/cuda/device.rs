@@ -81,6 +81,7 @@ fn start_driver() -> Result<i32> {
 }
 
 /// The GPU, with its context retained.
+#[derive(Clone)]
 pub(super) struct Device {
     context: Arc<Context>,
     pub(super) gpu: Gpu,

@@ -2,6 +2,7 @@
 
 mod assembler;
 mod backend;
+mod buffer;
 mod cache;
 mod code;
 mod context;

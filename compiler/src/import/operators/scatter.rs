@@ -118,7 +118,5 @@ pub(super) fn cache(node: &mut Node) -> Result<ValueId> {
     let circular = node.attributes.choice("mode", &[("linear", false), ("circular", true)])?;
     let mut operands = vec![node.input(0)?, node.input(1)?];
     operands.extend(node.optional(2).map(|starts| node.cast(starts, DType::I64)).transpose()?);
-    node.define("scatter", Class::Indexing, &operands, |task, x| {
-        scatter::update_cache(task, [&x[0], &x[1]], x.get(2), axis, circular)
-    })
+    node.add(Op::UpdateCache { axis, circular }, &operands)
 }
