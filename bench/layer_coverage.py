@@ -2,7 +2,8 @@
 
     python bench/layer_coverage.py [resnet50] [bert-base] [--workers 2] [--device cuda]
 
-With several workers, the script runs itself under torchrun, and the model is wrapped in DDP.
+With several workers, the script runs itself under torchrun, and the model is wrapped in DDP. With
+`--device cuda`, the model `decoder` is a step of a Llama that is replayed from a CUDA graph.
 """
 
 import argparse
@@ -13,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import command
+import gpu_cases
 import kernym
 import torch
 from torch import distributed, nn
 
-MODELS = ["resnet50", "bert-base"]
+TRAINED = ["resnet50", "bert-base"]
+MODELS = [*TRAINED, "decoder"]
 WARM_UP_STEPS = 2
 # "root" is the outermost module's own work, which has a name but says little.
 KINDS = ["layer", "root", "optimizer", "collectives", "unplaced"]
@@ -38,12 +41,14 @@ def build(name: str, batch: int) -> tuple[nn.Module, torch.Tensor]:
 def record(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     """Writes this worker's trace into `folder`."""
     rank, device = int(os.environ.get("RANK", "0")), torch.device(arguments.device)
-    if device.type == "cuda":
+    # NCCL needs a GPU for each worker. Gloo lets workers share one.
+    has_own_gpu = device.type == "cuda" and arguments.workers <= torch.cuda.device_count()
+    if has_own_gpu:
         torch.cuda.set_device(rank)
     model, x = build(name, arguments.batch)
     model, x = model.to(device).train(), x.to(device)
     if arguments.workers > 1:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group("nccl" if has_own_gpu else "gloo")
         model = nn.parallel.DistributedDataParallel(model)
     labels = torch.zeros(arguments.batch, dtype=torch.int64, device=device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
@@ -60,6 +65,22 @@ def record(name: str, arguments: argparse.Namespace, folder: Path) -> None:
             profiler.step()
     if arguments.workers > 1:
         distributed.destroy_process_group()
+
+
+@torch.no_grad()
+def record_replays(_: str, arguments: argparse.Namespace, folder: Path) -> None:
+    work = gpu_cases.CASES["decoder-135m-step-1x1024"]()
+    step, given = work.peer or work.exported
+    step, inputs = step.cuda().eval(), [x.cuda() for x in given]
+    step(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with kernym.annotate(step), torch.profiler.profile() as profiler:
+        with torch.cuda.graph(graph):
+            step(*inputs)
+        for _step in range(arguments.steps):
+            graph.replay()
+        torch.cuda.synchronize()
+    profiler.export_chrome_trace(str(folder / "0.json"))
 
 
 def run_workers(name: str, arguments: argparse.Namespace, folder: Path) -> None:
@@ -82,7 +103,9 @@ def print_shares(name: str, report: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default all")
+    parser.add_argument(
+        "models", nargs="*", help=f"any of {', '.join(MODELS)}; by default the first two"
+    )
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--batch", type=int, default=4)
@@ -97,10 +120,11 @@ def main() -> None:
         return
     print("|", " | ".join(["model", "rank", *KINDS]), "|")
     with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.models or MODELS:
+        for name in arguments.models or TRAINED:
             folder = Path(arguments.keep or scratch, f"{name}-{arguments.workers}")
             folder.mkdir(parents=True)
-            (run_workers if arguments.workers > 1 else record)(name, arguments, folder)
+            train = run_workers if arguments.workers > 1 else record
+            (train if name in TRAINED else record_replays)(name, arguments, folder)
             print_shares(name, command.kernym_json("report", folder))
 
 

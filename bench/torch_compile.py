@@ -4,12 +4,17 @@ Models have random weights, and are in f32 on the CPU and in f16 on the GPU.
 """
 
 import argparse
+import itertools
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from threading import Barrier, Lock
 from typing import Any
 
+import gpu
 import gpu_cases
 import kernym.backend.kernels
 import models
@@ -18,7 +23,7 @@ import torch
 import torch._inductor.config as inductor
 from cold_start import in_fresh_process
 from gpu_cases import Call
-from side_by_side import ROUNDS, Table, median_us, print_cells, processor
+from side_by_side import ROUNDS, Peer, Table, median_us, print_cells, processor
 from torch import fx
 
 BACKENDS = ("kernym", "inductor")
@@ -97,24 +102,51 @@ def sentences(arguments: argparse.Namespace) -> None:
     print(f"{SENTENCES} sentences of {len(set(lengths))} lengths: {len(requests)} compiles\n")
 
 
+def steady_runs(name: str, freeze: bool, target: str) -> dict[str, list[Peer]]:
+    """Compiles with both backends. On a GPU, each is also captured in a CUDA graph."""
+    torch.set_grad_enabled(False)
+    torch.compiler.reset()
+    work = gpu_cases.CASES[name]()
+    module, inputs = placed(work.peer or work.exported, target)
+    if target == "cuda" and inputs[0].dim() == 4:
+        torch.backends.cudnn.benchmark = True
+        module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        inputs = (inputs[0].contiguous(memory_format=torch.channels_last),)
+    options: dict[str, Any] = {"freeze": freeze, "strict": True}
+    callers = [torch.compile(module, backend="kernym", options=options), torch.compile(module)]
+    finish(callers[0], inputs)
+    with inductor.patch(freezing=freeze):
+        finish(callers[1], inputs)
+    label = name + ", frozen" * freeze
+    runs: dict[str, list[Peer]] = {label: [partial(finish, it, inputs) for it in callers]}
+    if target == "cuda":
+        runs[f"{label}, in a CUDA graph"] = [gpu.graphed(it, list(inputs)) for it in callers]
+    return runs
+
+
+def steady_times(
+    name: str, freeze: bool, arguments: argparse.Namespace, compiled: Barrier, turn: Lock
+) -> dict[str, list[tuple[float, ...]]]:
+    try:
+        runs = steady_runs(name, freeze, arguments.target)
+    finally:
+        compiled.wait()
+    timed = gpu.median_us if arguments.target == "cuda" else median_us
+    with turn:
+        rounds = {it: [[*map(timed, runs[it])] for _ in range(arguments.rounds)] for it in runs}
+    return {label: list(zip(*times, strict=True)) for label, times in rounds.items()}
+
+
 def steady(arguments: argparse.Namespace) -> None:
-    table = Table("Steady state", ["Inductor"])
-    for name in arguments.models:
-        work = gpu_cases.CASES[name]()
-        module, inputs = placed(work.peer or work.exported, arguments.target)
-        for freeze in (False, True):
-            torch.compiler.reset()
-            options: dict[str, Any] = {"freeze": freeze, "strict": True}
-            callers = [
-                torch.compile(module, backend="kernym", options=options),
-                torch.compile(module),
-            ]
-            runs = [partial(finish, caller, inputs) for caller in callers]
-            runs[0]()
-            with inductor.patch(freezing=freeze):
-                runs[1]()
-            rounds = [[median_us(run) for run in runs] for _ in range(arguments.rounds)]
-            table.add_times(name + ", frozen" * freeze, list(zip(*rounds, strict=True)))
+    """For a GPU, all the cases compile side by side, and are then timed one at a time."""
+    table, context = Table("Steady state", ["Inductor"]), multiprocessing.get_context("spawn")
+    cases = list(itertools.product(arguments.models, (False, True)))
+    workers = len(cases) if arguments.target == "cuda" else 1
+    with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
+        shared = arguments, manager.Barrier(workers), manager.Lock()
+        for future in [pool.submit(steady_times, *case, *shared) for case in cases]:
+            for label, times in future.result().items():
+                table.add_times(label, times)
     table.finish()
 
 
@@ -133,8 +165,8 @@ def main() -> None:
     if arguments.first_result:
         name, backend = arguments.first_result
         return first_result(name, backend, arguments.target)
-    gpu = f"{torch.cuda.get_device_name()}; " if arguments.target == "cuda" else ""
-    print(f"{gpu}{processor()}; PyTorch {torch.__version__}\n")
+    card = f"{torch.cuda.get_device_name()}; " if arguments.target == "cuda" else ""
+    print(f"{card}{processor()}; PyTorch {torch.__version__}\n")
     for row in arguments.rows:
         ROWS[row](arguments)
 

@@ -83,10 +83,7 @@ class Decoder:
             types = zip(self._outputs.values(), shapes, strict=True)
             outputs = [_tensors.allocator(dtype, shape, like)() for dtype, shape in types]
             written = [_tensors.capsule("", array) for array in outputs]
-            stream = None
-            if like is not None and like.is_cuda:
-                stream = _tensors.current_stream()
-                _native.set_timed_by_other(_tensors.is_profiled())
+            stream = _tensors.stream_for_run(_tensors.gpu_of(given.values()))
             self._cache.step(program, read, written, stream, _trace.running)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

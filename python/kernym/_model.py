@@ -54,7 +54,7 @@ class Model:
         inputs: Mapping[str, Array],
     ) -> None:
         self._source = source
-        first = _options_for(options, any(map(_tensors.is_on_gpu, inputs.values())))
+        first = _options_for(options, _tensors.gpu_of(inputs.values()))
         # Tuning waits until the model is called.
         first.update(tune=False)
         opened = request(source, first, dims=dims, inputs=inputs, leaves_open=True).open()
@@ -102,10 +102,10 @@ class Model:
         if _trace.running is not None and self._source.files is not None:
             _trace.model_files.add(self._source.files)
         like = max(tensors, key=_tensors.is_on_gpu, default=None)
-        on_gpu = like is not None and like.is_cuda
-        sized = self._sized.get(self._key(given, like)) or self._resize(given, like, on_gpu)
+        gpu = like.device.index if like is not None and like.is_cuda else None
+        sized = self._sized.get(self._key(given, like)) or self._resize(given, like, gpu)
         sized.variant.last_call, self._latest = next(self._variants.clock), sized
-        outputs = sized.runner([given[name] for name in self._inputs], on_gpu)
+        outputs = sized.runner([given[name] for name in self._inputs], gpu)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __repr__(self) -> str:
@@ -130,14 +130,14 @@ class Model:
         values = [_tensors.contents(given[name]) for name in self._fixed if name in given]
         return shapes, None if like is None else like.device, *values
 
-    def _resize(self, given: Mapping[str, Array], like: Array, on_gpu: bool) -> Sized:
+    def _resize(self, given: Mapping[str, Array], like: Array, gpu: int | None) -> Sized:
         if missing := [name for name in self._inputs if name not in given]:
             raise _native.Error(f"missing inputs: {_quoted(missing)}")
         for name in given.keys() - self._inputs:
             known = _quoted(self._inputs)
             raise _native.Error(f'the model has no input "{name}"; its inputs are {known}')
         before = self._variants.loaded
-        variant, shapes = self._variants.choose(given, on_gpu)
+        variant, shapes = self._variants.choose(given, gpu)
         runner = Runner(variant.program, [like] * len(shapes), shapes)
         sized = Sized(variant, runner, [given[name].shape for name in self._inputs])
         # Forgetting every shape also lets go of any variant that was unloaded.
@@ -148,8 +148,8 @@ class Model:
         return sized
 
 
-def _options_for(options: Mapping[str, object], on_gpu: bool) -> dict[str, object]:
-    return {"target": "cuda" if on_gpu else None, **options}
+def _options_for(options: Mapping[str, object], gpu: int | None) -> dict[str, object]:
+    return {"target": None if gpu is None else "cuda", "gpu": gpu, **options}
 
 
 def _load(
@@ -157,9 +157,9 @@ def _load(
     options: Mapping[str, object],
     ranges: Dims,
     given: Mapping[str, Array],
-    on_gpu: bool,
+    gpu: int | None,
 ) -> _native.Program:
-    options = _options_for(options, on_gpu)
+    options = _options_for(options, gpu)
     return load(request(source, options, dims=ranges, inputs=given, leaves_open=True), options)
 
 

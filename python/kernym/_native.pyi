@@ -160,6 +160,7 @@ class Monitor:
 
 @final
 class Tracer:
+    def __new__(cls, is_alone: bool) -> Tracer: ...
     def stop(self) -> Recorded: ...
 
 @final

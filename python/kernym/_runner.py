@@ -22,15 +22,11 @@ class Runner:
             for (_, dtype, _, _), shape, like in zip(outputs, shapes, outputs_like, strict=True)
         ]
 
-    def __call__(self, inputs: Sequence[Array], on_gpu: bool) -> list[Array]:
-        """Takes the inputs in the program's order. `on_gpu` says whether any is on the GPU."""
+    def __call__(self, inputs: Sequence[Array], gpu: int | None) -> list[Array]:
+        """Takes the inputs in the program's order. `gpu` is the one that any of them is on."""
         pairs = zip(self._inputs, inputs, strict=True)
         read = [_tensors.capsule(name, array, dtype) for (name, dtype), array in pairs]
         outputs = [allocate() for allocate in self._allocators]
         written = [_tensors.capsule("", array) for array in outputs]
-        stream = None
-        if on_gpu:
-            stream = _tensors.current_stream()
-            _native.set_timed_by_other(_tensors.is_profiled())
-        self.program.run(read, written, stream, _trace.running)
+        self.program.run(read, written, _tensors.stream_for_run(gpu), _trace.running)
         return outputs

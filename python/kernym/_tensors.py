@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -104,11 +104,16 @@ def are_gradients_on() -> bool:
     return bool(sys.modules["torch"].is_grad_enabled())
 
 
-def is_profiled() -> bool:
-    """Whether torch.profiler is recording."""
-    return bool(sys.modules["torch"].autograd.profiler._is_profiler_enabled)
+def gpu_of(arrays: Iterable[Array]) -> int | None:
+    """The number of the first GPU that any of them is on."""
+    return next((array.device.index for array in arrays if is_on_gpu(array)), None)
 
 
-def current_stream() -> int:
-    """PyTorch's, on the GPU that kernym uses. The public way takes several microseconds."""
-    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(0))
+def stream_for_run(gpu: int | None) -> int | None:
+    """PyTorch's current stream there. It also tells the runtime whether torch.profiler is on."""
+    if gpu is None:
+        return None
+    torch = sys.modules["torch"]
+    _native.set_timed_by_other(torch.autograd.profiler._is_profiler_enabled)
+    # The public way takes several microseconds.
+    return int(torch._C._cuda_getCurrentRawStream(gpu))

@@ -16,7 +16,8 @@ model_files: set[_native.Files] = set()
 class Trace:
     """What `trace` returns. It can be read once its `with` block has ended."""
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, alone: bool = False) -> None:
+        self._is_alone = alone
         self._path = None if path is None else _destination(path)
         self._result: _native.Recorded | None = None
         self._model_files: set[_native.Files] = set()
@@ -25,7 +26,7 @@ class Trace:
         global running
         if running is not None:
             raise _native.Error("another trace is running in this process")
-        self._result, running = None, _native.Tracer()
+        self._result, running = None, _native.Tracer(self._is_alone)
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -121,10 +122,13 @@ def _destination(path: str | os.PathLike[str]) -> str:
     return name if name.endswith(".json") else os.path.join(name, "")
 
 
-def trace(path: str | os.PathLike[str] | None = None) -> Trace:
+def trace(path: str | os.PathLike[str] | None = None, *, alone: bool = False) -> Trace:
     """Records the kernels that any model launches, on any thread, within a `with` block.
 
     From the first of our runs on a GPU, it sees PyTorch's kernels there too. With a `path`, it is
     saved at the end, as by `Trace.save`.
+
+    With `alone=True` it sees only our kernels, which time themselves. That needs no CUPTI, so it
+    works beside torch.profiler. Each call on a GPU then waits for its kernels.
     """
-    return Trace(path)
+    return Trace(path, alone=alone)

@@ -20,17 +20,17 @@ class Variant:
     """A model, compiled under the assumptions that suited one call."""
 
     program: _native.Program
-    on_gpu: bool
+    gpu: int | None
     # The values of the inputs that decide a shape, and so are compiled in.
     values: dict[str, tuple[object, ...]]
     last_call: int = 0
 
 
 class Variants:
-    """`load` compiles the model with some inputs as its example, for the GPU or not."""
+    """`load` compiles the model with some inputs as its example, for the GPU that they are on."""
 
     def __init__(
-        self, inputs: list[str], load: Callable[[Mapping[str, Array], bool], _native.Program]
+        self, inputs: list[str], load: Callable[[Mapping[str, Array], int | None], _native.Program]
     ) -> None:
         self._inputs, self._load = inputs, load
         # It is replaced and never changed, so that a search needs no lock.
@@ -39,24 +39,24 @@ class Variants:
         self.compiling = threading.Lock()
         self._has_warned = False
 
-    def choose(self, given: Mapping[str, Array], on_gpu: bool) -> tuple[Variant, Shapes]:
+    def choose(self, given: Mapping[str, Array], gpu: int | None) -> tuple[Variant, Shapes]:
         """A variant that can run on `given`, and the shapes of its outputs."""
         shapes = [given[name].shape for name in self._inputs]
-        found = self._search(given, shapes, on_gpu)
+        found = self._search(given, shapes, gpu)
         if isinstance(found, tuple):
             return found
         with self.compiling:
-            found = self._search(given, shapes, on_gpu)
-            return found if isinstance(found, tuple) else self._add(given, shapes, on_gpu, found)
+            found = self._search(given, shapes, gpu)
+            return found if isinstance(found, tuple) else self._add(given, shapes, gpu, found)
 
     def _search(
-        self, given: Mapping[str, Array], shapes: Shapes, on_gpu: bool
+        self, given: Mapping[str, Array], shapes: Shapes, gpu: int | None
     ) -> tuple[Variant, Shapes] | str | None:
         """Gives what `choose` does, or else why the first candidate refused these shapes."""
         refusal = None
         for variant in self.loaded:
             values = {name: _tensors.contents(given[name]) for name in variant.values}
-            if (variant.on_gpu, variant.values) == (on_gpu, values):
+            if (variant.gpu, variant.values) == (gpu, values):
                 try:
                     return variant, variant.program.output_shapes(shapes)
                 except _native.SizeError as error:
@@ -64,10 +64,10 @@ class Variants:
         return refusal
 
     def _add(
-        self, given: Mapping[str, Array], shapes: Shapes, on_gpu: bool, refusal: str | None
+        self, given: Mapping[str, Array], shapes: Shapes, gpu: int | None, refusal: str | None
     ) -> tuple[Variant, Shapes]:
         try:
-            program = self._load(given, on_gpu)
+            program = self._load(given, gpu)
             output_shapes = program.output_shapes(shapes)
         except _native.Error as error:
             reasons = str(error)
@@ -76,7 +76,7 @@ class Variants:
             raise _native.Error(reasons) from None
         fixed = [name for name, _, _, is_fixed in program.inputs if is_fixed]
         values = {name: _tensors.contents(given[name]) for name in fixed}
-        variant, kept = Variant(program, on_gpu, values, next(self.clock)), list(self.loaded)
+        variant, kept = Variant(program, gpu, values, next(self.clock)), list(self.loaded)
         if len(kept) >= LOADED_VARIANTS:
             kept.remove(min(kept, key=lambda old: old.last_call))
         earlier, self.loaded = self.loaded, (*kept, variant)

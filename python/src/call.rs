@@ -26,7 +26,7 @@ impl Call {
     #[new]
     fn new(program: Py<Program>, shapes: Vec<Vec<usize>>, on_gpu: Vec<bool>) -> PyResult<Self> {
         let sizes = program.get().sizes_for(&shapes)?;
-        if on_gpu.contains(&true) && !program.get().is_for_gpu() {
+        if on_gpu.contains(&true) && program.get().model.gpu().is_none() {
             return Err(refuse("a tensor is on the GPU, but the graph was compiled for the CPU"));
         }
         Ok(Self { program, sizes, on_gpu })

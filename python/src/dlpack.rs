@@ -49,6 +49,8 @@ pub struct View {
     dtype: DType,
     shape: Vec<usize>,
     address: Address,
+    /// The number of the GPU that it is on, if it is on one.
+    gpu: Option<usize>,
 }
 
 impl View {
@@ -79,32 +81,30 @@ impl View {
             dense_stride *= size;
         }
         let start = raw.data.expose_provenance() as u64 + raw.byte_offset;
-        let address = match (raw.device_type, raw.device_id) {
-            (CPU | PINNED, _) => Address::Host(start),
-            (CUDA, 0) => Address::Gpu(start),
-            (CUDA, other) => {
-                return Err(refuse(&format!(
-                    "is on GPU {other}, but kernym uses GPU 0; choose it with CUDA_VISIBLE_DEVICES"
-                )));
-            }
+        let (address, gpu) = match raw.device_type {
+            CPU | PINNED => (Address::Host(start), None),
+            CUDA => (Address::Gpu(start), Some(raw.device_id as usize)),
             _ => return Err(refuse("is neither in host memory nor on an NVIDIA GPU")),
         };
         let dtype = dtype(raw).ok_or_else(|| refuse("has a type that kernym does not support"))?;
-        Ok(Self { dtype, shape: sizes.iter().map(|&size| size as usize).collect(), address })
+        Ok(Self { dtype, shape: sizes.iter().map(|&size| size as usize).collect(), address, gpu })
     }
 
     pub fn into_shape(self) -> Vec<usize> {
         self.shape
     }
 
-    /// Its address, after checking its type and device against `port`.
-    pub fn address_for(&self, port: &Port, on_gpu: bool) -> PyResult<Address> {
+    /// Its address, after checking its type against `port`, and its device against the model's `gpu`.
+    pub fn address_for(&self, port: &Port, gpu: Option<usize>) -> PyResult<Address> {
         let name = || port.name.clone();
         if self.dtype != port.dtype {
             let (expected, found) = (port.dtype, self.dtype);
             Err(raise(kernym_runtime::Error::InputType { name: name(), expected, found }))
-        } else if matches!(self.address, Address::Gpu(_)) && !on_gpu {
-            let problem = "is on the GPU, but the model was compiled for the CPU";
+        } else if let Some(own) = self.gpu.filter(|&own| gpu != Some(own)) {
+            let problem = match gpu {
+                Some(gpu) => format!("is on GPU {own}, but the model runs on GPU {gpu}"),
+                None => "is on the GPU, but the model was compiled for the CPU".into(),
+            };
             Err(Error::new_err(format!("input {:?} {problem}", port.name)))
         } else {
             Ok(self.address)

@@ -29,6 +29,9 @@ const KEYWORDS: &[(&str, Setter)] = &[
     ("threads", |to, value| count(value).map(|it| to.session.threads = Some(it))),
     ("streams", |to, value| count(value).map(|it| to.session.streams = it)),
     ("no_graph", |to, value| flag(value).map(|it| to.session.graph = !it)),
+    ("real_run", |to, value| flag(value).map(|it| to.session.real_run = it)),
+    ("gpu", |to, value| size(value).map(|it| to.session.gpu = it)),
+    ("device_asserts", |to, value| flag(value).map(|it| to.session.asserts = it)),
     ("focus", |to, value| string(value).map(|it| to.session.focus = Some(it))),
 ];
 

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, process};
 
 use kernym::{LoadedModel, Session, SizeError, Sizes};
-use kernym_runtime::manifest::{Machine, Port};
+use kernym_runtime::manifest::Port;
 use kernym_runtime::{Address, Lent};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -98,10 +98,6 @@ impl Program {
         })
     }
 
-    pub fn is_for_gpu(&self) -> bool {
-        matches!(self.model.manifest().machine, Machine::Cuda { .. })
-    }
-
     /// Runs on tensors that have these shapes, without the GIL.
     ///
     /// # Safety
@@ -171,10 +167,9 @@ impl Program {
         if ports.len() != capsules.len() {
             return Err(refuse("there must be one tensor for each port"));
         }
-        let on_gpu = self.is_for_gpu();
         let read = |(port, capsule): (&Port, _)| {
             let view = View::new(&port.name, capsule)?;
-            Ok((view.address_for(port, on_gpu)?, view.into_shape()))
+            Ok((view.address_for(port, self.model.gpu())?, view.into_shape()))
         };
         ports.iter().copied().zip(capsules).map(read).collect()
     }

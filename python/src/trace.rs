@@ -17,8 +17,8 @@ pub struct Tracer(pub SharedTracer);
 #[pymethods]
 impl Tracer {
     #[new]
-    fn new() -> Self {
-        Self(SharedTracer::start())
+    fn new(is_alone: bool) -> Self {
+        Self(if is_alone { SharedTracer::start_alone() } else { SharedTracer::start() })
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<Recorded> {

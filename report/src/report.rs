@@ -3,6 +3,7 @@
 use std::hash::Hash;
 
 use indexmap::IndexMap;
+use kernym_naming::Symbol;
 
 use crate::error::Result;
 use crate::kernel::limit::Limit;
@@ -132,7 +133,19 @@ impl<'a> Report<'a> {
     /// Such as `Nsight Systems: 10 runs, 440 launches of 44 kernels on NVIDIA H200`.
     pub(crate) fn headline(&self) -> String {
         let place = self.profile.gpu_name.as_ref().map(|name| format!(" on {name}"));
-        format!("{}: {}{}", self.profile.format.name(), self.counts(), place.unwrap_or_default())
+        let kind = match self.is_real_run() {
+            Some(true) => "; the real run, with overlap taken out",
+            Some(false) => "; a serial run, with no early starts",
+            None => "",
+        };
+        let (format, place) = (self.profile.format.name(), place.unwrap_or_default());
+        format!("{format}: {}{place}{kind}", self.counts())
+    }
+
+    /// The two kinds of run differ only for our own kernels on a GPU.
+    pub(crate) fn is_real_run(&self) -> Option<bool> {
+        let has_ours = || self.kernels.iter().any(|kernel| Symbol::parse(kernel.name).is_ok());
+        (self.profile.is_gpu && has_ours()).then_some(self.profile.is_real_run)
     }
 
     /// How to get layers, if the profile could have had them and has none.

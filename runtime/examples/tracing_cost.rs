@@ -18,37 +18,36 @@ fn main() -> Result<(), Box<dyn Error>> {
     options.threads = env::args().nth(2).map(|threads| threads.parse()).transpose()?;
     let mut session = Session::new(&artifact, &options)?;
     session.seed_missing_inputs(0)?;
+    session.run()?;
 
-    let before = (0..ROUNDS).map(|_| time(|| session.run())).collect::<Result<_>>()?;
-    let (mut off, mut on, mut shares) = (Vec::new(), Vec::new(), Vec::new());
-    let mut monitored = Vec::new();
+    // CUPTI comes last, because its hooks stay in the driver.
+    let (mut off, mut traced, mut monitored, mut rows) = (vec![], vec![], vec![], vec![]);
     for _ in 0..ROUNDS {
         let monitor = Monitor::start();
-        monitored.push(time(|| session.run())?);
+        monitored.push(time(|| session.launch())?);
         drop(monitor);
-        off.push(time(|| session.run())?);
-        let mut tracer = Tracer::start(&mut session)?;
-        on.push(time(|| tracer.run())?);
-        // SAFETY: no other thread uses CUDA.
-        let trace = unsafe { tracer.stop_and_detach() }?;
+        off.push(time(|| session.launch())?);
+        let mut tracer = Tracer::start_alone(&mut session)?;
+        traced.push(time(|| tracer.launch())?);
+        let trace = tracer.stop()?;
         trace.check(artifact.manifest())?;
-        let kernels: Duration = trace.launches.iter().map(|launch| launch.duration).sum();
-        shares.push(kernels.div_duration_f64(trace.run_time()));
+        let kernels: Duration = trace.summary().iter().map(|kernel| kernel.median).sum();
+        rows.push((kernels + trace.idle_time()).as_secs_f64() * 1e6);
     }
+    let mut tracer = Tracer::start(&mut session)?;
+    let whole_process = (0..ROUNDS).map(|_| time(|| tracer.launch())).collect::<Result<_>>()?;
 
-    let cost_of =
-        |on: &[f64]| median(on.iter().zip(&off).map(|(on, off)| on / off - 1.0).collect());
-    let (cost, monitor_cost) = (cost_of(&on), cost_of(&monitored));
     println!("{} kernels", artifact.manifest().kernels.len());
-    println!("before any trace  {:10.1} us", median(before));
-    println!("between traces    {:10.1} us", median(off));
-    println!("traced            {:10.1} us, {:+.2}% by pairs", median(on), 100.0 * cost);
-    println!(
-        "monitored         {:10.1} us, {:+.2}% by pairs",
-        median(monitored),
-        100.0 * monitor_cost
-    );
-    println!("in kernels        {:10.2} % of a traced run", 100.0 * median(shares));
+    println!("{:28}{:10.1} us", "untraced", median(off.clone()));
+    for (label, times) in [
+        ("traced alone", traced),
+        ("that trace's rows and gap", rows),
+        ("monitored", monitored),
+        ("traced with the process", whole_process),
+    ] {
+        let added = median(times.iter().zip(&off).map(|(on, off)| on / off - 1.0).collect());
+        println!("{label:28}{:10.1} us, {:+.1}% by pairs", median(times), 100.0 * added);
+    }
     Ok(())
 }
 

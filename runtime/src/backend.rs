@@ -11,7 +11,7 @@ use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::order::StreamSchedule;
 use crate::plan::Place;
-use crate::record::Recording;
+use crate::record::{Recording, Scope};
 
 /// An artifact's code and weights, loaded once for any number of threads.
 pub(crate) trait Code: Send + Sync {
@@ -82,6 +82,15 @@ pub(crate) trait Backend: Any + Send {
         Ok(())
     }
 
+    /// From now on, records all work into the graph that the caller's stream is being captured
+    /// into, and frees nothing that the graph may use.
+    fn serve_capture(&mut self) {}
+
+    /// Whether a fault fails a device-side assertion, so that nobody need look for one.
+    fn asserts(&self) -> bool {
+        false
+    }
+
     /// Starts the kernel at index `step` of the manifest. Steps must come in order, and a `wait`
     /// must follow them.
     fn submit(&mut self, step: usize) -> Result<()>;
@@ -97,7 +106,7 @@ pub(crate) trait Backend: Any + Send {
     fn set_profiling(&mut self, on: bool) -> Result<()>;
 
     /// Starts to record what runs, keeping at most `limit` records.
-    fn start_recording(&mut self, limit: usize) -> Result<()>;
+    fn start_recording(&mut self, scope: Scope, limit: usize) -> Result<()>;
 
     /// The time on the clock of the recording.
     fn now(&self) -> Result<Duration>;

@@ -85,6 +85,12 @@ pub enum Error {
     #[error("no usable CUDA driver: {reason}")]
     NoDriver { reason: String },
 
+    #[error("there is no GPU {number}; CUDA sees {count}, numbered from 0")]
+    NoSuchGpu { number: usize, count: usize },
+
+    #[error("this run cannot be captured in a CUDA graph: {0}")]
+    Capture(String),
+
     #[error("code for {needed} cannot run on this {name} ({found}); compile it for {found}")]
     WrongGpu { name: String, found: String, needed: String },
 

@@ -21,10 +21,14 @@ pub struct SessionOptions {
     /// Shows profilers and tools only the kernels with this symbol or within this layer, where
     /// `*` stands for any text. If there are none, it picks those whose names contain the pattern.
     pub focus: Option<String>,
-    /// CUDA: lets a kernel start before the previous one has ended even during a trace, so that its
-    /// time includes its wait. The tuner uses this.
-    #[doc(hidden)]
-    pub overlaps_when_traced: bool,
+    /// CUDA: which of the visible GPUs to run on. The default is 0.
+    pub gpu: usize,
+    /// CUDA: runs under another profiler, such as nsys, just as with none. There are then no NVTX
+    /// ranges, and the profiler's time for a kernel that starts early includes its wait.
+    pub real_run: bool,
+    /// CUDA: makes a fault fail a device-side assertion, as PyTorch's own kernels do, so that a run
+    /// need not wait to learn of one. The next wait then fails, and the GPU's context is lost.
+    pub asserts: bool,
 }
 
 impl Default for SessionOptions {
@@ -35,7 +39,9 @@ impl Default for SessionOptions {
             streams: NonZeroUsize::MIN,
             cache_dir: None,
             focus: None,
-            overlaps_when_traced: false,
+            gpu: 0,
+            real_run: false,
+            asserts: false,
         }
     }
 }

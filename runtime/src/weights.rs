@@ -21,20 +21,20 @@ pub(crate) struct Slice<Block> {
     pub(crate) offset: u64,
 }
 
-/// The files that are in one kind of memory, by digest.
-pub(crate) type Copies<Block> = WeakMap<Hash, Slice<Block>>;
+/// The files that are in one kind of memory, by the number of their device and by digest.
+pub(crate) type Copies<Block> = WeakMap<(usize, Hash), Slice<Block>>;
 
-/// Gives a slice for each of the artifact's weight `files`, and adds those that `copies` lacks.
+/// Gives a slice for each of the artifact's weight `files`, and adds those that `device` lacks.
 ///
 /// `allocate` makes a block of some size, and `fill` copies a whole file to an offset in a block.
 pub(crate) fn share_copies<Block>(
-    copies: &Copies<Block>,
+    (copies, device): (&Copies<Block>, usize),
     artifact: &ArtifactReader,
     files: &[&str],
     mut allocate: impl FnMut(u64) -> Result<Block>,
     mut fill: impl FnMut(&mut Block, u64, &WeightFile) -> Result<()>,
 ) -> Result<Vec<Arc<Slice<Block>>>> {
-    let digest = |name: &str| artifact.weights(name).digest;
+    let digest = |name: &str| (device, artifact.weights(name).digest);
     let (mut slices, mut missing) = (IndexMap::new(), IndexMap::new());
     for &name in files {
         if let Some(slice) = copies.get(&digest(name)) {

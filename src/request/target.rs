@@ -28,8 +28,8 @@ pub(super) fn resolve_target(settings: &Settings, purpose: Purpose) -> Result<Ta
         (TargetKind::Cpu, None, isa) => Ok(Target::Cpu(isa.unwrap_or_else(Isa::host))),
         (TargetKind::Cuda, arch, None) => {
             let gpu = match purpose {
-                Purpose::Run => Some(Gpu::detect()?),
-                Purpose::Compile if arch.is_none() => Gpu::detect().ok(),
+                Purpose::Run => Some(Gpu::numbered(settings.session.gpu)?),
+                Purpose::Compile if arch.is_none() => Gpu::numbered(settings.session.gpu).ok(),
                 Purpose::Compile | Purpose::Describe => None,
             };
             let present = gpu.as_ref().map(arch_of).transpose()?;

@@ -75,7 +75,7 @@ impl Cache {
     /// There is one file for each device, precision and release of the compiler.
     fn winners_file(&self, options: &Options, session: &SessionOptions) -> Result<PathBuf, Error> {
         let device = match options.target {
-            Target::Cuda(_) => format!("{:?}", Gpu::detect()?),
+            Target::Cuda(_) => format!("{:?}", Gpu::numbered(session.gpu)?),
             _ => {
                 let all = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
                 let is_fixed =

@@ -37,7 +37,8 @@ impl Trial {
         plan.write_linked(folder.path(), &mut store)?;
         let mut session = session.clone();
         (session.focus, session.streams) = (None, NonZeroUsize::MIN);
-        session.overlaps_when_traced = true;
+        // Random inputs may hold an index that is out of range.
+        (session.real_run, session.asserts) = (true, false);
         let mut session = Session::new(&open_just_written(folder.path())?, &session)?;
         session.seed_missing_inputs(0)?;
         Ok(Self { session, decisions: plan.decisions().to_vec(), _folder: folder })
@@ -52,20 +53,13 @@ impl Trial {
         let symbols =
             self.session.manifest().kernels.iter().map(|kernel| kernel.symbol.to_string());
         let positions: HashMap<_, _> = symbols.zip(0..).collect();
-        let mut tracer = Tracer::start(&mut self.session)?;
-        repeat(model, || match tracer.run() {
-            // Random inputs may hold an index that is out of range. The timing is still valid.
-            Err(kernym_runtime::Error::Fault { .. }) => Ok(()),
-            other => other,
-        })?;
-        let (mut times, mut last_end) = (vec![Vec::new(); positions.len()], Duration::ZERO);
-        let trace = tracer.stop()?;
-        for launch in &trace.launches {
-            let Some(&position) = positions.get(&*launch.name) else { continue };
-            // A kernel that starts early counts only from when the one before it has ended.
-            let start = if position == 0 { launch.start } else { last_end };
-            last_end = launch.end();
-            times[position].push(last_end.saturating_sub(start).as_secs_f64());
+        let mut tracer = Tracer::start_alone(&mut self.session)?;
+        repeat(model, || tracer.launch())?;
+        let mut times = vec![Vec::new(); positions.len()];
+        for launch in &tracer.stop()?.launches {
+            if let Some(&position) = positions.get(&*launch.name) {
+                times[position].push(launch.duration.as_secs_f64());
+            }
         }
         if let Some(missing) = times.iter().position(Vec::is_empty) {
             return Err(Error::Untimed { symbol: self.symbol(missing) });

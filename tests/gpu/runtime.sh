@@ -37,6 +37,13 @@ gpu_tests() {
     "$program" tests::cuda tests::streams 2>&1 | tee "$scratch/tests" && ! grep ^skipped "$scratch/tests"
 }
 
+two_gpus() {
+    cc -shared -fPIC -o "$scratch/libcuda.so" "$(dirname "$0")/two_gpus.c" -Wl,--no-as-needed \
+        "$(ldconfig -p | awk '$1 == "libcuda.so.1" { print $NF; exit }')" &&
+        LD_LIBRARY_PATH=$scratch${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+            "$program" --ignored --exact tests::cuda::two_gpus_each_have_their_own_code_and_weights
+}
+
 # under_nsys QUERY ARGUMENTS...
 under_nsys() {
     "$nsys" profile -t cuda,nvtx -s none --cpuctxsw=none -f true -o "$scratch/nsys" "${@:2}" >&2 &&
@@ -57,6 +64,7 @@ depths='select text, (select count(*) from NVTX_EVENTS o where o.start < n.start
 all_three='embed_compute_gather l_0_compute_add l_1_compute_add'
 
 check "the tests that need a GPU" gpu_tests
+check "two GPUs" two_gpus
 check "nsys's report is complete" gives "$all_three" under_nsys "$kernels" "${no_tracer[@]}"
 check "ncu's report is complete" gives "$all_three" under_ncu "${no_tracer[@]}"
 check "nsys shows the tree of layers" \

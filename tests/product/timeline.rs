@@ -1,6 +1,7 @@
 //! `trace -o`, `--streams` and `--focus`.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::Value;
 
@@ -30,6 +31,23 @@ fn assert_timeline_is_whole(options: &[&str]) {
 fn the_cpus_timeline_is_whole_even_under_a_focus() {
     assert_timeline_is_whole(&[]);
     assert_timeline_is_whole(&["--focus", "*_compute_matmul*"]);
+}
+
+#[test]
+fn the_gpu_times_its_own_kernels_with_no_cupti() {
+    if !has_gpu() {
+        return skip("no GPU");
+    }
+    assert_timeline_is_whole(&["--target", "cuda"]);
+    // This many runs wrap around the log of timestamps.
+    let arguments = ["trace", MODEL, "--target", "cuda", "--runs", "20000", "--json"];
+    let output =
+        Command::new(program()).args(arguments).env("KERNYM_CUPTI", "/nowhere").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let summary: Value = serde_json::from_slice(&output.stdout).unwrap();
+    for kernel in summary["kernels"].as_array().unwrap() {
+        assert!(kernel["count"] == 20000 && kernel["total_us"].as_f64() > Some(0.0), "{kernel}");
+    }
 }
 
 #[test]

@@ -152,6 +152,14 @@ def test_nsys_on_the_gpu(tmp_path):
 
 
 @pytest.mark.gpu
+def test_nsys_can_see_the_real_run(tmp_path):
+    serial, real = (profile("nsys", *F16, *it, cwd=tmp_path)[0] for it in ([], ["--real-run"]))
+    assert totals(real).keys() == totals(serial).keys() and serial["is_real_run"] is False
+    # Earlier GPUs have no early starts.
+    assert real["is_real_run"] or not re.search("H[12]00", real["gpu"])
+
+
+@pytest.mark.gpu
 def test_ncu_on_the_gpu(tmp_path):
     read, _ = profile("ncu", *F16, "--layer", "layers.1.mlp", "-o", "100%", cwd=tmp_path)
     counts = {name: count for name, (count, _) in totals(read).items()}

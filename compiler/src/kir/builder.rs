@@ -440,6 +440,11 @@ impl<'b> Val<'b> {
         self.builder.push(Statement::Store(access, value.id));
     }
 
+    /// Reports the fault `number` in this word.
+    pub fn raise(self, number: Self) {
+        self.builder.push(Statement::Raise { word: self.id, number: number.id });
+    }
+
     pub fn prefetch(self) {
         self.builder.push(Statement::Prefetch(self.id));
     }

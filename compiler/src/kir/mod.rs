@@ -160,6 +160,11 @@ pub(crate) enum Statement {
         body: Vec<Statement>,
     },
     If(Value, Vec<Statement>),
+    /// Reports a fault by writing its `number` to the last argument, which `word` must be.
+    Raise {
+        word: Value,
+        number: Value,
+    },
     /// Prefetches a cache line. The address need not be valid.
     Prefetch(Value),
     /// Waits for every thread of the block.
@@ -312,6 +317,7 @@ impl Statement {
             Self::Set(_, value) | Self::If(value, _) | Self::Prefetch(value) => vec![*value],
             Self::Store(access, value) => [access.operands(), vec![*value]].concat(),
             Self::For { start, end, .. } => vec![*start, *end],
+            Self::Raise { word, number } => vec![*word, *number],
             Self::CopyAsync { to, from, valid } => vec![*to, *from, *valid],
             Self::Hopper(instruction) => instruction.operands(),
             Self::Barrier | Self::CommitCopies | Self::WaitCopies(_) | Self::Line(_) => Vec::new(),

@@ -18,7 +18,9 @@ const DESCRIPTOR_UNIT: usize = 16;
 impl<'c> Lowering<'_, 'c> {
     pub fn hopper(&self, instruction: &Hopper) -> Lowered<()> {
         let text = match instruction {
-            Hopper::GridDependencyWait { .. } => "griddepcontrol.wait;",
+            Hopper::GridDependencyWait { .. } => {
+                return self.log_start_after("griddepcontrol.wait;");
+            }
             Hopper::LaunchDependents => "griddepcontrol.launch_dependents;",
             // `arrive` is not `.relaxed`, since that would not wait for a load whose result is unused.
             Hopper::ClusterBarrier => {

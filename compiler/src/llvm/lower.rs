@@ -9,6 +9,7 @@ use inkwell::values::{BasicValueEnum, FunctionValue};
 use inkwell::{AddressSpace, IntPredicate};
 use kernym_format::manifest::{Launch, PTX_ENTRY};
 
+use super::instrumentation;
 use super::lines::Locations;
 use super::lowering::{Lowered, Lowering, enum_attribute};
 use crate::kir::{Builtin, Directives, Function, Op, Statement, Type, Value};
@@ -31,7 +32,13 @@ pub(super) fn lower<'c>(
     for &local in &function.locals {
         lowering.locals.push(lowering.builder.build_alloca(lowering.ty(local), "")?);
     }
-    lowering.block(&function.body)?;
+    if lowering.is_gpu() {
+        lowering.begin_kernel()?;
+        lowering.block(&function.body)?;
+        lowering.end_kernel()?;
+    } else {
+        lowering.block(&function.body)?;
+    }
     lowering.builder.build_return(None).map(drop)
 }
 
@@ -61,7 +68,9 @@ fn declare<'c>(
             attributes.extend(cluster.map(|size| ("nvvm.cluster_dim", format!("{size},1,1"))));
             attributes.extend(resident.map(|blocks| ("nvvm.minctasm", blocks.to_string())));
             let sizes = vec![context.i32_type().into(); function.sizes.len()];
-            (PTX_ENTRY, [vec![pointer(1); function.arguments], sizes].concat(), attributes)
+            let [tensors, instruments] =
+                [function.arguments, instrumentation::PARAMETERS].map(|n| vec![pointer(1); n]);
+            (PTX_ENTRY, [tensors, sizes, instruments].concat(), attributes)
         }
     };
     let entry = module.add_function(name, context.void_type().fn_type(&parameters, false), None);
@@ -109,6 +118,13 @@ impl<'c> Lowering<'_, 'c> {
                 self.block(body)?;
                 self.builder.build_unconditional_branch(after)?;
                 self.builder.position_at_end(after);
+            }
+            Statement::Raise { word, number } if self.is_gpu() => {
+                self.raise_on_gpu(*word, *number)?
+            }
+            Statement::Raise { word, number } => {
+                let word = self.get(*word).into_pointer_value();
+                self.builder.build_store(word, self.get(*number))?;
             }
             Statement::Prefetch(pointer) if self.is_gpu() => {
                 self.instruction("prefetch.global.L2 [$0];", "l,", &[self.get(*pointer)])?

@@ -9,6 +9,7 @@ mod code;
 mod elf;
 mod fatal;
 mod hopper;
+mod instrumentation;
 mod lines;
 mod lower;
 mod lowering;

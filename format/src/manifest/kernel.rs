@@ -103,7 +103,8 @@ pub enum Launch {
         /// thread's calls, so a kernel can record there what it has already packed.
         scratch_bytes: u64,
     },
-    /// The symbol is a CUDA kernel that takes the arguments one by one.
+    /// The symbol is a CUDA kernel that takes the arguments one by one, and then those of its
+    /// [`instrumentation`](super::instrumentation).
     Cuda {
         /// Blocks along x; at least one.
         blocks: u32,

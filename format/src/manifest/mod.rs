@@ -6,6 +6,7 @@
 
 mod bind;
 mod cache;
+pub mod instrumentation;
 mod json;
 mod kernel;
 mod open;

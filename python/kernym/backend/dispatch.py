@@ -135,7 +135,9 @@ class Recorder(TorchDispatchMode):
         node = Node(name_of(func), read, values, self._tape.source, func)
         if (task := decompose.task_of(func, read)) is not None:
             node.name, node.arguments, node.operator = "kernym.task", task, None
-        devices = {x.device for x in (*node.operands, *values) if x.shape or x in values}
+        # A kernel on any device can read a single number from the host.
+        operands = [x for x in node.operands if x.shape or x.device.type != "cpu"]
+        devices = {x.device for x in (*operands, *values)}
         is_transfer = len(devices) > 1 and node.name in ("_to_copy", "copy")
         node.refusal = "" if is_transfer else refusal(node)
         if torch.Tag.nondeterministic_seeded in func.tags and not _native.has_operator(node.name):

@@ -101,6 +101,7 @@ class Kernels:
 
     def __init__(self, stretch: Stretch, slots: Mapping[Value, int], context: Context) -> None:
         self._stretch, self._slots, self._context = stretch, slots, context
+        self._gpu = stretch.device.index if stretch.device.type == "cuda" else None
         self._weights = [x for x in stretch.inputs if x.constant or x in context.frozen]
         inputs = [x for x in stretch.inputs if not (x.constant or x in context.frozen)]
         self._inputs = [Port(value, is_argument=value.node is None) for value in inputs]
@@ -121,9 +122,8 @@ class Kernels:
         extra = [it for it in self._symbols if it not in fixed and it not in lengths]
         shapes = [[evaluate(size, numbers) for size in port.shape] for port in self._inputs]
         shapes += [[numbers[name], 0] for name in extra]
-        on_gpu = self._stretch.device.type == "cuda"
         places = [port.value.device.type == "cuda" for port in self._inputs]
-        places += [on_gpu] * (len(extra) + len(self._outputs))
+        places += [self._gpu is not None] * (len(extra) + len(self._outputs))
 
         # A number's key is its text, since 0.0 equals -0.0 and NaN equals nothing.
         if repr(fixed) not in self._programs and len(self._programs) >= MAX_NUMBER_VARIANTS:
@@ -151,7 +151,7 @@ class Kernels:
         new = [(slot, allocate(numbers)) for slot, allocate, old in overwritten if old is None]
         reused = [(slot, inputs[old]) for slot, _, old in overwritten if old is not None]
         read, nowhere = picker([*inputs, *outputs]), [0] * extra
-        on_gpu, address = self._stretch.device.type == "cuda", torch.Tensor.data_ptr
+        gpu, address = self._gpu, torch.Tensor.data_ptr
 
         def run(memory: Memory) -> None:
             for slot, allocate in new:
@@ -160,11 +160,7 @@ class Kernels:
                 memory[slot] = memory[old]
             addresses = list(map(address, read(memory)))
             addresses[len(inputs) : len(inputs)] = nowhere
-            stream = None
-            if on_gpu:
-                stream = _tensors.current_stream()
-                _native.set_timed_by_other(_tensors.is_profiled())
-            call.run(addresses, stream, _trace.running)
+            call.run(addresses, _tensors.stream_for_run(gpu), _trace.running)
 
         return run
 
@@ -172,8 +168,9 @@ class Kernels:
         self, fixed: Numbers, extra: Sequence[str], shapes: Sequence[Any], memory: Memory
     ) -> _native.Program:
         context, device = self._context, self._stretch.device
-        if str(device) not in ("cpu", "cuda:0"):
-            raise Unsupported(f"it has a tensor on {device}; kernym uses the CPU and cuda:0")
+        if device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"it has a tensor on {device}; kernym uses the CPU and CUDA")
+        options = {"threads": torch.get_num_threads(), "target": device.type, "gpu": self._gpu}
         if self._reserved is None:
             self._reserved = [*context.taken(), *context.own]
         with _progress.shown(f"compiling {context.title}"):
@@ -189,7 +186,7 @@ class Kernels:
             names = [*map(_input_name, range(len(self._inputs))), *extra]
             program = request(
                 source,
-                {"threads": torch.get_num_threads(), "target": device.type, **context.options},
+                {**options, "device_asserts": True, **context.options},
                 examples=dict(zip(names, shapes, strict=True)),
                 reserved_symbols=self._reserved,
                 leaves_open=True,

@@ -38,6 +38,8 @@ pub struct Profile {
     /// For a folder of several ranks, the runs of each.
     pub(crate) ranks: BTreeMap<u64, Option<u64>>,
     pub(crate) is_gpu: bool,
+    /// Whether our kernels ran on the GPU as they do with no profiler, and not one after another.
+    pub(crate) is_real_run: bool,
     pub(crate) gpu_name: Option<String>,
     pub(crate) multiprocessors: Option<u32>,
     /// The same launches again, if the runs do different work. Phases have no timeline or notes.
@@ -139,6 +141,7 @@ impl Profile {
             rank: None,
             ranks: BTreeMap::new(),
             is_gpu: false,
+            is_real_run: false,
             gpu_name: None,
             multiprocessors: None,
             phases: Vec::new(),
@@ -290,6 +293,7 @@ impl Profile {
         }
         self.sizes.merge(&other.sizes);
         self.is_gpu |= other.is_gpu;
+        self.is_real_run |= other.is_real_run;
         self.gpu_name = self.gpu_name.take().or(other.gpu_name.clone());
         self.multiprocessors = self.multiprocessors.or(other.multiprocessors);
         self.example_run = self.example_run.or(other.example_run);

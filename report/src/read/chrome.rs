@@ -218,6 +218,7 @@ impl Reader {
         if let Some(dropped) = header.dropped {
             // kernym's traces end with an empty step.
             (profile.format, steps) = (Format::Kernym, steps.saturating_sub(1));
+            profile.is_real_run = header.is_real_run;
             if dropped > 0 {
                 profile.note_missing_launches(format!(
                     "the tracer lost {dropped} records, so totals are short"

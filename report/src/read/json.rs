@@ -119,6 +119,7 @@ pub(super) struct Header {
     pub provenance: Vec<GraphProvenance>,
     /// Only kernym's traces have these.
     pub dropped: Option<u64>,
+    pub is_real_run: bool,
     pub workloads: Vec<Workload>,
 }
 
@@ -185,6 +186,7 @@ impl<'de> Visitor<'de> for Document<'_> {
                 }
                 "inductorProvenance" => header.provenance = fields.next_value()?,
                 "droppedRecords" => header.dropped = integer(&fields.next_value()?),
+                "realRun" => header.is_real_run = fields.next_value::<Value>()? == true,
                 // Another writer may mean something else by it.
                 "workloads" => {
                     header.workloads =

@@ -23,6 +23,7 @@ impl Report<'_> {
         let header = json!({
             "format": self.profile.format.name(),
             "gpu": self.profile.gpu_name,
+            "is_real_run": self.is_real_run(),
             "roofline": self.options.roofline,
             "phases": phases.collect::<Value>(),
             "notes": self.notes(),

@@ -27,7 +27,7 @@ use crate::monitor::Meter;
 use crate::options::SessionOptions;
 use crate::order::StreamSchedule;
 use crate::plan::Place;
-use crate::record::Recording;
+use crate::record::{Recording, Scope};
 
 /// A model's kernels and weights in host memory.
 pub(crate) struct CpuCode {
@@ -197,7 +197,7 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn start_recording(&mut self, limit: usize) -> Result<()> {
+    fn start_recording(&mut self, _scope: Scope, limit: usize) -> Result<()> {
         self.recorder = Some(Recorder::new(limit));
         Ok(())
     }

@@ -59,7 +59,8 @@ pub(super) fn load_weights(
         let place = &mut region.bytes_mut()[offset as usize..][..file.verified().bytes as usize];
         Ok(file.read_at(0, place)?)
     };
-    let mut copies = share_copies(&COPIED, &artifact.files, &rest, Region::new, read)?.into_iter();
+    let mut copies =
+        share_copies((&COPIED, 0), &artifact.files, &rest, Region::new, read)?.into_iter();
     let mut next_copy = || HostWeights::Copied(copies.next().expect("each of the rest has a copy"));
     Ok(mapped.into_iter().map(|mapped| mapped.unwrap_or_else(&mut next_copy)).collect())
 }
@@ -69,7 +70,7 @@ pub(super) fn load_weights(
 /// if the artifact is at fault.
 fn map(artifact: &Artifact, name: &str, cache_dir: Option<&Path>) -> Option<HostWeights> {
     let &Verified { digest, bytes, .. } = artifact.files.weights(name);
-    if bytes < MIN_STORED_BYTES || COPIED.get(&digest).is_some() {
+    if bytes < MIN_STORED_BYTES || COPIED.get(&(0, digest)).is_some() {
         return None;
     }
     let own = || artifact.files.open_weights(name).ok();

@@ -1,5 +1,6 @@
 //! One session on the GPU: its arena, streams, events and graph.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use cudarc::driver::sys;
 use kernym_format::manifest::Launch;
 
 use super::buffer::GpuBuffer;
+use super::capture::RelaxedCapture;
 use super::code::CudaCode;
 use super::cupti::{self, Subscription};
 use super::driver::During;
@@ -15,12 +17,13 @@ use super::function::Call;
 use super::graph::Graph;
 use super::graphs::Graphs;
 use super::stream::{Event, Memory, Stream};
+use super::timing::Timing;
 use crate::backend::{Backend, Code, ContextGuard};
 use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::order::StreamSchedule;
 use crate::plan::Place;
-use crate::record::Recording;
+use crate::record::{Recording, Scope};
 
 impl Code for CudaCode {
     fn weights_address(&self, file: usize) -> u64 {
@@ -40,6 +43,7 @@ impl Code for CudaCode {
 /// Fields are dropped in order, so each comes before those that it refers to.
 struct CudaBackend {
     subscription: Option<Subscription>,
+    timing: Timing,
     graphs: Graphs,
     /// The [`cupti::epoch`] in which the graphs were made.
     graph_epoch: u64,
@@ -56,6 +60,8 @@ struct CudaBackend {
     /// Recorded after the last work that was submitted to a caller's stream.
     external_done: Event,
     arena: Memory,
+    /// If it serves a caller's graph, the earlier arenas that the graph may still use.
+    captured: Option<Vec<Memory>>,
     code: Arc<CudaCode>,
 }
 
@@ -66,6 +72,7 @@ impl CudaBackend {
         let events = order.slots.iter().map(|s| s.is_awaited.then(|| Event::new(device)));
         Ok(Self {
             subscription: None,
+            timing: Timing::default(),
             graphs: Graphs::default(),
             graph_epoch: 0,
             calls: order.slots.iter().map(|_| Call::default()).collect(),
@@ -75,6 +82,7 @@ impl CudaBackend {
             busy_streams: 0,
             external_done: Event::new(device)?,
             arena: Memory::new(device, 0)?,
+            captured: None,
             order,
             code,
         })
@@ -90,15 +98,53 @@ impl CudaBackend {
 
     /// The context must be bound.
     fn select_graph(&mut self) -> Result<()> {
-        let CudaCode { device, functions, use_graphs, overlaps_when_traced, .. } = &*self.code;
-        if !use_graphs {
+        let CudaCode { device, functions, use_graphs, .. } = &*self.code;
+        if !use_graphs || self.captured.is_some() {
             return Ok(());
         }
         self.graphs.select(functions, &self.calls, || {
-            // The time of a kernel that starts early would include its wait for the one before.
-            let overlaps = *overlaps_when_traced || !cupti::is_being_profiled();
-            Graph::new(device, functions, &self.calls, &self.order, overlaps)
+            Graph::new(device, functions, &self.calls, &self.order, self.code.starts_early())
         })
+    }
+
+    /// The arguments that end every launch.
+    fn instruments(&self, step: usize, body: usize) -> [u64; 3] {
+        let [start, end] = self.timing.arguments(step);
+        [start, end, if self.asserts() { self.code.messages.argument(step, body) } else { 0 }]
+    }
+
+    /// Turns the kernels' timestamps on or off for the next run. The context must be bound.
+    fn begin_run(&mut self, is_chain: bool) -> Result<()> {
+        if self.timing.begin_run(&self.code, is_chain, self.captured.is_some())? {
+            for step in 0..self.calls.len() {
+                let instruments = self.instruments(step, self.calls[step].body);
+                self.calls[step].set_last(instruments);
+            }
+            self.select_graph()?;
+        }
+        Ok(())
+    }
+
+    fn runs_as_one_chain(&self) -> bool {
+        self.captured.is_some() || (self.code.use_graphs && self.streams.len() == 1)
+    }
+
+    /// Launches every kernel on the stream that is being captured, which turns the launches into
+    /// nodes and edges. Launch order is valid for a plan of several streams too.
+    fn enqueue_captured(&self) -> Result<()> {
+        let starts_early = self.code.starts_early() && self.streams.len() == 1;
+        for (step, (bodies, call)) in self.code.functions.iter().zip(&self.calls).enumerate() {
+            let (function, stream) = (&bodies[call.body], &self.streams[0]);
+            // SAFETY: the graph keeps this backend, and so the code and the memory.
+            unsafe {
+                if starts_early && step > 0 && function.placement.can_start_early {
+                    function.launch_early(call, stream)
+                } else {
+                    function.launch(call, stream)
+                }
+            }?;
+        }
+        Ok(())
     }
 
     fn locate(&self, place: Place) -> (&Memory, u64) {
@@ -116,6 +162,7 @@ impl CudaBackend {
         let (slot, call) = (&self.order.slots[step], &self.calls[step]);
         let stream = &self.streams[slot.stream];
         self.busy_streams = self.busy_streams.max(slot.stream + 1);
+        self.timing.is_mid_run = true;
         for &awaited in &slot.awaits {
             stream.wait_for_event(
                 self.events[awaited].as_ref().expect("an awaited step has an event"),
@@ -123,12 +170,14 @@ impl CudaBackend {
         }
         // SAFETY: we keep the code and the memory until the `wait` that must follow.
         unsafe { self.code.functions[step][call.body].launch(call, stream) }?;
+        self.timing.is_mid_run = step + 1 < self.calls.len();
         self.events[step].as_ref().map_or(Ok(()), |event| stream.record(event))
     }
 }
 
 impl Drop for CudaBackend {
     fn drop(&mut self) {
+        let _relaxed = RelaxedCapture::enter();
         // This fails only if the context is lost, and then nothing is running.
         let _ = self.wait_for_external_stream();
     }
@@ -144,7 +193,11 @@ impl Backend for CudaBackend {
         self.external_done.wait()?;
         self.is_committed = false;
         // The old arena goes first, so that there need not be room for both.
-        self.arena = Memory::new(&self.code.device, 0)?;
+        let old = mem::replace(&mut self.arena, Memory::new(&self.code.device, 0)?);
+        match &mut self.captured {
+            Some(kept) => kept.push(old),
+            None => drop(old),
+        }
         self.arena = Memory::new(&self.code.device, bytes)?;
         Ok(())
     }
@@ -156,7 +209,10 @@ impl Backend for CudaBackend {
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let _context = self.bind()?;
-        self.streams[0].upload(&self.arena, offset, bytes)
+        match self.captured {
+            Some(_) => Stream::new(&self.code.device)?.upload(&self.arena, offset, bytes),
+            None => self.streams[0].upload(&self.arena, offset, bytes),
+        }
     }
 
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
@@ -176,6 +232,7 @@ impl Backend for CudaBackend {
         let Launch::Cuda { blocks, .. } = launch else {
             unreachable!("validation matches launches to the machine");
         };
+        let arguments = arguments.iter().copied().chain(self.instruments(step, body));
         self.calls[step].set(body, blocks, arguments);
         self.is_committed = false;
     }
@@ -193,6 +250,9 @@ impl Backend for CudaBackend {
     unsafe fn enter_stream(&mut self, stream: Option<usize>) -> Result<()> {
         let _context = self.bind()?;
         self.streams[0].external = stream;
+        if self.captured.is_some() {
+            return Ok(());
+        }
         self.busy_streams = 1;
         // The last run may have been on another stream, and may still be using the arena.
         self.streams[0].wait_for_event(&self.external_done)
@@ -201,18 +261,30 @@ impl Backend for CudaBackend {
     fn leave_stream(&mut self) -> Result<()> {
         let record =
             || self.bind().and_then(|_context| self.streams[0].record(&self.external_done));
-        let recorded = if self.busy_streams > 0 { record() } else { Ok(()) };
+        let has_work = self.busy_streams > 0 && self.captured.is_none();
+        let recorded = if has_work { record() } else { Ok(()) };
         (self.streams[0].external, self.busy_streams) = (None, 0);
         recorded
     }
 
     fn wait_for_external_stream(&mut self) -> Result<()> {
         let _context = self.bind()?;
-        self.external_done.wait()
+        self.timing.wait(|| self.external_done.wait())
+    }
+
+    fn serve_capture(&mut self) {
+        self.captured = Some(Vec::new());
+    }
+
+    fn asserts(&self) -> bool {
+        self.code.is_instrumented && (self.code.asserts || self.captured.is_some())
     }
 
     fn submit(&mut self, step: usize) -> Result<()> {
         let _context = self.bind()?;
+        if step == 0 {
+            self.begin_run(false)?;
+        }
         self.enqueue(step)
     }
 
@@ -221,19 +293,23 @@ impl Backend for CudaBackend {
         if self.graph_epoch != cupti::epoch() {
             self.renew_graph()?;
         }
+        self.begin_run(self.runs_as_one_chain())?;
+        if self.captured.is_some() {
+            return self.enqueue_captured();
+        }
         let Some(graph) = self.graphs.current() else {
             return (0..self.calls.len()).try_for_each(|step| self.enqueue(step));
         };
         self.busy_streams = 1;
         // SAFETY: as in `enqueue`.
-        unsafe { graph.launch(&self.streams[0]) }
+        self.timing.launch(|| unsafe { graph.launch(&self.streams[0]) })
     }
 
     fn wait(&mut self) -> Result<()> {
         let _context = self.bind()?;
         // Every stream is waited for, even after one has failed.
-        let busy_streams = &self.streams[..std::mem::take(&mut self.busy_streams)];
-        busy_streams.iter().map(Stream::wait).fold(Ok(()), Result::and)
+        let busy_streams = &self.streams[..mem::take(&mut self.busy_streams)];
+        self.timing.wait(|| busy_streams.iter().map(Stream::wait).fold(Ok(()), Result::and))
     }
 
     fn set_profiling(&mut self, on: bool) -> Result<()> {
@@ -244,8 +320,11 @@ impl Backend for CudaBackend {
             .during("switch the profiler")
     }
 
-    fn start_recording(&mut self, limit: usize) -> Result<()> {
+    fn start_recording(&mut self, scope: Scope, limit: usize) -> Result<()> {
         let _context = self.bind()?;
+        if scope == Scope::Session && self.runs_as_one_chain() && Timing::can_record(&self.code) {
+            return self.timing.start_recording(&self.code, limit);
+        }
         let subscription = Subscription::start(self.code.device.driver_version, limit)?;
         self.renew_graph()?;
         self.subscription = Some(subscription);
@@ -253,13 +332,15 @@ impl Backend for CudaBackend {
     }
 
     fn now(&self) -> Result<Duration> {
-        self.subscription.as_ref().map_or(Ok(Duration::ZERO), Subscription::now)
+        self.subscription.as_ref().map_or_else(|| Ok(self.timing.now()), Subscription::now)
     }
 
     fn stop_recording(&mut self) -> Result<Recording> {
-        let Some(subscription) = self.subscription.take() else { return Ok(Recording::default()) };
-        // Flushing does not wait for kernels, and others in the process may have launched some.
         let _context = self.bind()?;
+        let Some(subscription) = self.subscription.take() else {
+            return self.timing.stop_recording(&self.code, &self.calls);
+        };
+        // Flushing does not wait for kernels, and others in the process may have launched some.
         fence_for_tool()?;
         let recording = subscription.stop()?;
         self.renew_graph()?;

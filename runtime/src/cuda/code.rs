@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use super::cubin;
 use super::device::Device;
 use super::function::Function;
+use super::messages::Messages;
 use super::parallel::map_in_parallel;
 use super::stream::Memory;
 use super::weights::upload_weights;
+use super::{capture, cubin, cupti};
 use crate::artifact::Artifact;
 use crate::error::Result;
+use crate::monitor::Meter;
 use crate::options::SessionOptions;
 use crate::weights::Slice;
 
@@ -19,14 +21,21 @@ pub(crate) struct CudaCode {
     pub(super) functions: Vec<Vec<Function>>,
     pub(super) weights: Vec<Arc<Slice<Memory>>>,
     pub(super) use_graphs: bool,
-    pub(super) overlaps_when_traced: bool,
+    is_real_run: bool,
+    /// Whether the options ask for device-side assertions.
+    pub(super) asserts: bool,
+    /// Whether every body can write timestamps and assert. Those of older artifacts cannot.
+    pub(super) is_instrumented: bool,
+    pub(super) messages: Messages,
+    pub(super) meter: Meter,
     pub(super) device: Device,
 }
 
 impl CudaCode {
     pub(crate) fn load(artifact: &Artifact, arch: &str, options: &SessionOptions) -> Result<Self> {
-        let device = Device::open(arch)?;
+        let device = Device::open_for(options.gpu, arch)?;
         let _context = device.bind()?;
+        capture::drop_released();
         let weights = upload_weights(&device, artifact)?;
         let bodies = cubin::assemble_bodies(&device, artifact, options.cache_dir.as_deref())?;
         let manifest = artifact.manifest();
@@ -50,7 +59,22 @@ impl CudaCode {
         };
         // This assembles too, for a body that is kept as PTX.
         let functions = map_in_parallel(&Vec::from_iter(0..manifest.kernels.len()), load_kernel)?;
-        let SessionOptions { graph: use_graphs, overlaps_when_traced, .. } = *options;
-        Ok(Self { functions, weights, use_graphs, overlaps_when_traced, device })
+        Ok(Self {
+            functions,
+            weights,
+            use_graphs: options.graph,
+            is_real_run: options.real_run,
+            asserts: options.asserts,
+            is_instrumented: bodies.values().all(|body| body.is_instrumented),
+            messages: Messages::upload(&device, manifest)?,
+            meter: Meter::new(manifest),
+            device,
+        })
+    }
+
+    /// Whether kernels may start before the previous one has ended. Another profiler would count
+    /// their waits as their time.
+    pub(super) fn starts_early(&self) -> bool {
+        self.device.has_cuda_12_3() && (self.is_real_run || !cupti::is_timed_by_other())
     }
 }

@@ -1,8 +1,9 @@
-//! The GPU's primary context, which is the current one only while we call the driver.
+//! A GPU's primary context, which is the current one only while we call the driver.
 //!
 //! A thread's current context decides which GPU the rest of its program uses. So we always restore
 //! the previous one, whether that is another GPU's context or none.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -25,29 +26,30 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-fn shared() -> MutexGuard<'static, Weak<Context>> {
-    static SHARED: Mutex<Weak<Context>> = Mutex::new(Weak::new());
+/// By the GPU's number.
+fn shared() -> MutexGuard<'static, BTreeMap<usize, Weak<Context>>> {
+    static SHARED: Mutex<BTreeMap<usize, Weak<Context>>> = Mutex::new(BTreeMap::new());
     SHARED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Context {
-    /// The context of GPU 0. The driver must have been started.
-    pub(super) fn retain() -> Result<Arc<Self>> {
+    /// The context of a GPU. The driver must have been started.
+    pub(super) fn retain(number: usize) -> Result<Arc<Self>> {
         let mut shared = shared();
-        if let Some(context) = shared.upgrade() {
+        if let Some(context) = shared.get(&number).and_then(Weak::upgrade) {
             return Ok(context);
         }
-        let device = result::device::get(0).during("find the GPU")?;
+        let device = result::device::get(number as i32).during("find the GPU")?;
         // SAFETY: the driver gave us this device.
         let handle = unsafe { result::primary_ctx::retain(device) }.during("open the GPU")?;
         let context = Arc::new(Self { device, handle });
-        *shared = Arc::downgrade(&context);
+        shared.insert(number, Arc::downgrade(&context));
         Ok(context)
     }
 
-    /// The context, if we have retained it. If we have not, the driver may not even be installed.
-    pub(super) fn in_use() -> Option<Arc<Self>> {
-        shared().upgrade()
+    /// The contexts that we have retained. If there are none, the driver may not even be installed.
+    pub(super) fn in_use() -> Vec<Arc<Self>> {
+        shared().values().filter_map(Weak::upgrade).collect()
     }
 
     /// Makes this the calling thread's context until the result is dropped.

@@ -26,6 +26,8 @@ pub(super) struct Cubin {
     /// show.
     ptx_range: Range<usize>,
     pub(super) placement: Placement,
+    /// Whether it takes the arguments for timestamps and assertions.
+    pub(super) is_instrumented: bool,
 }
 
 /// How a body's blocks are started. A node of an executable graph cannot change this.
@@ -58,7 +60,13 @@ impl Cubin {
             true => find_embedded_ptx(&image).unwrap_or_default(),
             false => 0..image.len(),
         };
-        Self { placeholders, ptx_range, image, placement: Placement::default() }
+        Self {
+            placeholders,
+            ptx_range,
+            image,
+            placement: Placement::default(),
+            is_instrumented: false,
+        }
     }
 
     /// A copy whose kernel is called `symbol`. Padding with NULs keeps every offset valid.
@@ -108,21 +116,22 @@ fn load_body(
     let path = &artifact.dir().join(&file);
     let ptx = CString::new(artifact.files.code(&file))
         .map_err(|_| Error::damaged(path, "it is not text"))?;
-    let placement = Placement::of(&ptx.to_string_lossy());
+    let text = ptx.to_string_lossy();
+    let (placement, is_instrumented) = (Placement::of(&text), text.contains("%globaltimer"));
     if let Some(image) = cache.and_then(|cache| cache.get(ptx.as_bytes())) {
-        return Ok(Cubin { placement, ..Cubin::new(image) });
+        return Ok(Cubin { placement, is_instrumented, ..Cubin::new(image) });
     }
 
     let _context = device.bind()?;
     let image = assembler::assemble(device, &ptx)
         .map_err(|reason| Error::Cuda { action: format!("assemble {}", path.display()), reason })?;
-    if !ptx.to_string_lossy().contains(PTX_ENTRY) {
+    if !text.contains(PTX_ENTRY) {
         return Err(Error::damaged(path, "its entry does not have the placeholder name"));
     }
     if let Some(cache) = cache {
         cache.put(ptx.as_bytes(), &image);
     }
-    Ok(Cubin { placement, ..Cubin::new(image) })
+    Ok(Cubin { placement, is_instrumented, ..Cubin::new(image) })
 }
 
 #[cfg(test)]

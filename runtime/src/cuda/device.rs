@@ -6,6 +6,7 @@ use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUres
 use cudarc::driver::{DriverError, result};
 use kernym_format::Arch;
 
+use super::capture::RelaxedCapture;
 use super::context::Context;
 use super::driver::{During, describe, output};
 use crate::backend::ContextGuard;
@@ -14,7 +15,7 @@ use crate::error::{Error, Result};
 /// CUDA 12.0. An older driver lacks functions that we call, and cudarc would panic at the first.
 const OLDEST_DRIVER: i32 = 12_000;
 
-/// The GPU that CUDA artifacts run on: the first that `CUDA_VISIBLE_DEVICES` leaves visible.
+/// A GPU that CUDA artifacts run on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gpu {
@@ -35,10 +36,20 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Asks the driver. With no driver or no GPU this fails with [`Error::NoDriver`].
+    /// The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible. With no driver or no GPU this fails
+    /// with [`Error::NoDriver`].
     pub fn detect() -> Result<Self> {
+        Self::numbered(0)
+    }
+
+    /// Any of the visible GPUs, which are numbered from 0.
+    pub fn numbered(number: usize) -> Result<Self> {
         start_driver()?;
-        let device = result::device::get(0).during("find the GPU")?;
+        let count = result::device::get_count().during("count the GPUs")? as usize;
+        if number >= count {
+            return Err(Error::NoSuchGpu { number, count });
+        }
+        let device = result::device::get(number as i32).during("find the GPU")?;
         let attribute = |attribute| attribute_of(device, attribute);
         let arch = Arch::of_compute_capability(
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
@@ -80,24 +91,35 @@ fn start_driver() -> Result<i32> {
     }
 }
 
-/// The GPU, with its context retained.
+/// A GPU, with its context retained.
 #[derive(Clone)]
 pub(super) struct Device {
     context: Arc<Context>,
+    pub(super) number: usize,
     pub(super) gpu: Gpu,
     pub(super) driver_version: i32,
 }
 
 impl Device {
+    pub(super) fn open(number: usize) -> Result<Self> {
+        let (driver_version, gpu) = (start_driver()?, Gpu::numbered(number)?);
+        Ok(Self { context: Context::retain(number)?, number, gpu, driver_version })
+    }
+
     /// Opens the GPU, if it can run code for `arch`.
-    pub(super) fn open(arch: &str) -> Result<Self> {
-        let driver_version = start_driver()?;
-        let gpu = Gpu::detect()?;
+    pub(super) fn open_for(number: usize, arch: &str) -> Result<Self> {
+        let gpu = Gpu::numbered(number)?;
         let pair = Arch::parse(arch).zip(Arch::parse(&gpu.arch));
         if !pair.is_some_and(|(code, device)| code.runs_on(device)) {
             return Err(Error::WrongGpu { name: gpu.name, found: gpu.arch, needed: arch.into() });
         }
-        Ok(Self { context: Context::retain()?, gpu, driver_version })
+        Self::open(number)
+    }
+
+    /// Whether the driver supports CUDA 12.3. That added programmatic edges, which let a graph's
+    /// kernel start before the previous one has ended, and a way to ask for a function's name.
+    pub(super) fn has_cuda_12_3(&self) -> bool {
+        self.driver_version >= 12_030
     }
 
     /// Makes the GPU's context current on this thread until the result is dropped. Nearly every
@@ -144,6 +166,7 @@ impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
         // Either call fails only if the context is lost, and the object with it.
         if let Ok(_context) = self.context.bind() {
+            let _relaxed = RelaxedCapture::enter();
             // SAFETY: `own` paired the handle with this function, and it is not used again.
             let _ = unsafe { (self.destroy)(self.handle) };
         }

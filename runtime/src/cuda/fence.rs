@@ -7,10 +7,11 @@ use super::cupti;
 use super::driver::During;
 use crate::error::Result;
 
-/// Waits for all work on the GPU, if we use one, and leaves no mark in a trace.
+/// Waits for all work on the GPUs that we use, and leaves no mark in a trace.
 pub(crate) fn fence_for_tool() -> Result<()> {
-    let Some(context) = Context::in_use() else { return Ok(()) };
-    let _context = context.bind()?;
-    // SAFETY: the call takes no pointers.
-    cupti::untraced(|| unsafe { sys::cuCtxSynchronize() }).during("finish its work")
+    Context::in_use().iter().try_for_each(|context| {
+        let _context = context.bind()?;
+        // SAFETY: the call takes no pointers.
+        cupti::untraced(|| unsafe { sys::cuCtxSynchronize() }).during("finish its work")
+    })
 }

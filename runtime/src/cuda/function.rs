@@ -1,11 +1,13 @@
 //! A kernel that is set up once and launched many times, by any thread.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    self, CUDA_KERNEL_NODE_PARAMS, CUfunc_st, CUfunction, CUfunction_attribute, CUmodule,
+    self, CUDA_KERNEL_NODE_PARAMS, CUfunc_st, CUfunction, CUfunction_attribute, CUlaunchAttribute,
+    CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig, CUmodule,
 };
 use kernym_format::manifest::Launch;
 
@@ -16,6 +18,7 @@ use super::once::OnceHandle;
 use super::stream::Stream;
 use super::{assembler, cupti};
 use crate::error::{Error, Result};
+use crate::record::Detail;
 
 /// CUDA keeps this much of a multiprocessor's shared memory for itself in each block.
 const RESERVED_SHARED_BYTES: u32 = 1 << 10;
@@ -49,16 +52,29 @@ unsafe impl Send for Call {}
 
 impl Call {
     /// This allocates only if there are more values than ever before.
-    pub(super) fn set(&mut self, body: usize, blocks: u32, values: &[u64]) {
+    pub(super) fn set(&mut self, body: usize, blocks: u32, values: impl Iterator<Item = u64>) {
         (self.body, self.blocks) = (body, blocks);
-        values.clone_into(&mut self.values);
+        self.values.clear();
+        self.values.extend(values);
+        self.point_at_values();
+    }
+
+    /// Replaces the last values, if it has been set.
+    pub(super) fn set_last<const N: usize>(&mut self, values: [u64; N]) {
+        if let Some(last) = self.values.last_chunk_mut() {
+            *last = values;
+            self.point_at_values();
+        }
+    }
+
+    fn point_at_values(&mut self) {
         self.pointers.clear();
         self.pointers
             .extend(self.values.iter().map(|it| ptr::from_ref(it).cast_mut().cast::<c_void>()));
     }
 
     pub(super) fn copy_from(&mut self, other: &Self) {
-        self.set(other.body, other.blocks, &other.values);
+        self.set(other.body, other.blocks, other.values.iter().copied());
     }
 }
 
@@ -137,6 +153,20 @@ impl Function {
         Ok(function)
     }
 
+    /// Its name and the details of a launch, as the driver has them. That needs CUDA 12.3.
+    pub(super) fn describe(&self, call: &Call) -> Result<(Arc<str>, Detail)> {
+        let (function, action) = (self.handle()?, format!("describe {}", self.symbol()));
+        let registers = CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
+        // SAFETY: the function's module is alive, and owns the C string that the first call gives.
+        let (name, registers) = unsafe {
+            let name = output(|name| sys::cuFuncGetName(name, function)).during(&action)?;
+            let registers = output(|count| sys::cuFuncGetAttribute(count, registers, function));
+            (CStr::from_ptr(name).to_string_lossy(), registers.during(&action)? as u16)
+        };
+        let (grid, block) = ([call.blocks, 1, 1], [self.threads, 1, 1]);
+        Ok((name.into(), Detail::Grid { grid, block, registers, shared_bytes: self.shared_bytes }))
+    }
+
     /// The parameters of a launch, in the form that a graph node takes. They point into
     /// `call`.
     pub(super) fn node(&self, call: &Call) -> Result<CUDA_KERNEL_NODE_PARAMS> {
@@ -154,6 +184,35 @@ impl Function {
             kern: ptr::null_mut(),
             ctx: ptr::null_mut(),
         })
+    }
+
+    /// Launches it so that it may start before the stream's previous kernel has ended.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch), and its placement must allow that.
+    pub(super) unsafe fn launch_early(&self, call: &Call, stream: &Stream) -> Result<()> {
+        let mut attribute = CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let node = self.node(call)?;
+        let config = CUlaunchConfig {
+            gridDimX: node.gridDimX,
+            gridDimY: node.gridDimY,
+            gridDimZ: node.gridDimZ,
+            blockDimX: node.blockDimX,
+            blockDimY: node.blockDimY,
+            blockDimZ: node.blockDimZ,
+            sharedMemBytes: node.sharedMemBytes,
+            hStream: stream.handle(),
+            attrs: &mut attribute,
+            numAttrs: 1,
+        };
+        // SAFETY: the caller's promise, and the driver copies the attribute.
+        unsafe { sys::cuLaunchKernelEx(&config, node.func, node.kernelParams, node.extra) }
+            .during(format_args!("launch {}", self.symbol()))
     }
 
     /// # Safety

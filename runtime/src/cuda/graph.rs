@@ -11,9 +11,6 @@ use super::stream::Stream;
 use crate::error::Result;
 use crate::order::StreamSchedule;
 
-/// CUDA 12.3, the first version with programmatic edges, which let a kernel start before the
-/// previous one has ended.
-const PROGRAMMATIC_EDGE_DRIVER: i32 = 12_030;
 /// An edge that lets the next kernel start once every block of the previous one has signalled that
 /// it may.
 const PROGRAMMATIC_EDGE: CUgraphEdgeData = CUgraphEdgeData {
@@ -47,9 +44,7 @@ impl Graph {
         order: &StreamSchedule,
         overlaps: bool,
     ) -> Result<Self> {
-        let overlaps = overlaps
-            && order.streams.len() == 1
-            && device.driver_version >= PROGRAMMATIC_EDGE_DRIVER;
+        let overlaps = overlaps && order.streams.len() == 1;
         // SAFETY: the two functions are a pair.
         let graph = unsafe { device.own(|g| sys::cuGraphCreate(g, 0), sys::cuGraphDestroy) }
             .during("create a graph")?;

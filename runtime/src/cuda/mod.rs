@@ -4,6 +4,7 @@ mod assembler;
 mod backend;
 mod buffer;
 mod cache;
+mod capture;
 mod code;
 mod context;
 mod cubin;
@@ -14,11 +15,16 @@ mod fence;
 mod function;
 mod graph;
 mod graphs;
+mod messages;
 mod once;
 mod parallel;
 pub(crate) mod probe;
 mod recorder;
+mod session_recorder;
 mod stream;
+mod timer;
+mod timestamps;
+mod timing;
 mod weights;
 
 /// The primitives that `once` uses. Its tests replace them with loom's.
@@ -27,6 +33,7 @@ mod sync {
     pub(super) use std::sync::atomic::AtomicPtr;
 }
 
+pub(crate) use capture::Capture;
 pub(crate) use code::CudaCode;
 pub use device::Gpu;
 pub(crate) use fence::fence_for_tool;

@@ -18,8 +18,8 @@ pub fn driver_version() -> Option<i32> {
 /// The path of the CUPTI that a trace would load. If there is a GPU, this also checks that CUPTI
 /// works, by making an empty recording.
 pub fn cupti_library() -> Result<PathBuf> {
-    if let Ok(gpu) = Gpu::detect() {
-        let device = Device::open(&gpu.arch)?;
+    if Gpu::detect().is_ok() {
+        let device = Device::open(0)?;
         let _context = device.bind()?;
         Subscription::start(device.driver_version, 0)?.stop()?;
     }

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use kernym_format::manifest::{Machine, Manifest};
-
 use super::cupti::Subscription;
 use super::device::Device;
 use super::fence::fence_for_tool;
@@ -16,12 +14,9 @@ pub(crate) struct ContextRecorder {
 }
 
 impl ContextRecorder {
-    /// Starts to record the GPU that runs `manifest`, keeping at most `limit` records.
-    pub(crate) fn start(manifest: &Manifest, limit: usize) -> Result<Self> {
-        let Machine::Cuda { arch } = &manifest.machine else {
-            unreachable!("a session on the CPU records itself");
-        };
-        let device = Device::open(arch)?;
+    /// Starts to record every GPU, keeping at most `limit` records. `gpu` is the first to be used.
+    pub(crate) fn start(gpu: usize, limit: usize) -> Result<Self> {
+        let device = Device::open(gpu)?;
         let _context = device.bind()?;
         Ok(Self { subscription: Subscription::start(device.driver_version, limit)?, device })
     }

@@ -1,4 +1,4 @@
-//! A model's weights on the GPU. All the models of a process share one copy of each weight file.
+//! A model's weights on a GPU. All the models on that GPU share one copy of each weight file.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::weights::{Copies, Slice, share_copies};
 /// The size of the host buffer through which the weights are uploaded.
 const STAGING_BYTES: usize = 8 << 20;
 
-/// The runtime uses one context, and a slice keeps it alive, so one table serves the process.
+/// A slice keeps its GPU's context alive, so one table serves the process.
 static UPLOADED: Copies<Memory> = Copies::new();
 
 /// Gives a slice for each of the manifest's weight files, and uploads those that the GPU lacks.
@@ -35,5 +35,6 @@ pub(super) fn upload_weights(
         Ok(())
     };
     let files: Vec<_> = artifact.manifest().weight_files().into_keys().collect();
-    share_copies(&UPLOADED, &artifact.files, &files, |bytes| Memory::new(device, bytes), upload)
+    let allocate = |bytes| Memory::new(device, bytes);
+    share_copies((&UPLOADED, device.number), &artifact.files, &files, allocate, upload)
 }

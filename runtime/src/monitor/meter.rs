@@ -6,19 +6,20 @@ use std::time::Duration;
 use indexmap::IndexSet;
 use kernym_format::manifest::Manifest;
 
-use super::registry;
+use super::registry::{self, Phase};
 
 /// One session's times in its current run.
 ///
 /// A backend calls [`begin`](Self::begin) when a run starts. If that says so, it then gives each
-/// kernel's time to [`add`](Self::add), in order. It may do so at once or after the run has ended.
+/// kernel's time to [`add`](Self::add), in order. One that learns the times only after the run
+/// has ended calls [`add_run`](Self::add_run) instead.
 #[derive(Clone)]
 pub(crate) struct Meter {
     layers: Arc<[Arc<str>]>,
     /// For each kernel, the index of its layer.
     layer_of_step: Arc<[usize]>,
     times: Vec<Duration>,
-    phase: Option<Arc<str>>,
+    phase: Phase,
 }
 
 impl Meter {
@@ -39,6 +40,13 @@ impl Meter {
             self.phase = registry::phase();
         }
         is_on
+    }
+
+    pub(crate) fn add_run(&mut self, phase: &Phase, times: impl Iterator<Item = Duration>) {
+        if self.begin() {
+            self.phase.clone_from(phase);
+            times.enumerate().for_each(|(step, time)| self.add(step, time));
+        }
     }
 
     /// The last kernel's time completes the run, so a run that is interrupted is not counted.

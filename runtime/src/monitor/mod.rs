@@ -5,17 +5,19 @@
 
 mod histogram;
 mod meter;
+mod poll;
 mod registry;
 
 use std::cmp::Reverse;
 
 pub use histogram::Histogram;
 pub(crate) use meter::Meter;
+pub(crate) use poll::{Polled, poll_regularly};
 use registry::Table;
 pub use registry::set_phase;
+pub(crate) use registry::{Phase, is_on, phase};
 
-/// Times every model that runs on the CPU, on any thread, until it is dropped. Runs on a GPU are
-/// not timed.
+/// Times every model that runs, on any thread and either target, until it is dropped.
 ///
 /// ```
 /// # use kernym_runtime::{Artifact, Monitor, Session, SessionOptions};
@@ -52,16 +54,22 @@ pub struct LayerTimes {
 impl Monitor {
     /// Starts to time the runs that begin from now on. Several monitors can run at once.
     pub fn start() -> Self {
-        Self { id: registry::register() }
+        // Runs that ended earlier belong only to the monitors that were on then.
+        poll::poll_now();
+        let monitor = Self { id: registry::register() };
+        poll::start_thread();
+        monitor
     }
 
     /// The runs that have ended so far, phase by phase, with the slowest median first.
     pub fn read(&self) -> Vec<LayerTimes> {
+        poll::poll_now();
         rows(registry::with_table(self.id, |table| table.clone()))
     }
 
     /// Reads and starts again from nothing, so that each run is in exactly one reading.
     pub fn take(&self) -> Vec<LayerTimes> {
+        poll::poll_now();
         rows(registry::with_table(self.id, std::mem::take))
     }
 }

@@ -9,8 +9,10 @@ use indexmap::IndexMap;
 
 use super::histogram::Histogram;
 
+/// The label from [`set_phase`], if there is one.
+pub(crate) type Phase = Option<Arc<str>>;
 /// Histograms by phase, and then by layer.
-pub(super) type Table = IndexMap<Option<Arc<str>>, IndexMap<Arc<str>, Histogram>>;
+pub(super) type Table = IndexMap<Phase, IndexMap<Arc<str>, Histogram>>;
 
 struct Registry {
     /// Each running monitor's id and table.
@@ -23,7 +25,7 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry { tables: Vec::new(), las
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static PHASE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+    static PHASE: RefCell<Phase> = const { RefCell::new(None) };
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
@@ -51,12 +53,12 @@ pub(super) fn with_table(id: u64, read: impl FnOnce(&mut Table) -> Table) -> Tab
     read(&mut table.expect("a monitor is registered until it is dropped").1)
 }
 
-pub(super) fn is_on() -> bool {
+pub(crate) fn is_on() -> bool {
     IS_ON.load(Ordering::Relaxed)
 }
 
 /// Adds a whole run under one lock, so that a reader never sees a part of one.
-pub(super) fn publish(phase: &Option<Arc<str>>, layers: &[Arc<str>], times: &[Duration]) {
+pub(super) fn publish(phase: &Phase, layers: &[Arc<str>], times: &[Duration]) {
     for (_, table) in &mut registry().tables {
         let rows = table.entry(phase.clone()).or_default();
         for (layer, &time) in layers.iter().zip(times) {
@@ -65,7 +67,7 @@ pub(super) fn publish(phase: &Option<Arc<str>>, layers: &[Arc<str>], times: &[Du
     }
 }
 
-pub(super) fn phase() -> Option<Arc<str>> {
+pub(crate) fn phase() -> Phase {
     PHASE.with_borrow(Clone::clone)
 }
 

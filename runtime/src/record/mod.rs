@@ -3,7 +3,7 @@
 mod launched;
 mod workload;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,15 @@ use indexmap::IndexSet;
 pub(crate) use launched::Detail;
 pub use launched::Launched;
 pub use workload::Workload;
+
+/// How much a recording on CUDA must hold. One on the CPU holds its session's kernels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// The session's kernels, and its waits for them.
+    Session,
+    /// Every kernel, copy and wait of the process.
+    Process,
+}
 
 #[derive(Default)]
 #[cfg_attr(test, derive(serde::Serialize, serde::Deserialize))]
@@ -91,10 +100,12 @@ impl Recording {
     pub(crate) fn normalize(&mut self) {
         let hidden: HashSet<u32> = self.tool_fences.drain(..).collect();
         self.calls.retain(|call| !hidden.contains(&call.correlation));
+        self.copies.retain(|copy| !hidden.contains(&copy.correlation));
         self.calls.sort_by_key(|call| call.span.start);
         self.launches.sort_by_key(|launch| launch.start);
         if !self.is_concurrent {
             restore_stream_order(&mut self.launches);
+            remove_overlap(&mut self.launches);
         }
         self.copies.sort_by_key(|copy| copy.start);
 
@@ -106,10 +117,31 @@ impl Recording {
         self.times().for_each(|time| *time -= origin);
     }
 
+    pub(crate) fn correlations(&mut self) -> impl Iterator<Item = &mut u32> {
+        let launches = self.launches.iter_mut().map(|launch| &mut launch.correlation);
+        let calls = self.calls.iter_mut().map(|call| &mut call.correlation);
+        launches.chain(calls).chain(self.syncs.iter_mut().map(|sync| &mut sync.correlation))
+    }
+
     pub(crate) fn times(&mut self) -> impl Iterator<Item = &mut Duration> {
         let spans = self.calls.iter_mut().map(|call| &mut call.span).chain(&mut self.runs);
         let work = self.launches.iter_mut().chain(&mut self.copies);
         spans.flat_map(|s| [&mut s.start, &mut s.end]).chain(work.map(|work| &mut work.start))
+    }
+}
+
+/// A kernel that starts early only waits until the previous one of its graph has ended, so its time
+/// counts from then.
+fn remove_overlap(launches: &mut [Launched]) {
+    let mut previous = HashMap::new();
+    for launch in launches.iter_mut().filter(|launch| launch.detail != Detail::Cpu) {
+        let end = launch.end();
+        if let Some((graph, ready)) = previous.insert(launch.stream, (launch.correlation, end))
+            && graph == launch.correlation
+            && (launch.start..end).contains(&ready)
+        {
+            (launch.start, launch.duration) = (ready, end - ready);
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::ptr;
 use kernym_format::manifest::{Port, Sizes};
 
 use super::{Session, bytes_of};
+use crate::cuda::Capture;
 use crate::error::{Error, Result};
 use crate::tools::Direction;
 
@@ -48,7 +49,11 @@ impl Session {
     ///
     /// On a stream, this returns without waiting, unless there is a tensor in host memory, a kernel
     /// that can raise a fault, a tool attached, or more than one stream in the session's options.
+    /// A fault needs no wait if the options say that it [`asserts`](crate::SessionOptions::asserts).
     /// Afterwards, inputs must be set again before a plain [`run`](Self::run).
+    ///
+    /// If the stream is being captured, the run becomes part of that graph. The graph keeps the
+    /// model and working memory of its own, and a fault in it always asserts.
     ///
     /// # Safety
     ///
@@ -84,6 +89,24 @@ impl Session {
         assert!(self.is_on_gpu() || addresses.all(|address| matches!(address, Address::Host(_))));
 
         let _context = self.backend.bind()?;
+        let stream = tensors.stream.filter(|_| self.is_on_gpu());
+        // SAFETY: the caller's promise.
+        unsafe {
+            match stream.map(|stream| Capture::of(stream)).transpose()?.flatten() {
+                Some(capture) => self.run_in(&capture, tensors),
+                None => self.run_lent(tensors, is_interrupted),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`run_on`](Self::run_on).
+    pub(super) unsafe fn run_lent(
+        &mut self,
+        tensors: Lent<'_>,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
         self.invalidate_ports();
         // SAFETY: the caller's promise.
         let result = unsafe {
@@ -95,7 +118,7 @@ impl Session {
         let must_finish = result.is_err()
             || tensors.stream.is_none()
             || tensors.inputs.iter().chain(tensors.outputs).any(on_host);
-        let waited = if must_finish { self.backend.wait() } else { Ok(()) };
+        let waited = if must_finish && !self.is_captured { self.backend.wait() } else { Ok(()) };
         result.and(waited).and(self.backend.leave_stream())
     }
 
@@ -153,7 +176,9 @@ impl Session {
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         self.clear_faults()?;
-        if self.model.0.hooks.is_some() || self.model.0.planner.order.streams.len() > 1 {
+        let must_wait =
+            self.model.0.hooks.is_some() || self.model.0.planner.order.streams.len() > 1;
+        if must_wait && !self.is_captured {
             // The session's other streams are not ordered after the work on the caller's stream.
             self.backend.wait()?;
             self.launch_and_wait(is_interrupted)?;

@@ -2,6 +2,7 @@
 
 mod arena;
 mod binding;
+mod capture;
 mod inputs;
 mod launches;
 mod model;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use arena::Arena;
 pub use binding::{Address, Lent};
+use capture::Captured;
 use indexmap::IndexMap;
 use inputs::Input;
 use kernym_format::Tensor;
@@ -46,6 +48,7 @@ pub struct Session {
     launches: Launches,
     /// A copy of the fault words, kept here so that a run allocates nothing.
     faults: Vec<u8>,
+    /// Whether a run must look for faults.
     can_fault: bool,
     /// Whether an earlier launch may have left a fault word set.
     stale_faults: bool,
@@ -56,6 +59,9 @@ pub struct Session {
     is_external: Vec<bool>,
     /// Whether kernels may still point at a caller's memory.
     has_external_bindings: bool,
+    /// Whether it belongs to a CUDA graph of the caller's.
+    is_captured: bool,
+    captured: Option<Captured>,
 }
 
 impl LoadedModel {
@@ -103,7 +109,10 @@ impl Session {
             owns_buffer: manifest.inputs.iter().chain(&manifest.outputs).map(is_first).collect(),
             is_external: vec![false; manifest.buffers.len()],
             has_external_bindings: false,
+            is_captured: false,
+            captured: None,
         };
+        session.can_fault &= !session.backend.asserts();
         if manifest.open.is_none() {
             session
                 .set_input_shapes(&Vec::from_iter(manifest.inputs.iter().map(|it| &it.shape)))?;

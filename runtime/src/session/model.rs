@@ -43,6 +43,7 @@ pub(crate) struct ModelState {
     pub(crate) planner: Planner,
     pub(crate) hooks: Option<Hooks>,
     pub(crate) threads: Option<NonZeroUsize>,
+    pub(crate) gpu: usize,
     /// Declared before `code`, so that tools are told of the weights' release before they are
     /// freed.
     _weights: Vec<Arc<Option<Allocation>>>,
@@ -54,7 +55,7 @@ impl LoadedModel {
     /// Loads `artifact` on the target that it was compiled for.
     pub fn load(artifact: &Artifact, options: &SessionOptions) -> Result<Self> {
         let manifest = artifact.manifest().clone();
-        let hooks = Hooks::new(&manifest, options.focus.as_deref())?;
+        let hooks = Hooks::new(&manifest, options)?;
         let (code, streams): (Arc<dyn Code>, _) = match &manifest.machine {
             Machine::Cpu { .. } => (Arc::new(CpuCode::load(artifact, options)?), 1),
             Machine::Cuda { arch } => {
@@ -69,6 +70,7 @@ impl LoadedModel {
             planner,
             hooks,
             threads: options.threads,
+            gpu: options.gpu,
             _weights,
             code,
             _in_use: artifact.files.in_use(),
@@ -78,6 +80,11 @@ impl LoadedModel {
     /// The manifest of the artifact that was loaded.
     pub fn manifest(&self) -> &Manifest {
         &self.0.manifest
+    }
+
+    /// The number of the GPU that it runs on, if it is for one.
+    pub fn gpu(&self) -> Option<usize> {
+        matches!(self.0.manifest.machine, Machine::Cuda { .. }).then_some(self.0.gpu)
     }
 }
 

@@ -291,6 +291,36 @@ fn having_no_cupti_is_a_clear_error() {
 }
 
 #[test]
+fn kernels_with_no_timestamps_are_traced_through_cupti_even_under_a_monitor() {
+    let Some(_gpu) = gpu() else { return };
+    let (mut session, monitor) = (model().ready(&Default::default()), crate::Monitor::start());
+    let mut tracer = Tracer::start_alone(&mut session).unwrap();
+    tracer.run().unwrap();
+    assert!(tracer.stop().unwrap().names().eq(SYMBOLS));
+    assert_computes(&mut session, 4.0);
+    drop(monitor);
+}
+
+#[test]
+#[ignore = "it needs two GPUs, or tests/gpu/two_gpus.c"]
+fn two_gpus_each_have_their_own_code_and_weights() {
+    let on = |gpu| model().ready(&SessionOptions { gpu, ..Default::default() });
+    let mut sessions = [on(0), on(1)];
+    let weights = sessions.each_ref().map(|it| it.model.0.code.weights_address(0));
+    assert_ne!(weights[0], weights[1]);
+    let tracer = SharedTracer::start();
+    for session in &mut sessions {
+        tracer.record(session, Session::run).unwrap();
+        assert_recovers_from_faults(session);
+    }
+    assert!(tracer.stop().unwrap().0.launches.len() >= 2 * SYMBOLS.len());
+    // The first GPU's context ends with its last session.
+    let [first, mut second] = sessions;
+    drop(first);
+    assert_computes(&mut second, 4.0);
+}
+
+#[test]
 #[ignore = "run it under nsys, ncu or compute-sanitizer, which should list all three kernels"]
 fn the_tracer_refuses_to_start_under_a_real_profiler() {
     let mut session = model().ready(&Default::default());

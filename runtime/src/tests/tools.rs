@@ -204,7 +204,7 @@ impl Backend for Logging {
         unreachable!("no launch changes")
     }
 
-    fn start_recording(&mut self, _: usize) -> Result<()> {
+    fn start_recording(&mut self, _: crate::record::Scope, _: usize) -> Result<()> {
         unreachable!("nothing is traced")
     }
 

@@ -17,6 +17,7 @@ use nvtx::Nvtx;
 
 use crate::backend::Backend;
 use crate::error::{Error, Result};
+use crate::options::SessionOptions;
 
 /// The label of the fence that ends a run. It is part of the run, unlike the fences made for a
 /// tool.
@@ -43,8 +44,9 @@ pub(crate) enum Direction {
 
 impl Hooks {
     /// The hooks for a model, or `None` if no tool is attached and there is no focus.
-    pub(crate) fn new(manifest: &Manifest, focus: Option<&str>) -> Result<Option<Self>> {
-        let (tool, nvtx) = (Tool::attached()?, Nvtx::attached());
+    pub(crate) fn new(manifest: &Manifest, options: &SessionOptions) -> Result<Option<Self>> {
+        let (tool, focus) = (Tool::attached()?, options.focus.as_deref());
+        let nvtx = if options.real_run { None } else { Nvtx::attached() };
         if tool.is_none() && nvtx.is_none() && focus.is_none() {
             return Ok(None);
         }

@@ -9,11 +9,11 @@ use indexmap::IndexMap;
 use kernym_format::manifest::{Manifest, Sizes};
 
 use super::Trace;
-use super::tracer::{DEFAULT_LIMIT, gpu_name};
+use super::tracer::{DEFAULT_LIMIT, has_run};
 use super::workload::{Submission, Workloads, this_thread, threads_of};
-use crate::cuda::ContextRecorder;
-use crate::error::{Error, Result};
-use crate::record::Recording;
+use crate::cuda::{ContextRecorder, Gpu};
+use crate::error::Result;
+use crate::record::{Recording, Scope};
 use crate::session::{ModelState, Session};
 
 /// Records any number of sessions, on any threads and both targets, in one [`Trace`].
@@ -23,14 +23,17 @@ use crate::session::{ModelState, Session};
 /// when a model runs again.
 pub struct SharedTracer {
     origin: Instant,
+    scope: Scope,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The CPU's launches and the runs, timed from `origin`.
+    /// The launches that sessions recorded themselves, and the runs, timed from `origin`.
     host: Recording,
     gpu: Option<ContextRecorder>,
+    /// The first GPU that a session ran on.
+    gpu_number: Option<usize>,
     /// Each model that ran, and the last run that it was part of.
     models: Vec<(Weak<ModelState>, usize)>,
     manifests: Vec<Manifest>,
@@ -38,7 +41,7 @@ struct State {
     /// The sizes that ran, by model and open dimensions. Their workloads are worked out at the end,
     /// so that this does not delay the traced program.
     sizes: IndexMap<(usize, Vec<usize>), Arc<Sizes>>,
-    /// For each run on the CPU, its launches in `host` and its position in `sizes`.
+    /// For each such run, its launches in `host` and its position in `sizes`.
     host_runs: Vec<(Range<usize>, usize)>,
     /// The model behind each run on the GPU. CUPTI gives only names, which models may share.
     submissions: Vec<Submission>,
@@ -47,7 +50,13 @@ struct State {
 impl SharedTracer {
     /// Starts to trace. CUPTI is not touched until a session on CUDA runs.
     pub fn start() -> Self {
-        Self { origin: Instant::now(), state: Mutex::default() }
+        Self { origin: Instant::now(), scope: Scope::Process, state: Mutex::default() }
+    }
+
+    /// Starts a trace of the sessions alone, as [`Tracer::start_alone`](super::Tracer::start_alone)
+    /// does. Each run on the GPU is then waited for.
+    pub fn start_alone() -> Self {
+        Self { scope: Scope::Session, ..Self::start() }
     }
 
     /// Records `run`, which is to run `session` once.
@@ -56,38 +65,53 @@ impl SharedTracer {
         session: &mut Session,
         run: impl FnOnce(&mut Session) -> Result<()>,
     ) -> Result<()> {
-        let on_gpu = session.is_on_gpu();
-        if on_gpu {
-            let gpu = &mut self.state().gpu;
-            if gpu.is_none() {
-                *gpu = Some(ContextRecorder::start(session.manifest(), DEFAULT_LIMIT)?);
-            }
+        if self.scope == Scope::Session || !session.is_on_gpu() {
+            return self.record_alone(session, run);
         }
-        let submitted = if on_gpu { self.state().gpu_time()? } else { None };
+        let submitted = self.state().start_gpu(session)?;
         let start = self.origin.elapsed();
-        if !on_gpu {
-            session.backend.start_recording(DEFAULT_LIMIT)?;
-        }
         let result = run(session);
         let span = start..self.origin.elapsed();
-        let recorded =
-            if on_gpu { Recording::default() } else { session.backend.stop_recording()? };
-        // A fault is found only after every kernel has run.
-        if matches!(result, Ok(()) | Err(Error::Fault { .. })) {
+        if has_run(&result) {
             let mut state = self.state();
-            let model = state.add(session, span, recorded);
-            if let (Some(model), Some(start)) = (model, submitted) {
-                let span = start..state.gpu_time()?.unwrap_or(start);
+            if let Some(model) = state.add(session, span, Recording::default()) {
+                let span = submitted..state.start_gpu(session)?;
                 state.submissions.push(Submission { span, thread: this_thread(), model });
             }
         }
         result
     }
 
+    fn record_alone(
+        &self,
+        session: &mut Session,
+        run: impl FnOnce(&mut Session) -> Result<()>,
+    ) -> Result<()> {
+        session.backend.start_recording(session.own_scope(), DEFAULT_LIMIT)?;
+        let (start, origin) = (self.origin.elapsed(), session.backend.now());
+        let result = run(session).and_then(|()| session.backend.wait_for_external_stream());
+        let span = start..self.origin.elapsed();
+        let (mut recorded, origin) = (session.backend.stop_recording()?, origin?);
+        if has_run(&result) {
+            recorded.times().for_each(|time| *time = time.saturating_sub(origin));
+            self.state().add(session, span, recorded);
+        }
+        result
+    }
+
     /// Gives all that was recorded, and the manifest of each model that ran. It waits for the GPU.
     pub fn stop(&self) -> Result<(Trace, Vec<Manifest>)> {
-        let State { mut host, gpu, manifests, threads, sizes, host_runs, submissions, .. } =
-            std::mem::take(&mut *self.state());
+        let State {
+            mut host,
+            gpu,
+            gpu_number,
+            manifests,
+            threads,
+            sizes,
+            host_runs,
+            submissions,
+            ..
+        } = std::mem::take(&mut *self.state());
         let mut workloads: Vec<Workloads> = Vec::new();
         for ((model, _), sizes) in &sizes {
             let mut next = Workloads::new(&manifests[*model], sizes, threads[*model]);
@@ -99,7 +123,7 @@ impl SharedTracer {
         for (launches, sizes) in host_runs {
             workloads[sizes].mark(&mut host.launches[launches]);
         }
-        let gpu_name = gpu.as_ref().and_then(|_| gpu_name());
+        let gpu_name = gpu_number.map(Gpu::numbered).transpose()?.map(|gpu| gpu.name);
         if let Some(gpu) = gpu {
             let origin = gpu.now()?.saturating_sub(self.origin.elapsed());
             host.times().for_each(|time| *time += origin);
@@ -118,8 +142,14 @@ impl SharedTracer {
 }
 
 impl State {
-    fn gpu_time(&self) -> Result<Option<Duration>> {
-        self.gpu.as_ref().map(ContextRecorder::now).transpose()
+    /// Starts CUPTI, unless it is on already, and gives the time on its clock.
+    fn start_gpu(&mut self, session: &Session) -> Result<Duration> {
+        match &self.gpu {
+            Some(gpu) => gpu.now(),
+            None => {
+                self.gpu.insert(ContextRecorder::start(session.model.0.gpu, DEFAULT_LIMIT)?).now()
+            }
+        }
     }
 
     /// Gives the position of the run's sizes, unless the trace is full.
@@ -129,12 +159,20 @@ impl State {
         span: Range<Duration>,
         mut recorded: Recording,
     ) -> Option<usize> {
-        let Recording { launches, runs, dropped, is_concurrent, .. } = &mut self.host;
+        let Recording { launches, calls, syncs, runs, dropped, is_concurrent, .. } = &mut self.host;
         if launches.len() + runs.len() + self.submissions.len() >= DEFAULT_LIMIT {
             *dropped += 1 + recorded.launches.len() as u64;
             return None;
         }
         recorded.times().for_each(|time| *time += span.start);
+        // Each recording numbers its own calls.
+        let last_id = calls.last().map_or(0, |call| call.correlation);
+        recorded.calls.sort_by_key(|call| call.correlation);
+        recorded.correlations().filter(|id| **id != 0).for_each(|id| *id += last_id);
+        calls.append(&mut recorded.calls);
+        syncs.append(&mut recorded.syncs);
+        *dropped += recorded.dropped;
+        self.gpu_number = self.gpu_number.or(session.model.gpu());
         *is_concurrent |= session.model.0.planner.order.streams.len() > 1;
 
         let model = Arc::downgrade(&session.model.0);

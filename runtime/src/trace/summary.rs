@@ -28,11 +28,29 @@ impl Trace {
             durations.entry(&*launch.name).or_default().push(launch.duration);
         }
         let rows = durations.into_iter().map(|(name, mut durations)| {
-            durations.sort_unstable();
-            let count = durations.len();
-            let median = (durations[(count - 1) / 2] + durations[count / 2]) / 2;
+            let (count, median) = (durations.len(), median(&mut durations));
             KernelSummary { name: name.to_owned(), count, total: durations.iter().sum(), median }
         });
         rows.collect()
     }
+
+    /// The median over the runs of the time in which no kernel ran: launching, and waiting.
+    pub fn idle_time(&self) -> Duration {
+        let mut launches = self.launches.iter().peekable();
+        let idle = self.run_spans.iter().map(|run| {
+            let (mut busy, mut until) = (Duration::ZERO, Duration::ZERO);
+            while let Some(launch) = launches.next_if(|launch| launch.start < run.end) {
+                busy += launch.end().saturating_sub(launch.start.max(until));
+                until = until.max(launch.end());
+            }
+            (run.end - run.start).saturating_sub(busy)
+        });
+        median(&mut Vec::from_iter(idle))
+    }
+}
+
+fn median(times: &mut [Duration]) -> Duration {
+    times.sort_unstable();
+    let middle = |at: usize| times.get(at).copied().unwrap_or_default();
+    (middle(times.len().saturating_sub(1) / 2) + middle(times.len() / 2)) / 2
 }

@@ -8,7 +8,7 @@ use super::Trace;
 use super::workload::{Workloads, threads_of};
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use crate::record::Recording;
+use crate::record::{Recording, Scope};
 use crate::session::Session;
 
 /// Enough for a million launches with their calls, events and waits.
@@ -37,16 +37,38 @@ impl<'s> Tracer<'s> {
     /// Starts a trace that keeps at most `records`, of about 100 bytes each, and counts the rest
     /// as [`dropped`](Trace::dropped). [`start`](Self::start) keeps eight million.
     pub fn start_with_limit(session: &'s mut Session, records: usize) -> Result<Self> {
-        session.backend.start_recording(records)?;
+        Self::start_in(session, Scope::Process, records)
+    }
+
+    /// Starts a trace of the session alone, which does not slow its runs down.
+    ///
+    /// On CUDA, the kernels then time themselves, and the driver names them, with no CUPTI. That
+    /// needs a graph on one stream, no focus or tool, a driver for CUDA 12.3, and an artifact whose
+    /// kernels write timestamps. Otherwise this is the same as [`start`](Self::start).
+    pub fn start_alone(session: &'s mut Session) -> Result<Self> {
+        let scope = session.own_scope();
+        Self::start_in(session, scope, DEFAULT_LIMIT)
+    }
+
+    fn start_in(session: &'s mut Session, scope: Scope, records: usize) -> Result<Self> {
+        session.backend.start_recording(scope, records)?;
         Ok(Self { session, runs: 0, spans: Vec::new(), limit: records })
     }
 
     /// Runs the model once, as [`Session::run`] does.
     pub fn run(&mut self) -> Result<()> {
+        self.record(Session::run)
+    }
+
+    /// Runs the model once, as [`Session::launch`] does.
+    pub fn launch(&mut self) -> Result<()> {
+        self.record(Session::launch)
+    }
+
+    fn record(&mut self, run: fn(&mut Session) -> Result<()>) -> Result<()> {
         let start = self.session.backend.now()?;
-        let result = self.session.run();
-        // A fault is found only after every kernel has run.
-        if matches!(result, Ok(()) | Err(Error::Fault { .. })) {
+        let result = run(self.session);
+        if has_run(&result) {
             self.runs += 1;
             if self.spans.len() < self.limit {
                 self.spans.push(start..self.session.backend.now()?);
@@ -80,7 +102,8 @@ impl<'s> Tracer<'s> {
             Workloads::new(self.session.manifest(), sizes, threads_of(self.session))
                 .mark(&mut trace.launches);
         }
-        let gpu_name = self.session.is_on_gpu().then(gpu_name).flatten();
+        let gpu_name = self.session.is_on_gpu().then(|| Gpu::numbered(self.session.model.0.gpu));
+        let gpu_name = gpu_name.transpose()?.map(|gpu| gpu.name);
         Ok(Trace { runs: self.runs, gpu_name, ..trace })
     }
 
@@ -93,8 +116,16 @@ impl<'s> Tracer<'s> {
     }
 }
 
-pub(super) fn gpu_name() -> Option<String> {
-    Gpu::detect().ok().map(|gpu| gpu.name)
+/// A fault is found only after every kernel has run.
+pub(super) fn has_run(result: &Result<()>) -> bool {
+    matches!(result, Ok(()) | Err(Error::Fault { .. }))
+}
+
+impl Session {
+    /// The least that a recording of this session must hold. With hooks it does not run as a graph.
+    pub(super) fn own_scope(&self) -> Scope {
+        if self.model.0.hooks.is_some() { Scope::Process } else { Scope::Session }
+    }
 }
 
 impl Drop for Tracer<'_> {

@@ -21,6 +21,10 @@ pub struct SessionArgs {
     /// How many CUDA streams may run independent branches at once
     #[arg(long, default_value = "1", value_name = "N")]
     streams: NonZeroUsize,
+    /// Under a profiler, run just as with none: as a graph whose kernels start early, with no NVTX
+    /// ranges
+    #[arg(long)]
+    real_run: bool,
     /// Show profilers and tools only the kernels with this symbol or layer; * stands for any text
     #[arg(long, value_name = "PATTERN")]
     focus: Option<String>,
@@ -50,6 +54,7 @@ impl SessionArgs {
         let (mut request, opened) = self.model.open(purpose)?;
         let session = &mut request.settings.session;
         session.graph = !self.no_graph;
+        session.real_run = self.real_run;
         session.streams = self.streams;
         session.focus = self.focus.clone();
         Ok((request, opened))

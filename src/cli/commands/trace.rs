@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use kernym::{Session, Tracer};
@@ -14,6 +15,8 @@ use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::{micros, note, print, print_json, say};
 
 const WARM_UP_RUNS: usize = 2;
+/// Long enough for clocks and caches to settle.
+const WARM_UP: Duration = Duration::from_millis(200);
 
 /// Run the model, read the launched names back, check them against the plan, and time each kernel
 #[derive(Args)]
@@ -58,7 +61,9 @@ impl Trace {
         match manifest.machine {
             _ if self.json => print_json(&describe(&trace, manifest)),
             Machine::Cpu { .. } => print(&table(&trace)),
-            Machine::Cuda { .. } => print(&(table(&trace) + &waits::table(&trace, manifest))),
+            Machine::Cuda { .. } => {
+                print(&(table(&trace) + &whole_run(&trace) + &waits::table(&trace, manifest)))
+            }
         }?;
         trace.check(manifest).map_err(|mismatch| Failure::Check(mismatch.to_string()))?;
         say(format_args!(
@@ -70,9 +75,14 @@ impl Trace {
     }
 
     fn record(&self, session: &mut Session) -> kernym_runtime::Result<kernym::Trace> {
+        // Unlike `launch`, `run` reports a bad index.
         (0..WARM_UP_RUNS).try_for_each(|_| session.run())?;
-        let mut tracer = Tracer::start(session)?;
-        (0..self.runs.get()).try_for_each(|_| tracer.run())?;
+        let start = Instant::now();
+        while start.elapsed() < WARM_UP {
+            session.launch()?;
+        }
+        let mut tracer = Tracer::start_alone(session)?;
+        (0..self.runs.get()).try_for_each(|_| tracer.launch())?;
         tracer.stop()
     }
 }
@@ -88,6 +98,7 @@ fn describe(trace: &kernym::Trace, manifest: &Manifest) -> Value {
         "dropped": trace.dropped,
         "runs": trace.runs,
         "kernels": kernels.collect::<Value>(),
+        "idle_us": micros(trace.idle_time()),
         "critical_path": path.collect::<Value>(),
         "waits": waits::describe(trace),
     })
@@ -109,4 +120,12 @@ fn table(trace: &kernym::Trace) -> String {
         "share",
         row(total, &format!("all {} kernels", kernels.len()))
     )
+}
+
+/// The rows that take the kernels' total to the time of a run, which is what `bench` measures.
+fn whole_run(trace: &kernym::Trace) -> String {
+    let kernels = trace.summary().into_iter().map(|kernel| kernel.median).sum::<Duration>();
+    let idle = trace.idle_time();
+    let row = |time, name: &str| format!("{:10.1} {:6}  {name}\n", micros(time), "");
+    row(idle, "outside kernels: launching and waiting") + &row(kernels + idle, "in all")
 }

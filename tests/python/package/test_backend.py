@@ -33,10 +33,10 @@ def launched(model, *arguments, freeze=False, **named):
     """Our kernels in one call, whose result is compared with PyTorch's."""
     ours = compiled(model, freeze=freeze)
     ours(*arguments, **named)
-    with kernym.trace() as trace:
+    with kernym.trace(alone=True) as trace:
         found = ours(*arguments, **named)
     assert_same(found, model(*arguments, **named))
-    return [name for name in trace.names if "_compute_" in name]
+    return trace.names
 
 
 @pytest.mark.parametrize("name", ["resnet", "bert", "gpt2"])

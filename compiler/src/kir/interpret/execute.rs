@@ -40,6 +40,13 @@ impl Cluster<'_> {
                     self.memory.write(thread, address, &bytes[..dtype.size()]).map_err(at)?;
                 }
             }
+            Statement::Raise { word, number } => {
+                let (word, number) = (self.get(*word), self.get(*number));
+                for thread in (0..active.len()).filter(|&thread| active[thread]) {
+                    let bytes = (number[thread].int() as u32).to_le_bytes();
+                    self.memory.write(thread, word[thread].int(), &bytes).map_err(at)?;
+                }
+            }
             Statement::For { counter, start, end, body } => {
                 let (start, end) = (self.get(*start), self.get(*end));
                 for step in 0.. {

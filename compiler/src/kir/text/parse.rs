@@ -228,6 +228,10 @@ impl<'t> Parser<'t> {
                 WithoutResult(Statement::For { counter, start, end, body: self.block()? })
             }
             Opcode::If => WithoutResult(Statement::If(self.value()?, self.block()?)),
+            Opcode::Raise => {
+                let [word, number] = self.values()?;
+                WithoutResult(Statement::Raise { word, number })
+            }
             Opcode::Prefetch => WithoutResult(Statement::Prefetch(self.value()?)),
             Opcode::Barrier => WithoutResult(Statement::Barrier),
             Opcode::CpAsync => {

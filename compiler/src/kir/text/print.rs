@@ -151,6 +151,7 @@ impl<'f> Printer<'f> {
                 format!("{unfinished}, {}", local_list(sums))
             }
             Statement::If(..)
+            | Statement::Raise { .. }
             | Statement::Prefetch(_)
             | Statement::Barrier
             | Statement::CopyAsync { .. }

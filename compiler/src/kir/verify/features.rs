@@ -24,6 +24,7 @@ pub(super) fn check(function: &Function, statement: &Statement, device: &Device)
         | Statement::For { .. }
         | Statement::If(..)
         | Statement::Store(..)
+        | Statement::Raise { .. }
         | Statement::Prefetch(_)
         | Statement::Line(_) => Features::empty(),
         Statement::Barrier => Features::THREAD_BLOCKS,

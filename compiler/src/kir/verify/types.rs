@@ -76,6 +76,10 @@ impl Rules<'_> {
                 self.is("the end", *end, Type::INDEX)
             }
             Statement::If(condition, _) => self.is("the condition", *condition, boolean),
+            Statement::Raise { word, number } => {
+                self.is("the address", *word, GLOBAL)?;
+                self.is("the fault", *number, Type::data(DType::U32, 1))
+            }
             Statement::Prefetch(pointer) => self.is("the address", *pointer, GLOBAL),
             Statement::CopyAsync { to, from, valid } => {
                 self.is("the destination", *to, SHARED)?;

@@ -103,7 +103,7 @@ impl<'b> Emitter<'b> {
     /// Reports `fault` to the runtime if `condition` holds.
     pub(super) fn raise_if(&self, condition: Val<'b>, fault: &Arc<str>) {
         let number = self.faults.borrow_mut().insert_full(fault.clone()).0 + 1;
-        let raise = || self.fault_word.write(self.builder.index(number).to(DType::U32));
+        let raise = || self.fault_word.raise(self.builder.index(number).to(DType::U32));
         self.builder.when(condition, raise);
     }
 

@@ -7,28 +7,13 @@ use indexmap::{IndexMap, IndexSet};
 use kernym_naming::Symbol;
 use tempfile::SpooledTempFile;
 
+pub(in crate::read) use super::logged::Logged;
+use super::overlap::{Ends, OverlapCount};
 use crate::profile::sizes::Size;
 use crate::profile::timeline::{Kind, Track};
 
 const MAX_BYTES_IN_MEMORY: usize = 8 << 20;
 const RECORD_BYTES: usize = 32;
-
-#[derive(Clone, Copy)]
-pub(in crate::read) struct Logged<'n> {
-    pub kind: Kind,
-    pub name: &'n str,
-    pub track: Track,
-    pub start: i64,
-    pub ns: f64,
-    pub process: u32,
-    /// The id of the call that launched it.
-    pub correlation: Option<u32>,
-    pub size: Option<Size>,
-    /// The blocks in its grid, or 0 if they are not known.
-    pub blocks: u32,
-    /// Whether it is one of our kernels. The log fills this in.
-    pub is_symbol: bool,
-}
 
 /// The fields that many launches have in common.
 #[derive(PartialEq, Eq, Hash)]
@@ -47,6 +32,9 @@ pub(in crate::read) struct LaunchLog {
     records: BufWriter<SpooledTempFile>,
     count: u64,
     pub has_kernels: bool,
+    overlaps: OverlapCount,
+    /// If this is set, launches are replayed without their overlap.
+    ends: Option<Ends>,
 }
 
 impl Default for LaunchLog {
@@ -57,6 +45,8 @@ impl Default for LaunchLog {
             records: BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY)),
             count: 0,
             has_kernels: false,
+            overlaps: OverlapCount::default(),
+            ends: None,
         }
     }
 }
@@ -70,6 +60,7 @@ impl LaunchLog {
         let size = launch.size.filter(|_| self.names[name]);
         let shared = self.shared.insert_full(Shared { kind, name, track, process, size }).0 as u64;
         self.count += 1;
+        self.overlaps.add(&Logged { is_symbol: self.names[name], ..launch });
         self.has_kernels |= kind == Kind::Kernel;
         let words = [
             shared << 32 | u64::from(launch.blocks),
@@ -78,6 +69,20 @@ impl LaunchLog {
             launch.correlation.map_or(u64::MAX, u64::from),
         ];
         self.records.write_all(words.map(u64::to_le_bytes).as_flattened()).map_err(explained)
+    }
+
+    /// Says whether our kernels started early. If so, their overlap is left out from now on.
+    pub(super) fn remove_overlap(&mut self) -> io::Result<bool> {
+        if !self.overlaps.is_common() {
+            return Ok(false);
+        }
+        // The file may only be out of order, so the overlaps are counted again.
+        let (mut ends, mut count) = (Ends::default(), OverlapCount::default());
+        self.replay(|launch| ends.add(&launch))?;
+        ends.sort();
+        self.replay(|launch| count.add_exactly(&launch, &ends))?;
+        self.ends = count.is_common().then_some(ends);
+        Ok(self.ends.is_some())
     }
 
     /// Gives `visit` each launch, in the order in which they were added.
@@ -93,7 +98,7 @@ impl LaunchLog {
             let [indices, start, ns, correlation] = words.map(u64::from_le_bytes);
             let Shared { kind, name, track, process, size } = self.shared[(indices >> 32) as usize];
             let (name, &is_symbol) = self.names.get_index(name).expect("the name was added");
-            visit(Logged {
+            let launch = Logged {
                 kind,
                 name,
                 track,
@@ -104,7 +109,8 @@ impl LaunchLog {
                 size,
                 blocks: indices as u32,
                 is_symbol,
-            });
+            };
+            visit(self.ends.as_ref().map_or(launch, |ends| ends.trim(launch)));
         }
         Ok(())
     }

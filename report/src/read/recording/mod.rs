@@ -7,6 +7,8 @@ mod graphs;
 pub(super) mod host;
 mod inductor;
 pub(super) mod launches;
+mod logged;
+mod overlap;
 mod phases;
 mod ranges;
 mod scope;
@@ -29,7 +31,7 @@ use super::tensorflow::RowNames;
 use crate::error::ReadError;
 use crate::profile::site::{Place, Site};
 use crate::profile::timeline::{Kind, Label};
-use crate::profile::{Launch, Profile};
+use crate::profile::{Format, Launch, Profile};
 
 #[derive(Default)]
 pub(super) struct Recording {
@@ -49,6 +51,10 @@ impl Recording {
             let note =
                 format!("it has over {} host events, so their ranges are not read", host::LIMIT);
             profile.notes.push(note);
+        }
+        // Our own tracer has done this already.
+        if profile.format != Format::Kernym {
+            profile.is_real_run = self.launches.remove_overlap()?;
         }
         let sites = Sites::new(&mut self.host, &self.provenance, &mut profile.notes);
         let mut phases = match &sites.phases[..] {

@@ -40,15 +40,15 @@ pub(super) fn epoch() -> u64 {
 static OTHER_CLIENT: AtomicBool = AtomicBool::new(false);
 
 /// Tells the runtime whether another profiler in this process, such as PyTorch's, is timing the
-/// GPU. If so, the runtime acts as it does under its own tracer: kernels do not start early, and
-/// those that the profiler may have seen are never unloaded.
+/// GPU. If so, kernels do not start early, unless the options ask for the real run, and those that
+/// the profiler may have seen are never unloaded.
 pub fn set_timed_by_other(is_timing: bool) {
     if OTHER_CLIENT.swap(is_timing, Ordering::Relaxed) != is_timing {
         EPOCH.fetch_add(2, Ordering::Relaxed);
     }
 }
 
-fn other_profiler() -> Option<&'static str> {
+pub(super) fn other_profiler() -> Option<&'static str> {
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
     TOOL_VARIABLES.iter().find(|(name, _)| is_set(name)).map(|&(_, tool)| tool)
 }
@@ -57,9 +57,9 @@ pub(super) fn has_recorded_since(then: u64) -> bool {
     then % 2 == 1 || epoch() != then || OTHER_CLIENT.load(Ordering::Relaxed)
 }
 
-/// Whether kernels are being timed, by our tracer or by one of NVIDIA's tools.
-pub(super) fn is_being_profiled() -> bool {
-    has_recorded_since(epoch()) || other_profiler().is_some()
+/// Whether a profiler other than our tracer is timing the kernels.
+pub(super) fn is_timed_by_other() -> bool {
+    OTHER_CLIENT.load(Ordering::Relaxed) || other_profiler().is_some()
 }
 
 /// A subscription to CUPTI, with activity records enabled. CUPTI allows one subscriber at a time.

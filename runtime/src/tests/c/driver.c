@@ -15,6 +15,8 @@ static int bound(const char *call) {
 
 int cuInit() { return 0; }
 int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuThreadExchangeStreamCaptureMode() { return 0; }
 int cuDeviceGet(int *device) { *device = 0; return 0; }
 int cuDeviceGetName(char *name) { strcpy(name, "stand-in"); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute) {

@@ -66,6 +66,10 @@ impl Trace {
             ("droppedRecords", json!(self.dropped)),
             ("workloads", json!(Vec::from_iter(workloads.values()))),
         ];
+        // Kernels start early only in a graph.
+        if self.calls.iter().any(|call| call.name.contains("GraphLaunch")) {
+            header.push(("realRun", json!(true)));
+        }
         let devices = self.gpu_name.as_ref().map(|name| json!([{"id": 0, "name": name}]));
         header.extend(devices.map(|devices| ("deviceProperties", devices)));
         let mut timeline = Timeline {
