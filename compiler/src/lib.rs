@@ -40,7 +40,7 @@ pub use device::{Arch, Device, GpuResources, Isa, Target};
 #[doc(hidden)]
 pub use device::{Costs, Parameter};
 pub use error::Error;
-pub use import::{CacheSettings, Dimensions, Note};
+pub use import::{CacheSettings, Dimensions, Note, Quantization};
 pub use model::Model;
 pub use name::KernelInfo;
 pub use options::Options;
@@ -49,7 +49,7 @@ pub use plan::Plan;
 pub use schedule::{Choices, Decision};
 pub use stage::Stage;
 #[doc(hidden)]
-pub use verify::Comparison;
+pub use verify::{Comparison, relative_error};
 
 /// Differs between any two versions of the compiler's source.
 #[doc(hidden)]

@@ -15,7 +15,8 @@ use crate::dsl::{Task, TensorType};
 use crate::error::{Error, Result, refuse};
 use crate::graph::{Graph, Layer, Origins};
 use crate::import::{
-    Dimensions, Imported, ModelFile, Note, external_files, import_onnx, import_onnx_file,
+    Dimensions, Imported, ModelFile, Note, Quantization, external_files, import_onnx,
+    import_onnx_file, quantize_weights,
 };
 use crate::ops::Op;
 use crate::parse::{SourceFile, import_program, single_task_name};
@@ -38,6 +39,7 @@ pub struct Model {
     pub(crate) bound_inputs: IndexMap<String, Tensor>,
     pub(crate) renames: Renames,
     pub(crate) choices: Choices,
+    quantization: Option<Quantization>,
     notes: Vec<Note>,
     files: Vec<Arc<ModelFile>>,
     /// Identifies a graph that was recorded, and so is in none of the files.
@@ -129,6 +131,7 @@ impl Model {
             bound_inputs,
             renames: Renames::default(),
             choices: Choices::new(),
+            quantization: None,
             notes,
             files,
             recording: String::new(),
@@ -282,6 +285,19 @@ impl Model {
         self.renames.add_rule(pattern, replacement)
     }
 
+    /// Rounds the float weights of its matrix products to integers, with a scale for every 32. On the
+    /// CPU those products then round their activations to 8 bits too, unless the precision is `f32`.
+    pub fn quantize(&mut self, to: Quantization) -> Result<()> {
+        let (graph, [quantised, left]) = quantize_weights(&self.graph, to)?;
+        if quantised == 0 || left > 0 {
+            self.notes.push(Note::WeightsLeftAsFloats { quantised, left });
+        }
+        self.graph = graph;
+        // A second call finds nothing left to quantise.
+        self.quantization.get_or_insert(to);
+        Ok(())
+    }
+
     /// Keeps its kernels from getting any of `symbols`, which other parts of the network use.
     #[doc(hidden)]
     pub fn reserve_symbols(&mut self, symbols: &[Symbol]) {
@@ -318,7 +334,7 @@ impl Model {
         let mut text = format!("{} {:?}\n{}", crate::SOURCE_HASH, self.dims, self.graph);
         text += &format!("{:?}{:?}{:?}", self.renames.rules(), self.renames.taken, self.choices);
         text += &format!("{:?}{:?}{}", self.open_dims, self.conditions, self.recording);
-        text += &format!("{:?}", self.graph.cache);
+        text += &format!("{:?}{:?}", self.graph.cache, self.quantization);
         for value in self.graph.values() {
             if let Op::Call(task) = &self.graph[value].op {
                 text +=

@@ -11,6 +11,7 @@ use kernym_format::manifest::Precision;
 use kernym_format::{DType, Tensor};
 use kernym_naming::Symbol;
 
+use crate::device::Target;
 use crate::dsl::{Index, Scalar, TaskBuilder, TensorType};
 use crate::error::{Error, Result, refuse};
 use crate::fuse::FusedTask;
@@ -19,6 +20,8 @@ use crate::model::in_order;
 use crate::plan::{Exposed, Plan};
 
 const F32_TOLERANCE: f64 = 1e-4;
+/// For a product whose activations are rounded to 8 bits, each by up to 1/254 of its group's largest.
+const INT8_TOLERANCE: f64 = 1.0 / 32.0;
 /// The fraction of integer results that may differ when they are computed from floats. A float
 /// may round to either of two integers, and two nearly equal floats may compare either way.
 const TIES_TOLERANCE: f64 = 1e-3;
@@ -126,6 +129,10 @@ impl Plan<'_> {
     fn tolerance(&self, fused: &FusedTask, result: DType) -> f64 {
         let uses = |dtype| fused.task.tensors.iter().any(|tensor| tensor.ty.dtype == dtype);
         let computes_floats = fused.task.tensors.iter().any(|tensor| tensor.ty.dtype.is_float());
+        let mut weights = fused.inputs.iter().filter_map(|&it| self.tasks.graph.constant(it));
+        let rounds_activations = matches!(self.options.target, Target::Cpu(_))
+            && self.options.precision != Some(Precision::F32)
+            && weights.any(|it| it.allows_int8_activations());
         // A narrow type is allowed four roundings: two operands, an intermediate and the result.
         match self.options.precision {
             _ if !result.is_float() => {
@@ -135,6 +142,7 @@ impl Plan<'_> {
                     0.0
                 }
             }
+            _ if rounds_activations => INT8_TOLERANCE,
             precision if precision == Some(Precision::Bf16) || uses(DType::Bf16) => {
                 4.0 * 0.5f64.powi(8)
             }
@@ -143,6 +151,20 @@ impl Plan<'_> {
             _ => F32_TOLERANCE,
         }
     }
+}
+
+/// The L2 norm of the difference between two tensors of one type, over that of `expected`.
+#[doc(hidden)]
+pub fn relative_error(got: &Tensor, expected: &Tensor) -> f64 {
+    let (mut difference, mut total) = (0.0, f64::MIN_POSITIVE);
+    for n in 0..expected.shape().iter().product() {
+        let [a, b] = [got, expected].map(|it| Scalar::read(it.bytes(), n, it.dtype()).float());
+        // An infinity or a NaN that both have, as in masked logits, is no error.
+        if b.is_finite() || a != b && !(a.is_nan() && b.is_nan()) {
+            (difference, total) = (difference + (a - b).powi(2), total + b * b);
+        }
+    }
+    (difference / total).sqrt()
 }
 
 /// The name starts with a NUL, so it cannot clash with a name in a model file.

@@ -45,6 +45,8 @@ struct Definition {
     /// One of the open sizes that it depends on, if there are any.
     open: Option<Size>,
     value: Value,
+    /// Whether it is a quantised weight whose products may round their other factor to 8 bits.
+    allows_int8_activations: bool,
     /// The key for each of [`SourcesBy`], once it is known.
     recipe_keys: [OnceLock<blake3::Hash>; 2],
 }
@@ -97,7 +99,27 @@ impl Constant {
             }
             _ => None,
         };
-        Self(Arc::new(Definition { ty, depth, open, value, recipe_keys: Default::default() }))
+        // Such weights stay so when they are transposed, cast or joined with each other.
+        let allows_int8_activations = matches!(&value, Value::Computed(_, operands)
+            if !operands.is_empty() && operands.iter().all(Self::allows_int8_activations));
+        let recipe_keys = Default::default();
+        Self(Arc::new(Definition { ty, depth, open, value, allows_int8_activations, recipe_keys }))
+    }
+
+    /// The same dequantised weight, whose products may round their other factor to 8 bits.
+    pub fn allowing_int8_activations(&self) -> Self {
+        let Value::Computed(task, operands) = &self.0.value else { return self.clone() };
+        Self(Arc::new(Definition {
+            ty: self.0.ty.clone(),
+            value: Value::Computed(Arc::clone(task), operands.clone()),
+            allows_int8_activations: true,
+            recipe_keys: Default::default(),
+            ..*self.0
+        }))
+    }
+
+    pub fn allows_int8_activations(&self) -> bool {
+        self.0.allows_int8_activations
     }
 
     /// The first output of `task` on `operands`.

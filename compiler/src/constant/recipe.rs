@@ -21,7 +21,8 @@ pub(crate) enum SourcesBy {
 
 impl Constant {
     pub fn recipe_key(&self, by: SourcesBy) -> Result<blake3::Hash> {
-        let Definition { ty, value, recipe_keys, depth: _, open: _ } = &*self.0;
+        let Definition { ty, value, recipe_keys, depth: _, open: _, allows_int8_activations: _ } =
+            &*self.0;
         if let Some(&key) = recipe_keys[by as usize].get() {
             return Ok(key);
         }

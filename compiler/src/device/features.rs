@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const DOT_I16 = 1 << 7;
         /// Dot products of four unsigned bytes with four signed ones.
         const DOT_I8 = 1 << 8;
+        /// Dot products of two such bytes, in 16 bits.
+        const DOT_I8_PAIRS = 1 << 31;
         /// Dot products of pairs of `bf16`.
         const DOT_BF16 = 1 << 9;
         /// `mma.sync`: a warp multiplies matrices of `f16` from its registers.

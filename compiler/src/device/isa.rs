@@ -59,7 +59,11 @@ const SSE2: Device = Device {
 };
 
 const AVX2: Device = Device {
-    features: SSE2.features.union(Features::FMA).union(Features::F16_CONVERSION),
+    features: SSE2
+        .features
+        .union(Features::FMA)
+        .union(Features::F16_CONVERSION)
+        .union(Features::DOT_I8_PAIRS),
     lanes: 8,
     registers: 16 * 8,
     ..SSE2

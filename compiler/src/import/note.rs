@@ -41,6 +41,13 @@ pub enum Note {
         /// The input's name.
         input: String,
     },
+    /// Not all the weights were quantised when that was asked for.
+    WeightsLeftAsFloats {
+        /// How many products have weights that were quantised.
+        quantised: usize,
+        /// How many have weights that are still floats.
+        left: usize,
+    },
     /// A program defines a task that it never calls, so errors in that task go unreported.
     UncalledTask {
         /// The task's name.
@@ -69,6 +76,15 @@ impl fmt::Display for Note {
             Self::ValuesCompiledIn { input } => {
                 write!(f, "the values of input `{input}` are compiled in")
             }
+            Self::WeightsLeftAsFloats { quantised: 0, left: 0 } => {
+                write!(f, "nothing was quantised, since no product has constant weights of floats")
+            }
+            Self::WeightsLeftAsFloats { quantised, left } => write!(
+                f,
+                "{left} of {} products keep their float weights; only matrices of at least 16 \
+                 columns, whose depth is a multiple of 32, are quantised",
+                quantised + left
+            ),
             Self::UncalledTask { name, location } => {
                 write!(f, "{location}: `{name}` is never called, so it is not checked")
             }

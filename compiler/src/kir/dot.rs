@@ -14,6 +14,9 @@ pub(crate) enum Dot {
     ShortPairs,
     /// Unsigned on the left and signed on the right. Needs AVX-512 VNNI.
     ByteQuads,
+    /// The same bytes, but each pair is added to its own half of the sum, as an `i16`. The one
+    /// exception to wrapping is that a pair's own total saturates. Needs AVX2.
+    BytePairs,
 }
 
 impl Dot {
@@ -23,6 +26,7 @@ impl Dot {
             Self::Bf16Pairs => [DType::Bf16, DType::Bf16, DType::F32],
             Self::ShortPairs => [DType::I16, DType::I16, DType::I32],
             Self::ByteQuads => [DType::U8, DType::I8, DType::I32],
+            Self::BytePairs => [DType::U8, DType::I8, DType::U32],
         }
     }
 
@@ -32,6 +36,7 @@ impl Dot {
             Self::Bf16Pairs => Features::DOT_BF16,
             Self::ShortPairs => Features::DOT_I16,
             Self::ByteQuads => Features::DOT_I8,
+            Self::BytePairs => Features::DOT_I8_PAIRS,
         }
     }
 
@@ -44,6 +49,14 @@ impl Dot {
     pub(super) fn evaluate(self, left: Scalar, right: Scalar, sum: Scalar) -> Scalar {
         let [left_type, right_type, _] = self.types();
         let number = |word: Scalar, n, dtype| Scalar::read(&word.int().to_le_bytes(), n, dtype);
+        if self == Self::BytePairs {
+            let product = |n| number(left, n, left_type).int() * number(right, n, right_type).int();
+            let half = |at: usize| {
+                let pair = (product(2 * at) + product(2 * at + 1)).clamp(-0x8000, 0x7fff);
+                (number(sum, at, DType::I16).int() + pair) & 0xffff
+            };
+            return Scalar::Int(half(0) | half(1) << 16);
+        }
         (0..self.group()).fold(sum, |sum, n| {
             match (number(left, n, left_type), number(right, n, right_type)) {
                 (Scalar::Int(a), Scalar::Int(b)) => Scalar::Int(sum.int() + a * b),

@@ -19,9 +19,14 @@ impl<'c> Lowering<'_, 'c> {
             (Dot::ShortPairs, 4) => "sse2.pmadd.wd",
             (Dot::ShortPairs, 8) => "avx2.pmadd.wd",
             (Dot::ShortPairs, _) => "avx512.pmaddw.d.512",
+            (Dot::BytePairs, 8) => "avx2.pmadd.ub.sw",
+            (Dot::BytePairs, _) => "avx512.pmaddubs.w.512",
         };
         let products = self.x86_intrinsic(pairs, &[a, b])?;
-        self.builder.build_binop(InstructionOpcode::Add, self.get(sum), products, "")
+        let (builder, sum) = (&self.builder, self.get(sum));
+        let old = builder.build_bit_cast(sum, products.get_type(), "")?;
+        let new = builder.build_binop(InstructionOpcode::Add, old, products, "")?;
+        builder.build_bit_cast(new, sum.get_type(), "")
     }
 
     /// A saturating conversion of a vector of floats to narrow integers. LLVM's own intrinsic would
@@ -31,9 +36,10 @@ impl<'c> Lowering<'_, 'c> {
         let [low, high] = [f64::NEG_INFINITY, f64::INFINITY]
             .map(|limit| Scalar::number(limit, to.dtype()).float());
         let mut x = self.get(operand);
-        for (test, bound) in
-            [(FloatPredicate::UNO, 0.0), (FloatPredicate::OLT, low), (FloatPredicate::OGT, high)]
-        {
+        let tests =
+            [(FloatPredicate::UNO, 0.0), (FloatPredicate::ULE, low), (FloatPredicate::OGT, high)];
+        // If the lowest is zero, its own test takes a NaN there too.
+        for (test, bound) in tests.into_iter().skip(usize::from(low == 0.0)) {
             let bound = self.constant(Scalar::Float(bound), from);
             let beyond = builder.build_float_compare(
                 test,

@@ -109,9 +109,18 @@ pub(super) fn factors(node: &Node, values: [usize; 2], zeros: [usize; 2]) -> Res
 pub(super) fn integer_product(
     node: &mut Node,
     op: &Op,
-    factors: [Factor; 2],
+    mut factors: [Factor; 2],
     axes: [usize; 2],
 ) -> Result<ValueId> {
+    // Symmetric weights usually come with a zero point for each channel, which would cost a correction.
+    let channels = node.shape(factors[1].values).get(axes[1]).copied();
+    if let Some(zeros) = factors[1].zero.and_then(|it| node.graph().constant(it))
+        && !zeros.is_open()
+        && zeros.ty().shape == channels.as_slice()
+        && zeros.scalars()?.iter().all(|zero| zero.float() == 0.0)
+    {
+        factors[1].zero = None;
+    }
     let mut operands = vec![factors[0].values, factors[1].values];
     operands.extend(factors.iter().filter_map(|factor| factor.zero));
     node.define(&format!("{}_integer", op.word()), Class::Product, &operands, |task, x| {

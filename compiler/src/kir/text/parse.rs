@@ -186,6 +186,7 @@ impl<'t> Parser<'t> {
             Opcode::DotAddBf16 => dot_add(Dot::Bf16Pairs, self.values()?),
             Opcode::DotAddI16 => dot_add(Dot::ShortPairs, self.values()?),
             Opcode::DotAddU8I8 => dot_add(Dot::ByteQuads, self.values()?),
+            Opcode::DotAddU8I8Pairs => dot_add(Dot::BytePairs, self.values()?),
             Opcode::MaxNum => WithResult(self.values().map(|[a, b]| Op::MaxNum(a, b))?),
             Opcode::Exp2Approx => WithResult(Op::FastExp2(self.value()?)),
             Opcode::RcpApprox => WithResult(Op::FastReciprocal(self.value()?)),

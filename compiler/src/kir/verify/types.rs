@@ -245,6 +245,7 @@ impl Rules<'_> {
         let lanes = self.0.ty(sum).lanes;
         let widths: &[usize] = match dot {
             Dot::ShortPairs => &[4, 8, 16],
+            Dot::BytePairs => &[8, 16],
             Dot::Bf16Pairs | Dot::ByteQuads => &[16],
         };
         require!(widths.contains(&lanes), "there is no such dot product on {lanes} lanes");

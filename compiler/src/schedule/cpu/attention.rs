@@ -2,13 +2,15 @@
 //!
 //! A head's keys and values are packed once. Then, for one tile of queries at a time, the kernel
 //! computes the scores, their softmax and the weighted sum of values, while the scores are in L1.
-//! Keys that a mask hides from the whole tile are skipped.
+//! Keys that a mask hides from the whole tile are skipped. With only a few queries, nothing is
+//! packed; see `few_queries`.
 
 use std::fmt;
 
 use kernym_format::DType::F32;
 
 use super::block::Block;
+use super::few_queries::{FEW_QUERIES, FewQueries};
 use super::scratch::Scratch;
 use super::tile::{Accumulators, Tile};
 use super::transpose::Transposed;
@@ -222,9 +224,10 @@ impl Template for Attention {
         let query_pitch = depths.steps() * tile.lanes;
         let score_pitch =
             (self.panels(shape.key) * tile.columns()).next_multiple_of(self.keys().lanes);
+        let output_pitch = self.panels(shape.column) * tile.columns();
         let mut scratch = Scratch::new(builder);
         let [queries, scores, outputs, totals] =
-            [query_pitch, score_pitch, tile.columns().into(), Size::ONE]
+            [query_pitch, score_pitch, output_pitch, Size::ONE]
                 .map(|pitch| scratch.lanes(pitch * tile.rows));
         let keys = scratch.lanes(self.panels(shape.key) * shape.depth.extent * tile.columns());
         let values = scratch.lanes(self.panels(shape.column) * self.packed_keys() * tile.columns());
@@ -232,24 +235,29 @@ impl Template for Attention {
             (depths.apply(&shape.queries), self.result.map(|expr| columns.apply(expr)));
 
         let tiles = shape.row.extent.div_ceil(tile.rows);
+        let few = FewQueries::new(shape, tile.lanes);
+        let is_few = match few {
+            Some(_) => builder.index(shape.row.extent).lt(FEW_QUERIES + 1),
+            None => builder.boolean(false),
+        };
+        // A condition that is known must stay so, or the other way would be written too.
+        let is_many = is_few.known().map_or_else(|| !is_few, |it| builder.boolean(it.int() == 0));
         for_each_group(builder, tiles, |batch, first, end| {
             let scope = kernel.scope().with(shape.batch, batch);
-            scratch.once(batch, || {
+            let pack = || {
                 self.pack_keys(&scope, keys);
-                self.pack(
-                    &scope,
-                    &shape.values,
-                    (shape.key, self.packed_keys()),
-                    shape.column,
-                    values,
-                );
-            });
+                let along = (shape.key, self.packed_keys());
+                self.pack(&scope, &shape.values, along, shape.column, values);
+            };
+            builder.when(is_many, || scratch.once(batch, pack));
             builder.for_range(first, end, |number| {
                 // The last tile is filled up with the last row again.
                 let at_row = |row| {
                     scope.with(shape.row, (number * tile.rows + row).min(shape.row.extent - 1))
                 };
-                builder.repeat(tile.rows, 0, |row| {
+                let rest = (builder.index(shape.row.extent) - number * tile.rows).min(tile.rows);
+                let rows = is_few.select(rest, tile.rows);
+                builder.for_range(builder.index(0), rows, |row| {
                     builder.repeat(depths.steps(), 2, |step| {
                         let value =
                             at_row(row).at_vector(depths, step, depths.steps()).padded(&query);
@@ -258,40 +266,43 @@ impl Template for Attention {
                 });
                 let range = self.visible_vectors(&at_row, builder);
                 let [first_key, end_key] = range.map(|step| step * self.keys().lanes);
-                let end_panel =
-                    ((end_key + (tile.columns() - 1)) / tile.columns()).min(self.panels(shape.key));
-                builder.for_range(first_key / tile.columns(), end_panel, |panel| {
-                    let (sums, depth) =
-                        (Accumulators::zero(builder, tile), shape.depth.extent.get());
-                    let keys = keys.offset(panel * (depth * tile.columns()), F32);
-                    self.multiply(&sums, (queries, query_pitch), keys, depth);
-                    sums.store(scores.offset(panel * tile.columns(), F32), score_pitch);
+                let work = (rows, [first_key, end_key.min(shape.key.extent)]);
+                if let Some(few) = &few {
+                    let (from, to) = ((queries, query_pitch), (scores, score_pitch));
+                    builder.when(is_few, || few.scores(&scope, work, from, to));
+                }
+                builder.when(is_many, || {
+                    let end = ((end_key + (tile.columns() - 1)) / tile.columns())
+                        .min(self.panels(shape.key));
+                    builder.for_range(first_key / tile.columns(), end, |panel| {
+                        let (sums, depth) =
+                            (Accumulators::zero(builder, tile), shape.depth.extent.get());
+                        let keys = keys.offset(panel * (depth * tile.columns()), F32);
+                        self.multiply(&sums, (queries, query_pitch), keys, depth);
+                        sums.store(scores.offset(panel * tile.columns(), F32), score_pitch);
+                    });
                 });
-                builder.repeat(tile.rows, 0, |row| {
-                    let total = self.exponentiate(
-                        at_row(row),
-                        scores.offset(row * score_pitch, F32),
-                        range,
-                    );
-                    totals.offset(row, F32).write(total);
+                builder.for_range(builder.index(0), rows, |row| {
+                    let own = scores.offset(row * score_pitch, F32);
+                    totals.offset(row, F32).write(self.exponentiate(at_row(row), own, range));
                 });
+                if let Some(few) = &few {
+                    let (from, to) = ((scores, score_pitch), (outputs, output_pitch));
+                    builder.when(is_few, || few.weighted_sums(&scope, work, from, to));
+                }
                 builder.repeat(self.panels(shape.column), 0, |panel| {
                     let values = values.offset(panel * (self.packed_keys() * tile.columns()), F32);
-                    self.weighted_sum((scores, score_pitch), values, range)
-                        .store(outputs, tile.columns());
-                    tile.finish(
-                        &scope,
-                        &result,
-                        (shape.row, number),
-                        (columns, panel),
-                        |_, row, vector| {
-                            softmax::normalise(
-                                shape,
-                                tile.read(outputs, row, vector),
-                                totals.offset(row, F32).read(F32, 1),
-                            )
-                        },
-                    );
+                    let outputs = outputs.offset(panel * tile.columns(), F32);
+                    builder.when(is_many, || {
+                        self.weighted_sum((scores, score_pitch), values, range)
+                            .store(outputs, output_pitch);
+                    });
+                    let place = (shape.row, number);
+                    tile.finish(&scope, &result, place, (columns, panel), |_, row, vector| {
+                        let sum = outputs.offset(row * output_pitch + vector * tile.lanes, F32);
+                        let total = totals.offset(row, F32).read(F32, 1);
+                        softmax::normalise(shape, sum.read(F32, tile.lanes), total)
+                    });
                 });
             });
         });

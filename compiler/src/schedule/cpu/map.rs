@@ -2,7 +2,10 @@
 
 use std::fmt;
 
+use kernym_format::DType;
+
 use super::interior::Interior;
+use super::requantise;
 use crate::dsl::{Expr, Kind, TensorId, VarSet};
 use crate::schedule::common::map::{Elements, Vectors};
 use crate::schedule::structure::space::{Assignment, LANE, Strip, lanes_for};
@@ -21,7 +24,11 @@ pub(super) fn build_scalar(request: &mut Request) -> Built {
 }
 
 pub(super) fn build(request: &mut Request) -> Built {
-    let elements = Elements::of(request)?;
+    let mut elements = Elements::of(request)?;
+    // A depthwise convolution is an integer product that no tile suits.
+    if elements.assignment.value.reductions().iter().any(|sum| sum.dtype() == DType::I32) {
+        elements.assignment.value = requantise::simplified(&elements.assignment.value);
+    }
     let (value, length) = (&elements.assignment.value, elements.row_length());
     let lanes = lanes_for(elements.count(), request.device.lanes);
     let is_contiguous = elements.is_contiguous(lanes);

@@ -2,9 +2,11 @@
 
 mod attention;
 mod block;
+mod few_queries;
 mod interior;
 mod map;
 mod product;
+mod requantise;
 mod rows;
 mod scratch;
 mod tile;

@@ -83,6 +83,14 @@ impl Tile {
         builder.when(number.eq(whole), || body(Self { rows: rest, ..self }));
     }
 
+    /// How many rows [`fitted`](Self::fitted) tiles read, if there are these open `rows`.
+    pub fn rows_covering(self, rows: Val<'_>) -> Val<'_> {
+        let rest = rows % self.rows;
+        let tails = [0].into_iter().chain(TAIL_ROWS).filter(|&tail| tail < self.rows).rev();
+        let last = tails.fold(rest.like(self.rows), |taller, it| rest.gt(it).select(taller, it));
+        rows - rest + last
+    }
+
     pub fn columns(self) -> usize {
         self.vectors * self.lanes
     }
@@ -234,6 +242,7 @@ impl fmt::Display for Tile {
             None => "",
             Some(Dot::Bf16Pairs) => " on pairs of bf16",
             Some(Dot::ShortPairs) => " on pairs of i16",
+            Some(Dot::BytePairs) => " on pairs of bytes",
             Some(Dot::ByteQuads) => " on fours of bytes",
         };
         write!(f, "tiles of {} x {}{numbers}", self.rows, self.columns())

@@ -3,6 +3,7 @@
 use kernym_format::DType;
 
 use super::{add_optional_input, refuse_flags, refuse_inputs};
+use crate::constant::Constant;
 use crate::error::{Result, refuse};
 use crate::graph::{Build, ValueId};
 use crate::import::attributes::required;
@@ -11,6 +12,9 @@ use crate::import::operators::gather::slices;
 use crate::ops::quantize::Blocks;
 use crate::ops::{Class, Op};
 use crate::size::Size;
+
+/// The `accuracy_level` at which MatMulNBits may round its activations to 8 bits.
+const INT8_ACCURACY: i64 = 4;
 
 /// Dequantises `operands` to rows of `length` numbers.
 fn dequantize(
@@ -32,18 +36,23 @@ fn bits(node: &Node) -> Result<usize> {
     }
 }
 
-/// MatMulNBits. The product is in floating point, whatever `accuracy_level` would allow.
+/// MatMulNBits.
 pub(super) fn matmul(node: &mut Node) -> Result<ValueId> {
     refuse_inputs(node, 4, &["g_idx"])?;
     refuse_flags(node, &["weight_prepacked"])?;
-    node.attributes.ignore(&["accuracy_level"]);
     let read = |name| size(required(node.attributes.int(name)?, name)?, 1, &format!("`{name}`"));
     let (depth, columns, block) = (read("K")?, read("N")?, read("block_size")?);
     let given = [Some(node.input(1)?), Some(node.input(2)?), node.optional(3)];
     let as_rows =
         |x| node.reshape(x, &[columns.into(), node.shape(x).iter().product::<Size>() / columns]);
     let operands = given.into_iter().flatten().map(as_rows).collect::<Result<Vec<_>>>()?;
-    let weights = dequantize(node, &operands, depth, block)?;
+    let mut weights = dequantize(node, &operands, depth, block)?;
+    if node.attributes.int_or("accuracy_level", 0)? == INT8_ACCURACY
+        && let Some(allowing) =
+            node.graph().constant(weights).map(Constant::allowing_int8_activations)
+    {
+        weights = node.builder.graph.add_constant(allowing);
+    }
     let weights = node.add(Op::Transpose(vec![1, 0]), &[weights])?;
     let product = node.add(Op::MatMul, &[node.input(0)?, weights])?;
     add_optional_input(node, product, 5)

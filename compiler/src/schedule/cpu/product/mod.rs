@@ -2,8 +2,13 @@
 
 mod cost;
 mod direct;
+mod int8;
+mod levels;
 mod winograd;
 
+use kernym_format::manifest::Precision;
+
+use super::requantise;
 use crate::dsl::{Expr, VarSet};
 use crate::schedule::structure::space::Strip;
 use crate::schedule::structure::{Declined, Formula, Product, Quantised};
@@ -11,6 +16,7 @@ use crate::schedule::template::{Built, Request};
 use crate::size::Size;
 use cost::{Method, ProductProblem};
 use direct::Direct;
+use int8::Int8;
 use winograd::Winograd;
 
 /// In a shorter dot product, adding up the lanes takes longer than the product.
@@ -23,8 +29,17 @@ pub(super) fn build(request: &mut Request) -> Built {
     if !has_weights && is_plain_dots(&shape, request.device.lanes) {
         return Err(Declined::NoMatch);
     }
-    let (shape, quantised) = with_levels(shape, request);
+    let (mut shape, quantised) = with_levels(shape, request);
+    if shape.is_integer() {
+        shape.epilogue = requantise::simplified(&shape.epilogue);
+    }
     let result = request.product_result(formula, &shape.column_axes, &shape.axes, &shape.epilogue);
+    if let Some(quantised) = quantised.as_ref().filter(|_| allows_int8(&shape, request))
+        && let Some(group) = int8::group_for(quantised)
+    {
+        let (levels, device) = ((quantised, group), request.device);
+        return Ok(Box::new(Int8::new(result, shape, levels, &device, request.tensors)?));
+    }
     let operand = request.operand_type(&[&shape.left, &shape.right]);
     let dot = direct::dot(&shape, operand, request).filter(|_| quantised.is_none());
     let window = match quantised {
@@ -81,6 +96,13 @@ fn with_levels(shape: Product, request: &mut Request) -> (Product, Option<Quanti
         Err(_) => {}
     }
     (shape, None)
+}
+
+/// Whether the weights let the activations be rounded to 8 bits, and the user has not asked for `f32`.
+fn allows_int8(shape: &Product, request: &Request) -> bool {
+    let weight = shape.right.as_load().and_then(|load| request.tensors.constant(load.tensor));
+    weight.is_some_and(|it| it.allows_int8_activations())
+        && request.options.precision != Some(Precision::F32)
 }
 
 /// Whether it has one row, and each column is a contiguous dot product with that. The rows template

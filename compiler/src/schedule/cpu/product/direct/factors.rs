@@ -2,7 +2,7 @@
 
 use kernym_format::DType;
 
-use super::levels::Levels;
+use super::widen::Widened;
 use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var, VarSet};
 use crate::error::Result;
 use crate::schedule::cpu::interior::Interior;
@@ -68,13 +68,15 @@ pub(super) enum Right {
     Weights(TensorId),
     Packed(Expr),
     Transposed(Transposed),
-    Levels(Levels),
+    Levels(Widened),
 }
 
 impl Left {
-    /// None unless the factor is stored as `tile` takes it, along each `segment` of steps.
+    /// None unless the factor is stored as `tile` takes it, along each `segment` of steps. Where its
+    /// guards fail, it is `padding`.
     pub fn in_place(
         shape: &structure::Product,
+        (factor, padding): (Expr, i64),
         tile: Tile,
         segment: usize,
         tensors: &mut Tensors,
@@ -82,7 +84,7 @@ impl Left {
         let (length, dtype) = (segment * tile.group(), tile.left_type());
         let number = Index::from(Var::new(SEGMENT, shape.depth.extent / length));
         let segmented =
-            shape.left.substitute(&[(shape.depth, number * length + Var::new(LANE, length))]);
+            factor.substitute(&[(shape.depth, number * length + Var::new(LANE, length))]);
         let Some(load) = segmented.as_load() else { return Ok(None) };
         let padding_cuts_segments = load.guards.iter().any(|guard| guard.index.free().has(LANE));
         let suits = shape.inner_depth.is_multiple_of(length)
@@ -94,7 +96,7 @@ impl Left {
         };
         let span = TensorType::new(dtype, &[(length - 1) * stride + 1]);
         let zeros = (!load.guards.is_empty())
-            .then(|| tensors.add_weight(span, |_| Expr::constant(0.0, dtype)));
+            .then(|| tensors.add_weight(span, |_| Expr::constant(padding as f64, dtype)));
         let stride = stride * tile.group() * dtype.size();
         Ok(Some(Self::InPlace { stride, zeros: zeros.transpose()?, load: segmented }))
     }

@@ -26,6 +26,25 @@ impl Shifts {
         let shift = |factor| shift_to_unsigned(factor, shape.depth, &[]);
         Some(Self { left: shift(&shape.left)?, right: shift(&shape.right)? - 128 })
     }
+
+    /// Whether the correction needs the sum of each row of the left factor.
+    pub fn needs_row_sums(&self) -> bool {
+        self.right.folded().is_none_or(|shift| shift.int() != 0)
+    }
+
+    /// If the shifted `left` factor is just bytes in memory, their load and the byte in its padding.
+    pub fn stored_left(&self, left: &Expr) -> Option<(Expr, i64)> {
+        let shift = self.left.folded().filter(|_| !self.needs_row_sums())?.int();
+        let (centred, condition) = match left.kind() {
+            Kind::Select(condition, inside, _) => (inside, Some(condition)),
+            _ => (left, None),
+        };
+        let levels = centred.as_binary(BinaryOp::Sub).map_or(centred, |(levels, _)| levels);
+        let Kind::Cast(_, bytes) = levels.kind() else { return None };
+        let guards = &bytes.as_load().filter(|_| bytes.dtype() == DType::U8)?.guards;
+        let has_same_padding = condition.is_none_or(|it| *it == Expr::inside(guards.clone()));
+        has_same_padding.then(|| (bytes.clone(), if condition.is_some() { shift } else { 0 }))
+    }
 }
 
 /// What to add to `factor` to put it in `0..256`, wherever `guards` hold. That is also in `0..256`,

@@ -14,8 +14,8 @@
 
 mod factors;
 mod integers;
-mod levels;
 mod pack;
+mod widen;
 
 use std::fmt;
 
@@ -35,8 +35,8 @@ use crate::schedule::template::{Emitter, Request, Scope, Template, Tensors, tens
 use crate::size::Size;
 use factors::{Left, Right, Spans};
 use integers::Shifts;
-use levels::Levels;
 use pack::RightBlock;
+use widen::Widened;
 
 /// With fewer consecutive steps than this, computing each row's address costs more than packing.
 const MIN_INNER_DEPTH: usize = 8;
@@ -104,16 +104,21 @@ impl Direct {
             (cut(inner_depth(&shape).div_ceil(tile.group())), shape.in_memory_order());
         let is_fragmented = inner_depth(&shape) < MIN_INNER_DEPTH
             && inner_depth(&for_packing) >= 2 * inner_depth(&shape);
-        let in_place = (left_type == tile.left_type()
-            && !shape.is_integer()
-            && !is_fragmented
-            && fixed_depth.is_some())
-        .then(|| Left::in_place(&shape, tile, segment, tensors));
+        let shifts = |shape: &structure::Product| {
+            Shifts::of(shape).filter(|_| tile.dot == Some(Dot::ByteQuads))
+        };
+        let stored = match shape.is_integer() {
+            true => shifts(&shape).and_then(|shifts| shifts.stored_left(&shape.left)),
+            false => (left_type == tile.left_type()).then(|| (shape.left.clone(), 0)),
+        };
+        let in_place = stored
+            .filter(|_| !is_fragmented && fixed_depth.is_some())
+            .map(|factor| Left::in_place(&shape, factor, tile, segment, tensors));
         let in_place = in_place.transpose()?.flatten();
         let (shape, segment) =
             if in_place.is_some() { (shape, segment) } else { (for_packing, cut(steps)) };
 
-        let shifts = Shifts::of(&shape).filter(|_| tile.dot == Some(Dot::ByteQuads));
+        let shifts = shifts(&shape);
         let [left, right] = match &shifts {
             Some(shifts) => [&shape.left + &shifts.left, &shape.right + &shifts.right],
             None => [shape.left.clone(), shape.right.clone()],
@@ -125,7 +130,7 @@ impl Direct {
         let block = segment * largest_divisor(steps / segment, longest / segment);
 
         let right = match quantised {
-            Some(quantised) => Right::Levels(Levels::new(&shape, quantised, tile, tensors)?),
+            Some(quantised) => Right::Levels(Widened::new(&shape, quantised, tile, tensors)?),
             None => Right::new(&shape, &right, (tile, right_type), block, tensors)?,
         };
         let correction =
@@ -143,6 +148,10 @@ impl Direct {
     fn existing_row<'b>(&self, row: Val<'b>) -> Val<'b> {
         let rows = self.shape.row.extent;
         if rows.is_open() { row.min(rows - 1) } else { row }
+    }
+
+    fn needs_row_sums(&self) -> bool {
+        self.correction.as_ref().is_some_and(|(shifts, _)| shifts.needs_row_sums())
     }
 
     fn columns(&self) -> Strip {
@@ -316,9 +325,12 @@ impl Direct {
             |scope, row, vector| {
                 let sum = tile.read(saved, row, vector);
                 let Some((shifts, column_sum)) = &self.correction else { return sum };
+                let sum = sum - scope.value(&columns.apply(&(&shifts.left * column_sum)));
+                if !shifts.needs_row_sums() {
+                    return sum;
+                }
                 let row_sum = row_sums.offset(row, DType::I32).read(DType::I32, 1);
                 sum - scope.value(&columns.apply(&shifts.right)) * row_sum
-                    - scope.value(&columns.apply(&(&shifts.left * column_sum)))
             },
         );
     }
@@ -336,6 +348,6 @@ impl fmt::Display for Direct {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { tile, slab, longest, .. } = *self;
         write!(f, "{}, {}", self.shape, Blocking { tile, slab, longest })?;
-        if let Right::Levels(levels) = &self.right { write!(f, ", {levels}") } else { Ok(()) }
+        if let Right::Levels(it) = &self.right { write!(f, ", {}", it.levels) } else { Ok(()) }
     }
 }

@@ -4,7 +4,7 @@ use kernym_format::DType;
 
 use super::Direct;
 use super::factors::{Right, Spans};
-use super::levels::{FEW_ROWS, Groups};
+use super::widen::{FEW_ROWS, Groups};
 use crate::dsl::{Expr, Index, VarSet};
 use crate::kir::Val;
 use crate::schedule::cpu::block::Block;
@@ -95,12 +95,12 @@ impl Direct {
             builder.repeat(strip.steps(), unroll, |step| {
                 let value = scope.at_vector(*strip, step, strip.steps()).padded(factor);
                 to.offset(step * strip.lanes, dtype).store(value.encode(dtype), alignment, None);
-                if self.correction.is_some() {
+                if self.needs_row_sums() {
                     total.set(total.get() + value.to(DType::I32));
                 }
             });
         });
-        if self.correction.is_some() {
+        if self.needs_row_sums() {
             row_sum.write(total.get().fold_lanes(|a, b| a + b));
         }
     }
@@ -119,10 +119,10 @@ impl Direct {
         let block =
             Block { start: scratch, dtype: tile.lane_type(), segments, segment, prefetch: None };
         let floats = match &self.right {
-            Right::Levels(levels) => {
+            Right::Levels(weights) => {
                 let panel = batch * tile.panels(self.shape.column) + panel;
-                let first = (panel * self.steps() + first_step) / levels.group();
-                let groups = Groups { levels, kernel, first, segments, segment };
+                let first = (panel * self.steps() + first_step) / weights.levels.group;
+                let groups = Groups { weights, kernel, first, segments, segment };
                 let rows = kernel.builder.index(self.shape.row.extent).min(tile.rows);
                 kernel.builder.when(rows.gt(FEW_ROWS), || groups.widen(tile, scratch));
                 return RightBlock { floats: block, levels: Some(groups) };
