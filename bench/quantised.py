@@ -6,14 +6,17 @@ random weights, and are quantised to QDQ form by ONNX Runtime.
 
 import argparse
 import itertools
+import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import command
 import kernym
 import models
 import numpy as np
@@ -24,6 +27,7 @@ from zoo import Arrays
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, CAPACITY = 128, 512
+PRECISIONS, IMAGE_MODELS = ["int4", "int8"], ["resnet50", "mobilenetv2"]
 TEXT = """The river rises in the hills to the north, and runs for two hundred miles through farms
 and forests before it reaches the sea. In spring the snow melts, and the water can climb ten feet
 in a week. The towns along its banks have learned to build on high ground, and to keep their boats
@@ -41,8 +45,8 @@ def decoder(folder: Path, precision: str) -> Path:
             sys.exit("onnxruntime-genai is missing; see bench/requirements.txt")
         builder = Path(package.origin).with_name("models") / "builder.py"
         places = ["-i", snapshot_download(DECODER), "-o", path.parent, "-c", folder / "builder"]
-        command = [sys.executable, builder, "-p", precision, "-e", "cpu", *places]
-        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        words = [sys.executable, builder, "-p", precision, "-e", "cpu", *places]
+        subprocess.run(list(map(str, words)), check=True, capture_output=True)
     return path
 
 
@@ -78,10 +82,9 @@ def decoder_inputs(peer: onnxruntime.InferenceSession, ids: Any, past: int) -> A
     return inputs | {name: random.standard_normal(it, np.float32) for name, it in shapes.items()}
 
 
-def our_step(path: Path, options: dict[str, Any], inputs: Arrays) -> Peer:
-    """Takes the step of `inputs`. As in a real run, no two steps in a row have the same length."""
-    ours, ids = kernym.Decoder(path, CAPACITY, **options), inputs["input_ids"]
-    past = inputs["attention_mask"].shape[1] - ids.shape[1]
+def our_step(path: Path, options: dict[str, Any], ids: Any, past: int) -> Peer:
+    """Steps on `ids`. As in a real run, no two steps in a row after a past have the same length."""
+    ours = kernym.Decoder(path, CAPACITY, **options)
     ours.step(input_ids=[list(range(past + 1))], attention_mask=np.ones((1, past + 1), np.int64))
     lengths = [past, past + 1] if past else [0]
     masks = itertools.cycle([np.ones((1, n + ids.shape[1]), np.int64) for n in lengths])
@@ -113,18 +116,20 @@ def in_place(peer: onnxruntime.InferenceSession, inputs: Arrays) -> Peer:
 KEPT: list[object] = []
 
 
-def cases(folder: Path, options: dict[str, Any]) -> Iterator[tuple[str, Peer, Peer]]:
-    for precision in ("int4", "int8"):
+def cases(
+    folder: Path, names: list[str], options: dict[str, Any]
+) -> Iterator[tuple[str, Peer, Peer]]:
+    for precision in (it for it in names if it in PRECISIONS):
         path = decoder(folder, precision)
         peer = session(path, options["threads"])
         for work, new, past in (("a step", 1, TOKENS), ("a prompt", TOKENS, 0)):
             inputs = decoder_inputs(peer, range(1000, 1000 + new), past)
             yield (
                 f"SmolLM2 in {precision}, {work}",
-                our_step(path, options, inputs),
+                our_step(path, options, inputs["input_ids"], past),
                 in_place(peer, inputs),
             )
-    for name in ("resnet50", "mobilenetv2"):
+    for name in (it for it in names if it in IMAGE_MODELS):
         path, inputs = in_qdq_form(folder, name), models.inputs(name)
         shapes = {key: array.shape for key, array in inputs.items()}
         ours, peer = (
@@ -136,7 +141,7 @@ def cases(folder: Path, options: dict[str, Any]) -> Iterator[tuple[str, Peer, Pe
 
 def speed(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     table = Table(f"{processor()}; ONNX Runtime {onnxruntime.__version__}", ["ONNX Runtime"])
-    for label, *runs in cases(arguments.folder, options):
+    for label, *runs in cases(arguments.folder, arguments.models, options):
         runs[0]()
         rounds = [[median_us(run) for run in runs] for _ in range(arguments.rounds)]
         table.add_times(label, list(zip(*rounds, strict=True)))
@@ -149,21 +154,62 @@ def accuracy(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     whole = session(decoder(arguments.folder, "fp32"), options["threads"])
     inputs = decoder_inputs(whole, AutoTokenizer.from_pretrained(DECODER).encode(TEXT), 0)
     exact = whole.run(["logits"], inputs)[0]
-    print_cells(["Relative error of the logits", "kernym", "ONNX Runtime"], is_header=True)
-    for precision in ("int4", "int8"):
-        path = decoder(arguments.folder, precision)
-        ours = kernym.compile(path, **options)(inputs)[0]
-        theirs = session(path, options["threads"]).run(["logits"], inputs)[0]
-        errors = [np.linalg.norm(it - exact) / np.linalg.norm(exact) for it in (ours, theirs)]
+    columns = ["kernym", "ONNX Runtime", "`--precision f32`", "`--quantize`, on the f32 file"]
+    print_cells(["Relative error of the logits", *columns], is_header=True)
+    for precision in PRECISIONS:
+        path, floats = decoder(arguments.folder, precision), decoder(arguments.folder, "fp32")
+        logits = [
+            kernym.compile(path, **options)(inputs)[0],
+            session(path, options["threads"]).run(["logits"], inputs)[0],
+            kernym.compile(path, precision="f32", **options)(inputs)[0],
+            kernym.compile(floats, quantize=precision, **options)(inputs)[0],
+        ]
+        errors = [np.linalg.norm(it - exact) / np.linalg.norm(exact) for it in logits]
         print_cells([f"SmolLM2 in {precision}", *(f"{error:.4f}" for error in errors)])
 
 
-ROWS: dict[str, Callable[..., None]] = {"speed": speed, "accuracy": accuracy}
+# In a process of its own, whose peak is its own.
+FOOTPRINT = """
+import json, re, sys, time, kernym
+path, options, capacity, tokens = json.loads(sys.argv[1])
+start = time.perf_counter()
+decoder = kernym.Decoder(path, capacity, **options)
+seconds = time.perf_counter() - start
+for new in [tokens] + [1] * (capacity - tokens):
+    decoder.step(input_ids=[[1] * new], attention_mask=[[1] * (decoder.length + new)])
+print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def footprint(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    """Fills the cache in two processes, of which the first compiles and the second only loads."""
+    columns = ["File, MB", "Compiling, s", "Peak, MB", "Loading, s", "Peak, MB"]
+    print_cells(["Model", *columns], is_header=True)
+    for precision in PRECISIONS:
+        path = decoder(arguments.folder, precision)
+        size = sum(file.stat().st_size for file in path.parent.glob("model.onnx*"))
+        given = json.dumps([str(path), options, CAPACITY, TOKENS])
+        cells = [f"SmolLM2 in {precision}", f"{size / 1e6:.0f}"]
+        with tempfile.TemporaryDirectory() as cache:
+            program = ["env", f"KERNYM_CACHE_DIR={cache}", sys.executable, "-c", FOOTPRINT, given]
+            for _ in range(2):
+                seconds, kilobytes = map(float, command.output_of(*program).split())
+                cells += [f"{seconds:.1f}", f"{kilobytes * 1024 / 1e6:.0f}"]
+        print_cells(cells)
+
+
+ROWS: dict[str, Callable[..., None]] = {
+    "speed": speed,
+    "accuracy": accuracy,
+    "footprint": footprint,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    names = PRECISIONS + IMAGE_MODELS
+    parser.add_argument("--models", nargs="+", choices=names, default=names, help="for `speed`")
     parser.add_argument("--folder", type=Path, default=Path("models"), help="where files are kept")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--isa", help="for kernym alone")

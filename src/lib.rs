@@ -42,7 +42,7 @@ pub use description::{Description, Explanation, OpenDimension};
 pub use error::{Conflict, Error, catch_panic};
 pub use kernym_compiler::{
     Arch, CacheSettings, Device, Dimensions, GpuResources, Isa, KernelInfo, Model, Note, Options,
-    Plan, Stage, Target,
+    Plan, Quantization, Stage, Target,
 };
 pub use kernym_naming::{Origin, Removed, Source, Symbol};
 pub use kernym_runtime::manifest::{Precision, Schedule, Shaped, SizeError, Sizes, Work};

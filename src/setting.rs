@@ -14,6 +14,7 @@ pub enum Setting {
     Precision,
     Schedule,
     Winograd,
+    Quantize,
     Tune,
     Rename,
     /// The sizes of named dimensions.
@@ -34,6 +35,7 @@ impl Setting {
             Self::Precision => "precision",
             Self::Schedule => "schedule",
             Self::Winograd => "winograd",
+            Self::Quantize => "quantize",
             Self::Tune => "tune",
             Self::Rename => "rename",
             Self::Dims => "dimensions.named",

@@ -3,7 +3,7 @@
 import operator
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from . import _native, _tensors, _trace
@@ -79,12 +79,18 @@ class Decoder:
             read = [_tensors.capsule(name, x, self._types[name]) for name, x in given.items()]
             tensors = filter(_tensors.is_torch, given.values())
             like = max(tensors, key=_tensors.is_on_gpu, default=None)
-            program, shapes = self._choose({name: x.shape for name, x in given.items()})
-            types = zip(self._outputs.values(), shapes, strict=True)
-            outputs = [_tensors.allocator(dtype, shape, like)() for dtype, shape in types]
-            written = [_tensors.capsule("", array) for array in outputs]
+            outputs: list[_tensors.Array] = []
+
+            def allocate(shapes: Sequence[Sequence[int]]) -> list[Any]:
+                types = zip(self._outputs.values(), shapes, strict=True)
+                outputs.extend(_tensors.allocator(dtype, shape, like)() for dtype, shape in types)
+                return [_tensors.capsule("", array) for array in outputs]
+
             stream = _tensors.stream_for_run(_tensors.gpu_of(given.values()))
-            self._cache.step(program, read, written, stream, _trace.running)
+            self._with_program(
+                lambda program: self._cache.step(program, read, allocate, stream, _trace.running),
+                given,
+            )
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def hold(self, /, **inputs: Any) -> None:
@@ -121,24 +127,25 @@ class Decoder:
             self._cache.reorder(numbers)
             self._held = {name: (len(numbers), *shape[1:]) for name, shape in self._held.items()}
 
-    def _choose(self, shapes: Mapping[str, Sequence[int]]) -> tuple[_native.Program, Any]:
-        """A program that suits these shapes, and the shapes of its outputs."""
+    def _with_program(
+        self, step: Callable[[_native.Program], None], given: Mapping[str, _tensors.Array]
+    ) -> None:
+        """Calls `step` on the first program that suits the shapes, or else on a new one."""
         for program in self._programs:
             try:
-                return program, self._cache.output_shapes(program, list(shapes.values()))
+                return step(program)
             except _native.SizeError as error:
                 refusal = f"{error} (the cache holds {self._cache.length})"
         try:
-            program = self._compile({**self._held, **shapes})
-            found = self._cache.output_shapes(program, list(shapes.values()))
+            program = self._compile(self._held | {name: x.shape for name, x in given.items()})
+        except _native.Error as error:
+            cause = f"compiling for these shapes failed: {error}"
+            raise _native.Error(f"{refusal}, and {cause}") from None
+        try:
+            step(program)
         except _native.SizeError:
             raise _native.Error(refusal) from None
-        except _native.Error as error:
-            raise _native.Error(
-                f"{refusal}, and compiling for these shapes failed: {error}"
-            ) from None
         self._programs.append(program)
-        return program, found
 
     def _compile(self, examples: Mapping[str, Sequence[int]]) -> _native.Program:
         asked = request(

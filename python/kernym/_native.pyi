@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias, final
@@ -131,12 +131,11 @@ class Cache:
     def hold(self, program: Program, name: str, tensor: _Capsule) -> None: ...
     def truncate(self, length: int) -> None: ...
     def reorder(self, sources: list[int]) -> None: ...
-    def output_shapes(self, program: Program, shapes: _Shapes) -> list[list[int]]: ...
     def step(
         self,
         program: Program,
         inputs: list[_Capsule],
-        outputs: list[_Capsule],
+        allocate: Callable[[_Shapes], list[_Capsule]],
         stream: int | None,
         tracer: Tracer | None,
     ) -> None: ...

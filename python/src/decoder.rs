@@ -1,6 +1,6 @@
 //! A decoder's cache, and the steps of a program that was compiled for one.
 
-use kernym::{KeyValueCache, Lent, Session, Sizes};
+use kernym::{KeyValueCache, Lent, Session};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -53,49 +53,34 @@ impl Cache {
         })
     }
 
-    /// Raises [`SizeError`] if compiling for these shapes might help.
-    fn output_shapes(
-        &self,
-        program: &Program,
-        shapes: Vec<Vec<usize>>,
-    ) -> PyResult<Vec<Vec<usize>>> {
-        Ok(KeyValueCache::output_shapes(program.model.manifest(), &self.sizes(program, &shapes)?))
-    }
-
+    /// `allocate` takes the shapes of the outputs, and gives new tensors for them.
+    ///
+    /// Raises [`SizeError`] if compiling for the shapes of these inputs might help.
     fn step(
         &mut self,
-        py: Python<'_>,
         program: &Program,
         inputs: Vec<Bound<'_, PyCapsule>>,
-        outputs: Vec<Bound<'_, PyCapsule>>,
+        allocate: &Bound<'_, PyAny>,
         stream: Option<usize>,
         tracer: Option<&Bound<'_, Tracer>>,
     ) -> PyResult<()> {
         let manifest = program.model.manifest();
         let (read, shapes) = program.addresses(&self.0.step_inputs(manifest), &inputs)?;
+        let sizes = self.0.next_sizes(manifest, &shapes).map_err(|error| match error {
+            kernym_runtime::Error::Sizes(_) => SizeError::new_err(error.to_string()),
+            _ => raise(error),
+        })?;
+        let expected = KeyValueCache::output_shapes(manifest, &sizes);
+        let outputs: Vec<Bound<'_, PyCapsule>> = allocate.call1((&expected,))?.extract()?;
         let (written, output_shapes) = program.addresses(&manifest.callers_ports()[1], &outputs)?;
-        let sizes = self.sizes(program, &shapes)?;
-        if KeyValueCache::output_shapes(manifest, &sizes) != output_shapes {
+        if output_shapes != expected {
             return Err(refuse("the outputs were allocated for other sizes"));
         }
         let tensors = Lent { inputs: &read, outputs: &written, stream };
-        program.with_session(py, tracer, |session: &mut Session, is_interrupted| {
+        program.with_session(allocate.py(), tracer, |session: &mut Session, is_interrupted| {
             // SAFETY: each tensor's type and shape were checked, outputs are new, and the capsules
             // keep them until this returns.
             unsafe { self.0.step_on(session, &sizes, tensors, is_interrupted) }
-        })
-    }
-}
-
-impl Cache {
-    fn sizes(&self, program: &Program, shapes: &[Vec<usize>]) -> PyResult<Sizes> {
-        let manifest = program.model.manifest();
-        if shapes.len() != self.0.step_inputs(manifest).len() {
-            return Err(refuse("there must be one shape for each input"));
-        }
-        self.0.next_sizes(manifest, shapes).map_err(|error| match error {
-            kernym_runtime::Error::Sizes(_) => SizeError::new_err(error.to_string()),
-            _ => raise(error),
         })
     }
 }

@@ -22,6 +22,7 @@ const KEYWORDS: &[(&str, Setter)] = &[
     ("precision", |to, value| text(value, parse::variant).map(|it| to.precision = Some(it))),
     ("schedule", |to, value| text(value, parse::variant).map(|it| to.schedule = Some(it))),
     ("winograd", |to, value| flag(value).map(|it| to.winograd = it)),
+    ("quantize", |to, value| text(value, str::parse).map(|it| to.quantize = Some(it))),
     ("tune", |to, value| flag(value).map(|it| to.tune = it)),
     ("rename", |to, value| pairs(value, string, parse::rename_rule).map(|it| to.rename = it)),
     ("dim", add_dims),

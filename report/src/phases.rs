@@ -9,6 +9,16 @@ impl Profile {
         !self.phases.is_empty()
     }
 
+    /// Joins profiles of one profiler that each hold one phase. `None` if there are none.
+    pub fn of_phases(phases: Vec<(String, Self)>) -> Option<Self> {
+        let mut all = Self::empty_folder(phases.first()?.1.format);
+        for (label, phase) in phases {
+            all.merge(Self { label: Some(label), phases: Vec::new(), ..phase });
+        }
+        all.settle_phases();
+        Some(all)
+    }
+
     /// Names its phases, in the order in which they first ran.
     pub fn label_phases(&mut self, labels: &[String]) -> Result<()> {
         if labels.len() != self.parts().len() {

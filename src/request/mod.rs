@@ -113,6 +113,7 @@ impl Request {
         }
 
         let mut model = self.source.import(&settings.dimensions)?;
+        settings.quantize.map_or(Ok(()), |to| model.quantize(to))?;
         model.reserve_symbols(&self.reserved_symbols);
         model.interrupt_on(Arc::clone(&self.interrupt));
         settings.rename.iter().try_for_each(|(pattern, name)| model.rename(pattern, name))?;

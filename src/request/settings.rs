@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use kernym_compiler::{Arch, Dimensions, Isa, Target};
+use kernym_compiler::{Arch, Dimensions, Isa, Quantization, Target};
 use kernym_format::manifest::{Machine, Manifest, Precision, Schedule};
 use kernym_runtime::SessionOptions;
 
@@ -28,6 +28,8 @@ pub struct Settings {
     pub schedule: Option<Schedule>,
     /// See [`Options::winograd`](crate::Options::winograd).
     pub winograd: bool,
+    /// See [`Model::quantize`](crate::Model::quantize). The default keeps the model's own weights.
+    pub quantize: Option<Quantization>,
     /// Whether to time schedules on this machine, as [`Cache::tune`](crate::Cache::tune) does.
     pub tune: bool,
     /// Patterns and their replacements, for [`Model::rename`](crate::Model::rename).
@@ -84,6 +86,7 @@ impl Settings {
             ),
             (Setting::Tune, self.tune, "schedules of its own".into()),
             (Setting::Winograd, self.winograd, "schedules of its own".into()),
+            (Setting::Quantize, self.quantize.is_some(), "weights of its own".into()),
             (Setting::Rename, !self.rename.is_empty(), "names of its own".into()),
             (Setting::Dims, named.iter().any(is_other_size), json(&dims)),
             (Setting::Dims, ranges.iter().any(is_other_range), json(&dims)),

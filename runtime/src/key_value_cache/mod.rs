@@ -3,13 +3,15 @@
 mod block;
 
 use std::fmt;
+use std::sync::Arc;
 
 use block::{Block, Layout};
 use indexmap::IndexMap;
 use kernym_format::Tensor;
-use kernym_format::manifest::{CachePorts, CacheWrites, Machine, Manifest, Port, Sizes};
+use kernym_format::manifest::{CachePorts, CacheWrites, Manifest, Port, Sizes};
 
 use crate::buffer::Buffer;
+use crate::cuda::Capture;
 use crate::error::{Error, Result};
 use crate::input::accept_input;
 use crate::session::{Address, Lent, LoadedModel, Session};
@@ -25,7 +27,8 @@ pub struct KeyValueCache {
     held: IndexMap<String, Block>,
     /// Room for the outputs that nobody reads, and its size.
     unread: Option<(u64, Box<dyn Buffer>)>,
-    is_on_gpu: bool,
+    /// The GPU that its memory is on, if it is not the host's.
+    gpu: Option<usize>,
     length: usize,
 }
 
@@ -96,7 +99,7 @@ impl KeyValueCache {
         if shape.is_empty() {
             return Err(Error::Cache(format!("input {name:?} has no axis for the batch")));
         }
-        self.move_to(model.manifest())?;
+        self.move_to(model)?;
         let (dtype, shape) = (port.dtype, shape.to_vec());
         let layout = Layout { dtype, shape, axis: None };
         let mut block = Block::new(vec![layout], |bytes| model.0.code.allocate(bytes))?;
@@ -164,7 +167,7 @@ impl KeyValueCache {
         assert!(ports.iter().map(|it| it.dtype).eq(inputs.iter().map(Tensor::dtype)));
         let shapes = Vec::from_iter(inputs.iter().map(|tensor| tensor.shape().to_vec()));
         let sizes = self.next_sizes(manifest, &shapes)?;
-        self.move_to(manifest)?;
+        self.move_to(&model)?;
         let (mut offsets, mut end) = (Vec::new(), 0);
         for (port, shape) in
             manifest.callers_ports()[1].iter().zip(Self::output_shapes(manifest, &sizes))
@@ -177,7 +180,7 @@ impl KeyValueCache {
             Some(kept) => kept,
             None => (end, model.0.code.allocate(end)?),
         };
-        let address = if self.is_on_gpu { Address::Gpu } else { Address::Host };
+        let address = if self.gpu.is_some() { Address::Gpu } else { Address::Host };
         let written = Vec::from_iter(offsets.iter().map(|it| address(buffer.address() + it)));
         self.unread = Some((room, buffer));
         let read = Vec::from_iter(inputs.iter().map(host_address));
@@ -188,7 +191,7 @@ impl KeyValueCache {
 
     /// The sizes of the next step, if its inputs have these `shapes`.
     #[doc(hidden)]
-    pub fn next_sizes(&self, manifest: &Manifest, shapes: &[Vec<usize>]) -> Result<Sizes> {
+    pub fn next_sizes(&self, manifest: &Manifest, shapes: &[Vec<usize>]) -> Result<Arc<Sizes>> {
         let (ports, mut given, past) = (ports(manifest)?, shapes.iter(), [self.length, 0]);
         let next = |(at, port): (usize, &Port)| match self.held.get(&port.name) {
             _ if ports.has_input(at) => None,
@@ -210,7 +213,7 @@ impl KeyValueCache {
         };
         match manifest.complete_sizes(&all, &IndexMap::new()) {
             Ok((sizes, _)) if overflows(&sizes) => Err(full()),
-            Ok((sizes, _)) => Ok(sizes),
+            Ok((sizes, _)) => Ok(Arc::new(sizes)),
             Err(error) if error.to_string().contains(CachePorts::LIMIT) => Err(full()),
             Err(error) => Err(error.into()),
         }
@@ -235,14 +238,23 @@ impl KeyValueCache {
     pub unsafe fn step_on(
         &mut self,
         session: &mut Session,
-        sizes: &Sizes,
+        sizes: &Arc<Sizes>,
         tensors: Lent<'_>,
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         let model = session.model.clone();
         let (manifest, ports) = (model.manifest(), ports(model.manifest())?);
+        if let Some(stream) = tensors.stream.filter(|_| session.is_on_gpu()) {
+            let _context = session.backend.bind()?;
+            // SAFETY: the caller's promise that it is a stream of this context.
+            if unsafe { Capture::of(stream) }?.is_some() {
+                return Err(Error::Cache(
+                    "a step cannot be captured, as its length changes".into(),
+                ));
+            }
+        }
         self.allocate(&model, ports, sizes)?;
-        let address = if self.is_on_gpu { Address::Gpu } else { Address::Host };
+        let address = if self.gpu.is_some() { Address::Gpu } else { Address::Host };
         let block = self.tensors.as_ref().expect("it was just allocated");
         let (mut read, mut written) = (tensors.inputs.iter(), tensors.outputs.iter());
         let input = |(at, port): (usize, &Port)| match self.held.get(&port.name) {
@@ -259,7 +271,7 @@ impl KeyValueCache {
         for (number, tensor) in ports.tensors.iter().enumerate() {
             [inputs[tensor.input], outputs[tensor.output]] = [address(block.address(number)); 2];
         }
-        session.set_input_shapes(&sizes.inputs)?;
+        session.set_sizes(sizes);
         let tensors = Lent { inputs: &inputs, outputs: &outputs, stream: tensors.stream };
         // SAFETY: the caller's promise. Each tensor of the cache has its port's size, and a past may
         // have the address of its present, since the two have one buffer.
@@ -270,14 +282,13 @@ impl KeyValueCache {
         Ok(())
     }
 
-    /// Refuses a model on another target, unless there is nothing to lose.
-    fn move_to(&mut self, manifest: &Manifest) -> Result<()> {
-        let is_on_gpu = matches!(manifest.machine, Machine::Cuda { .. });
-        if is_on_gpu != self.is_on_gpu {
+    /// Refuses a model on another device, unless there is nothing to lose.
+    fn move_to(&mut self, model: &LoadedModel) -> Result<()> {
+        if model.gpu() != self.gpu {
             if self.length > 0 || !self.held.is_empty() {
-                return Err(Error::Cache("it was filled on another target".into()));
+                return Err(Error::Cache("it was filled on another device".into()));
             }
-            (self.tensors, self.unread, self.is_on_gpu) = (None, None, is_on_gpu);
+            (self.tensors, self.unread, self.gpu) = (None, None, model.gpu());
         }
         Ok(())
     }
@@ -285,7 +296,7 @@ impl KeyValueCache {
     /// Makes the tensors, unless it has them already.
     fn allocate(&mut self, model: &LoadedModel, ports: &CachePorts, sizes: &Sizes) -> Result<()> {
         let manifest = model.manifest();
-        self.move_to(manifest)?;
+        self.move_to(model)?;
         let wanted = Vec::from_iter(ports.tensors.iter().map(|tensor| Layout {
             dtype: manifest.inputs[tensor.input].dtype,
             shape: sizes.inputs[tensor.input].clone(),

@@ -81,6 +81,12 @@ impl Session {
         Ok(self.sizes.as_ref().expect("they were found or set above"))
     }
 
+    /// As [`set_input_shapes`](Self::set_input_shapes), for `sizes` that this model's manifest gave.
+    pub(crate) fn set_sizes(&mut self, sizes: &Arc<Sizes>) {
+        sizes.inputs.iter().enumerate().for_each(|(index, shape)| self.set_shape(index, shape));
+        self.sizes = Some(Arc::clone(sizes));
+    }
+
     /// The sizes of a run at the shapes that the inputs have now, or why there can be no such run.
     pub fn sizes(&mut self) -> Result<Arc<Sizes>> {
         if let Some(sizes) = &self.sizes {

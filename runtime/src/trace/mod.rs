@@ -22,6 +22,7 @@ mod assert;
 mod check;
 mod critical;
 mod kineto;
+mod phases;
 mod rank;
 mod save;
 mod shared;
@@ -60,6 +61,8 @@ pub struct Trace {
     /// How many times the model ran.
     pub runs: usize,
     pub(crate) run_spans: Vec<Range<Duration>>,
+    /// The phase of each run, if they have any.
+    pub(crate) run_labels: Vec<&'static str>,
     pub(crate) calls: Vec<ApiCall>,
     pub(crate) is_concurrent: bool,
     pub(crate) gpu_name: Option<String>,
@@ -90,6 +93,7 @@ impl Recording {
             dropped,
             runs,
             run_spans,
+            run_labels: Vec::new(),
             calls,
             is_concurrent,
             gpu_name: None,

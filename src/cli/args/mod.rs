@@ -1,6 +1,7 @@
 //! The groups of arguments that several commands share.
 
 pub mod forward;
+pub mod generation;
 pub mod inputs;
 pub mod model;
 pub mod profiled_model;

@@ -7,8 +7,8 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kernym::client::{ReadFiles, parse};
 use kernym::{
-    Arch, Description, Event, Isa, Model, ModelSource, Opened, Precision, Purpose, Request,
-    Schedule, TargetKind,
+    Arch, CacheSettings, Description, Event, Isa, Model, ModelSource, Opened, Precision, Purpose,
+    Quantization, Request, Schedule, TargetKind,
 };
 
 use super::inputs;
@@ -41,6 +41,9 @@ pub struct ModelArgs {
     /// crosses between windows
     #[arg(long)]
     winograd: bool,
+    /// Round the float weights of matrix products to int4 or int8; `verify` reports the error
+    #[arg(long, value_name = "int4|int8")]
+    quantize: Option<Quantization>,
     /// Time the likeliest schedules on this machine, and remember the fastest
     #[arg(long)]
     tune: bool,
@@ -60,6 +63,8 @@ pub struct ModelArgs {
     /// run's. Missing ones are made from a seed, which `run --outputs` must then be given
     #[arg(long, value_name = "FILE")]
     inputs: Vec<PathBuf>,
+    #[arg(skip)]
+    cache: Option<CacheSettings>,
 }
 
 impl ModelArgs {
@@ -88,6 +93,11 @@ impl ModelArgs {
         if self.isa.is_none() && !self.path.is_dir() {
             self.target.get_or_insert(TargetKind::Cuda);
         }
+    }
+
+    /// Compiles the model as a decoder, with a cache of `capacity` positions and open dimensions.
+    pub fn keep_cache(&mut self, capacity: usize) {
+        self.cache = Some(CacheSettings::new(capacity));
     }
 
     /// Reads the model. The request that comes with it holds the arrays of `--inputs`.
@@ -125,10 +135,13 @@ impl ModelArgs {
         settings.precision = self.precision;
         settings.schedule = self.schedule;
         settings.winograd = self.winograd;
+        settings.quantize = self.quantize;
         settings.tune = self.tune;
         settings.rename = self.rename.clone();
         parse::add_dims(&mut settings.dimensions, &self.dim).map_err(refuse("--dim"))?;
         settings.dimensions.shapes = parse::unique(&self.shape).map_err(refuse("--shape"))?;
+        settings.dimensions.open = self.cache.is_some();
+        settings.dimensions.cache = self.cache.clone();
         settings.session.threads = self.threads;
         Ok(request)
     }

@@ -32,7 +32,7 @@ pub struct RowArgs {
     fold: bool,
     /// Only this phase of the profile, by its name or its number
     #[arg(long, value_name = "NAME")]
-    phase: Option<String>,
+    pub phase: Option<String>,
     /// Name the profile's phases in the order in which they ran, as in prompt,decode
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
     label: Vec<String>,

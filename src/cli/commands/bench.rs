@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use kernym::Session;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::cli::args::generation::{Generation, GenerationArgs, Phase};
 use crate::cli::args::session::{Loaded, SessionArgs};
 use crate::cli::failure::Outcome;
 use crate::cli::output::{print, print_json};
@@ -15,6 +16,7 @@ use crate::cli::output::{print, print_json};
 const WARM_UP: Duration = Duration::from_millis(200);
 const TIMED: Duration = Duration::from_secs(1);
 const MIN_RUNS: usize = 10;
+const MIN_GENERATIONS: usize = 3;
 
 /// Time whole runs, after a warm-up
 #[derive(Args)]
@@ -22,7 +24,10 @@ const MIN_RUNS: usize = 10;
 pub struct Bench {
     #[command(flatten)]
     session: SessionArgs,
-    /// How many runs to time [default: a second's worth, and at least 10]
+    #[command(flatten)]
+    generation: GenerationArgs,
+    /// How many runs to time [default: a second's worth, and at least 10]; with --prompt, how many
+    /// times to run it and its steps [default: at least 3]
     #[arg(long, value_name = "N")]
     runs: Option<NonZeroUsize>,
     /// Print the result as JSON
@@ -31,27 +36,81 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn execute(self) -> Outcome {
+    pub fn execute(mut self) -> Outcome {
+        if let Some(generation) = self.generation.load(&mut self.session)? {
+            return self.time_phases(generation);
+        }
         let Loaded { mut session, compile_time } = self.session.load()?;
         // Unlike `launch`, `run` reports a bad index, which would make the timings meaningless.
         session.run()?;
         time_runs(&mut session, 2, WARM_UP)?;
-        let mut times = match self.runs {
+        let times = match self.runs {
             Some(runs) => time_runs(&mut session, runs.get(), Duration::ZERO)?,
             None => time_runs(&mut session, MIN_RUNS, TIMED)?,
         };
-        times.sort();
-        let [min, low, median, high] =
-            [0, 10, 50, 90].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
-        let (runs, compile) = (times.len(), compile_time.as_secs_f64());
+        let (times, compile) = (Times::new(times), compile_time.as_secs_f64());
         if self.json {
-            return print_json(&json!({
-                "median_us": median, "min_us": min, "p10_us": low, "p90_us": high, "runs": runs, "compile_s": compile,
-            }));
+            let mut described = times.describe();
+            described["compile_s"] = compile.into();
+            return print_json(&described);
         }
-        print(&format!(
-            "{median:.1} us a run (median of {runs}; 80% lie from {low:.1} to {high:.1})\n{compile:.2} s to compile and load\n"
-        ))
+        print(&format!("{}\n{compile:.2} s to compile and load\n", times.line("a run")))
+    }
+
+    fn time_phases(&self, mut generation: Generation) -> Outcome {
+        let (least, duration) =
+            self.runs.map_or((MIN_GENERATIONS, TIMED), |runs| (runs.get(), Duration::ZERO));
+        let (first, lengths, mut all) = (Instant::now(), generation.lengths, [vec![], vec![]]);
+        while all[0].len() < least || first.elapsed() < duration {
+            for (phase, times) in Phase::ALL.into_iter().zip(&mut all) {
+                for run in lengths.runs(phase) {
+                    let start = Instant::now();
+                    generation.run(run, None)?;
+                    times.push(start.elapsed());
+                }
+            }
+        }
+        let (mut text, mut phases) = (String::new(), Vec::new());
+        for (phase, times) in Phase::ALL.into_iter().zip(all.map(Times::new)) {
+            let tokens = generation.batch * lengths.positions(lengths.runs(phase).start).len();
+            let (name, rate) = (phase.name(), tokens as f64 * 1e6 / times.percentile(50));
+            let line = times.line(if phase == Phase::Prompt { "a prompt" } else { "a step" });
+            text += &format!("{name}: {rate:.1} tokens a second, {line}\n");
+            let mut described = times.describe();
+            (described["phase"], described["tokens_per_s"]) = (name.into(), rate.into());
+            phases.push(described);
+        }
+        let compile = generation.compile_time.as_secs_f64();
+        if self.json {
+            return print_json(&json!({ "phases": phases, "compile_s": compile }));
+        }
+        print(&format!("{text}{compile:.2} s to compile and load\n"))
+    }
+}
+
+/// From the shortest to the longest.
+struct Times(Vec<Duration>);
+
+impl Times {
+    fn new(mut times: Vec<Duration>) -> Self {
+        times.sort();
+        Self(times)
+    }
+
+    /// In microseconds.
+    fn percentile(&self, percent: usize) -> f64 {
+        self.0[self.0.len() * percent / 100].as_secs_f64() * 1e6
+    }
+
+    fn describe(&self) -> Value {
+        let [min, low, median, high] = [0, 10, 50, 90].map(|it| self.percentile(it));
+        json!({ "median_us": median, "min_us": min, "p10_us": low, "p90_us": high, "runs": self.0.len() })
+    }
+
+    fn line(&self, each: &str) -> String {
+        let ([low, median, high], runs) =
+            ([10, 50, 90].map(|it| self.percentile(it)), self.0.len());
+        format!("{median:.1} us {each} (median of {runs}; 80% lie from {low:.1} to {high:.1})")
     }
 }
 

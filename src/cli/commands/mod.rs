@@ -14,6 +14,7 @@ mod report;
 mod run;
 mod trace;
 mod verify;
+mod verify_quantized;
 mod verify_sizes;
 mod waits;
 

@@ -17,6 +17,7 @@ use kernym_report::{Tool, shell_line, spinner};
 
 use super::perf_fifos::{PERF_FIFOS, PerfFifos};
 use crate::cli::args::forward::Forwarded;
+use crate::cli::args::generation::{Generation, GenerationArgs, Lengths, Phase};
 use crate::cli::args::profiled_model::{CPU_OPTIONS, ProfiledModel};
 use crate::cli::args::report::ShowArgs;
 use crate::cli::args::session::SessionArgs;
@@ -48,6 +49,8 @@ pub struct Profile {
     show: ShowArgs,
     #[command(flatten, next_help_heading = "Model")]
     session: Forwarded<SessionArgs>,
+    #[command(flatten)]
+    generation: Forwarded<GenerationArgs>,
     /// More flags for the profiler
     #[arg(last = true, value_name = "FLAGS", help_heading = None)]
     flags: Vec<OsString>,
@@ -63,8 +66,9 @@ enum With {
 impl Profile {
     pub fn execute(mut self) -> Outcome {
         let (tool, needs_cuda) = (self.with.tool(), self.with != With::Perf);
-        let output = self.output_path();
-        self.session.model.protect_from([&output].into_iter().chain(&self.show.html))?;
+        let lengths = self.generation.apply(&mut self.session);
+        let outputs = self.outputs(lengths)?;
+        self.session.model.protect_from(outputs.iter().map(|it| &it.1).chain(&self.show.html))?;
         let program = tool.find()?;
         if self.session.has_focus() {
             return Err(Failure::Refused(
@@ -94,56 +98,88 @@ impl Profile {
         let busy = spinner("compiling");
         let artifact = opened.into_artifact(&request.cache)?;
         drop(busy);
-        let runs = match (self.runs, self.with) {
-            (Some(runs), _) => runs.get(),
-            (None, With::Nsys) => NSYS_RUNS,
-            (None, With::Ncu) => 1,
-            (None, With::Perf) => self.runs_for_perf(&request, &artifact)?,
-        };
-
         let fifos =
             (self.with == With::Perf).then(|| PerfFifos::take(&request.cache)).transpose()?;
         let fifos = fifos.as_ref().map(PerfFifos::folder);
-        let command = |output: &Path| {
-            let mut words = vec![program.clone().into()];
-            words.extend(self.with.flags(output, picked.as_deref(), fifos));
-            words.extend(self.flags.iter().cloned());
-            words.extend(self.replay(runs, fifos));
-            words
-        };
-        say(format_args!("$ {}", shell_line(command(&output))));
-        keeping_previous(&output, |file| record(tool, &command(file), file))?;
-        say(format_args!(
-            "kept {}, which opens with: {}",
-            output.display(),
-            self.with.viewer(&output)
-        ));
-        let manifest = artifact.manifest();
+        for (phase, output) in &outputs {
+            let runs = match (self.runs, self.with, lengths.zip(*phase)) {
+                (Some(runs), ..) => runs.get(),
+                (None, With::Nsys, None) => NSYS_RUNS,
+                (None, With::Nsys, Some((it, phase))) => NSYS_RUNS.div_ceil(it.runs(phase).len()),
+                (None, With::Ncu, _) => 1,
+                (None, With::Perf, phase) => self.runs_for_perf(&request, &artifact, phase)?,
+            };
+            let command = |output: &Path| {
+                let mut words = vec![program.clone().into()];
+                words.extend(self.with.flags(output, picked.as_deref(), fifos));
+                words.extend(self.flags.iter().cloned());
+                words.extend(self.replay(runs, fifos));
+                words.extend(self.generation.words(&[]));
+                words.extend(phase.map(|phase| format!("--phase={}", phase.name()).into()));
+                words
+            };
+            say(format_args!("$ {}", shell_line(command(output))));
+            keeping_previous(output, |file| record(tool, &command(file), file))?;
+            let viewer = self.with.viewer(output);
+            say(format_args!("kept {}, which opens with: {viewer}", output.display()));
+        }
+
+        let (manifest, given) = (artifact.manifest(), &request.settings.dimensions);
         if manifest.open.is_some() {
             model.origins = kernym_report::Origins::default();
-            model
-                .origins
-                .add_run(manifest, &given_sizes(manifest, &request.settings.dimensions)?.0);
+            match (lengths, &outputs[..]) {
+                (None, _) => model.origins.add_run(manifest, &given_sizes(manifest, given)?.0),
+                (Some(lengths), [(Some(phase), _)]) => {
+                    let runs = lengths.runs(*phase);
+                    let middle = lengths.sizes(manifest, given, runs.start + runs.len() / 2)?;
+                    model.origins.add_run(manifest, &middle);
+                }
+                _ => model.origins.add_manifest(manifest),
+            }
         }
-        let profile = self.show.rows.select(kernym_report::Profile::read(&output)?)?;
-        self.show.show(&output, &profile, model)
+        let profile = self.show.rows.select(read(&outputs)?)?;
+        self.show.show(&outputs[0].1, &profile, model)
     }
 
-    fn runs_for_perf(&self, request: &Request, artifact: &Artifact) -> Outcome<usize> {
+    /// The files to make. Not every profiler can mark phases, so each phase has a file of its own.
+    fn outputs(&self, lengths: Option<Lengths>) -> Outcome<Vec<(Option<Phase>, PathBuf)>> {
+        let phases = match (lengths, &self.show.rows.phase) {
+            (None, _) => vec![None],
+            (_, None) => Phase::ALL.map(Some).into(),
+            (_, Some(name)) => vec![Some(Phase::from_str(name, false).map_err(|_| {
+                Failure::Refused(format!("no phase is called `{name}`; choose prompt or decode"))
+            })?)],
+        };
+        let for_phases = |path: PathBuf| {
+            let with_phase = |&phase: &Option<Phase>| (phase, self.with.file_for(&path, phase));
+            Vec::from_iter(phases.iter().map(with_phase))
+        };
+        let is_free = |path: &Path| for_phases(path.into()).iter().all(|it| !it.1.exists());
+        Ok(for_phases(self.output_path(is_free)))
+    }
+
+    fn runs_for_perf(
+        &self,
+        request: &Request,
+        artifact: &Artifact,
+        phase: Option<(Lengths, Phase)>,
+    ) -> Outcome<usize> {
+        if let Some((lengths, phase)) = phase {
+            let (seed, now) = (self.session.seed(), Instant::now());
+            let mut generation = Generation::new(request, artifact, lengths, seed, now)?;
+            return runs_in_perf_time(|| {
+                lengths.runs(phase).try_for_each(|run| generation.run(run, None))
+            });
+        }
         let mut session = request.load_artifact(artifact)?.session()?;
         self.session.set_inputs(&mut session, request)?;
         session.run()?;
-        let (start, mut runs) = (Instant::now(), 0_u32);
-        while start.elapsed() < PERF_TIME / 20 {
-            session.launch()?;
-            runs += 1;
-        }
-        Ok(PERF_TIME.div_duration_f64(start.elapsed() / runs.max(1)).ceil() as usize)
+        runs_in_perf_time(|| session.launch())
     }
 
     /// The file that was asked for, with the extension that the profiler requires. If none was
     /// asked for, or a folder was, it is a name that is not in use yet.
-    fn output_path(&self) -> PathBuf {
+    fn output_path(&self, is_free: impl Fn(&Path) -> bool) -> PathBuf {
         let extension = self.with.extension();
         let Some(asked) = self.output.as_ref().filter(|path| !path.is_dir()) else {
             let folder = Path::new(".").join(self.output.clone().unwrap_or_default());
@@ -154,7 +190,7 @@ impl Profile {
                 .into_iter()
                 .chain(numbered)
                 .map(|name| folder.join(format!("{name}.{extension}")));
-            return paths.find(|path| !path.exists()).expect("numbers do not run out");
+            return paths.find(|path| is_free(path)).expect("numbers do not run out");
         };
         // perf takes `-` for stdout, and all take a leading dash for an option.
         let path = Path::new(".").join(asked);
@@ -187,7 +223,36 @@ impl Profile {
     }
 }
 
+fn runs_in_perf_time(mut run: impl FnMut() -> kernym_runtime::Result<()>) -> Outcome<usize> {
+    let (start, mut runs) = (Instant::now(), 0_u32);
+    while start.elapsed() < PERF_TIME / 20 {
+        run()?;
+        runs += 1;
+    }
+    Ok(PERF_TIME.div_duration_f64(start.elapsed() / runs.max(1)).ceil() as usize)
+}
+
+fn read(outputs: &[(Option<Phase>, PathBuf)]) -> Outcome<kernym_report::Profile> {
+    let mut phases = Vec::new();
+    for (phase, path) in outputs {
+        let profile = kernym_report::Profile::read(path)?;
+        let Some(phase) = phase else { return Ok(profile) };
+        phases.push((phase.name().into(), profile));
+    }
+    Ok(kernym_report::Profile::of_phases(phases).expect("there is a phase"))
+}
+
 impl With {
+    /// `path`, with the name of `phase` before the extension.
+    fn file_for(self, path: &Path, phase: Option<Phase>) -> PathBuf {
+        let Some(phase) = phase else { return path.into() };
+        let (whole, ending) =
+            (path.as_os_str().as_encoded_bytes(), format!(".{}", self.extension()));
+        let stem = whole.strip_suffix(ending.as_bytes()).unwrap_or(whole);
+        let name = [stem, b".", phase.name().as_bytes(), &whole[stem.len()..]].concat();
+        OsString::from_vec(name).into()
+    }
+
     fn tool(self) -> Tool {
         match self {
             Self::Nsys => Tool::Nsys,

@@ -8,8 +8,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use kernym::Session;
 
 use super::perf_fifos::PERF_FIFOS;
+use crate::cli::args::generation::{GenerationArgs, Phase};
 use crate::cli::args::session::SessionArgs;
 use crate::cli::failure::{Failure, Outcome};
 
@@ -25,6 +27,11 @@ const PERF_TIMEOUT_MS: i32 = 10_000;
 pub struct Replay {
     #[command(flatten)]
     session: SessionArgs,
+    #[command(flatten)]
+    generation: GenerationArgs,
+    /// With --prompt, the phase that the profiler sees [default: both]
+    #[arg(long, requires = "prompt")]
+    phase: Option<Phase>,
     /// How many runs the profiler sees
     #[arg(long, value_name = "N")]
     runs: NonZeroUsize,
@@ -34,7 +41,15 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn execute(self) -> Outcome {
+    pub fn execute(mut self) -> Outcome {
+        if let Some(mut generation) = self.generation.load(&mut self.session)? {
+            let lengths = generation.lengths;
+            let runs = self.phase.map_or(0..lengths.steps + 1, |phase| lengths.runs(phase));
+            self.switch_profiler(&mut generation.session, true)?;
+            let mut all = (0..self.runs.get()).flat_map(|_| runs.clone());
+            all.try_for_each(|run| generation.run(run, None))?;
+            return self.switch_profiler(&mut generation.session, false);
+        }
         let mut session = self.session.load()?.session;
         // Unlike `launch`, `run` reports a bad index.
         session.run()?;
@@ -42,17 +57,17 @@ impl Replay {
         while start.elapsed() < WARM_UP {
             session.launch()?;
         }
-        for on in [true, false] {
-            match &self.perf_control {
-                None => session.set_profiling(on)?,
-                Some(folder) => switch_perf(folder, on)
-                    .map_err(|error| Failure::Refused(format!("cannot switch perf: {error}")))?,
-            }
-            if on {
-                (0..self.runs.get()).try_for_each(|_| session.launch())?;
-            }
+        self.switch_profiler(&mut session, true)?;
+        (0..self.runs.get()).try_for_each(|_| session.launch())?;
+        self.switch_profiler(&mut session, false)
+    }
+
+    fn switch_profiler(&self, session: &mut Session, on: bool) -> Outcome {
+        match &self.perf_control {
+            None => Ok(session.set_profiling(on)?),
+            Some(folder) => switch_perf(folder, on)
+                .map_err(|error| Failure::Refused(format!("cannot switch perf: {error}"))),
         }
-        Ok(())
     }
 }
 

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use kernym::{Session, Tracer};
 use kernym_runtime::manifest::{Machine, Manifest};
+use kernym_runtime::trace::SharedTracer;
 use serde_json::{Value, json};
 
 use super::waits;
+use crate::cli::args::generation::{Generation, GenerationArgs, Phase};
 use crate::cli::args::session::SessionArgs;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::{micros, note, print, print_json, say};
@@ -24,7 +26,9 @@ const WARM_UP: Duration = Duration::from_millis(200);
 pub struct Trace {
     #[command(flatten)]
     session: SessionArgs,
-    /// How many runs to trace; each kernel's time is its median
+    #[command(flatten)]
+    generation: GenerationArgs,
+    /// How many runs to trace; each kernel's time is its median. With --prompt, it counts prompts
     #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
     /// Where to write the timeline, as Kineto's JSON for Perfetto and Holistic Trace Analysis. In a
@@ -37,10 +41,18 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub fn execute(self) -> Outcome {
+    pub fn execute(mut self) -> Outcome {
         self.session.model.protect_from(self.output.as_deref().map(kernym::Trace::file_for))?;
-        let mut session = self.session.load()?.session;
-        let trace = match self.record(&mut session) {
+        let generation = self.generation.load(&mut self.session)?;
+        let has_phases = generation.is_some();
+        let (recorded, session) = match generation {
+            Some(mut generation) => (self.record_phases(&mut generation), generation.session),
+            None => {
+                let mut session = self.session.load()?.session;
+                (self.record(&mut session), session)
+            }
+        };
+        let trace = match recorded {
             Err(reason @ kernym_runtime::Error::OtherProfiler { .. }) => {
                 note(reason);
                 if let Some(path) = &self.output {
@@ -59,6 +71,7 @@ impl Trace {
             trace.save(std::slice::from_ref(manifest), path)?;
         }
         match manifest.machine {
+            _ if has_phases => self.print_phases(&trace, manifest),
             _ if self.json => print_json(&describe(&trace, manifest)),
             Machine::Cpu { .. } => print(&table(&trace)),
             Machine::Cuda { .. } => {
@@ -72,6 +85,37 @@ impl Trace {
             trace.runs
         ));
         Ok(())
+    }
+
+    fn record_phases(&self, generation: &mut Generation) -> kernym_runtime::Result<kernym::Trace> {
+        let (tracer, lengths, mut labels) =
+            (SharedTracer::start_alone(), generation.lengths, Vec::new());
+        for phase in (0..self.runs.get()).flat_map(|_| Phase::ALL) {
+            lengths.runs(phase).try_for_each(|run| generation.run(run, Some(&tracer)))?;
+            labels.extend(lengths.runs(phase).map(|_| phase.name()));
+        }
+        let (mut trace, _) = tracer.stop()?;
+        trace.label_runs(labels);
+        Ok(trace)
+    }
+
+    fn print_phases(&self, trace: &kernym::Trace, manifest: &Manifest) -> Outcome {
+        let phases = Phase::ALL.map(|phase| (phase.name(), trace.phase(phase.name())));
+        if !self.json {
+            let is_cuda = matches!(manifest.machine, Machine::Cuda { .. });
+            let table = |it| table(it) + &if is_cuda { whole_run(it) } else { String::new() };
+            let each = phases
+                .each_ref()
+                .map(|(name, it)| format!("{name}, {} runs\n{}", it.runs, table(it)));
+            return print(&each.join("\n"));
+        }
+        let mut whole = describe(trace, manifest);
+        whole["phases"] = Value::from_iter(phases.iter().map(|(name, phase)| {
+            let mut described = describe(phase, manifest);
+            described["phase"] = (*name).into();
+            described
+        }));
+        print_json(&whole)
     }
 
     fn record(&self, session: &mut Session) -> kernym_runtime::Result<kernym::Trace> {
@@ -88,7 +132,8 @@ impl Trace {
 }
 
 fn describe(trace: &kernym::Trace, manifest: &Manifest) -> Value {
-    let launched: Vec<_> = trace.names().take(trace.launches.len().div_ceil(trace.runs)).collect();
+    let launched: Vec<_> =
+        trace.names().take(trace.launches.len().div_ceil(trace.runs.max(1))).collect();
     let kernels = trace.summary().into_iter().map(|kernel| {
         json!({ "symbol": kernel.name, "count": kernel.count, "total_us": micros(kernel.total), "median_us": micros(kernel.median) })
     });

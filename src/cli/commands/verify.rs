@@ -7,6 +7,7 @@ use kernym_compiler::Comparison;
 use kernym_runtime::manifest::Port;
 use serde_json::json;
 
+use super::verify_quantized::QuantizationError;
 use super::verify_sizes::sizes_to_verify;
 use crate::cache::open_just_written;
 use crate::cli::args::inputs::Inputs;
@@ -52,9 +53,10 @@ impl Verify {
             note(format_args!("made from seed {seed}: {}", seeded.join(", ")));
         }
 
+        let mut quantization = QuantizationError::for_request(&request)?;
         let (mut described, mut departure) = (Vec::new(), None);
         for sizes in sizes_to_verify(manifest, sizes, &free) {
-            let comparisons = compare(&plan, &mut session, &sizes, &given.inputs, seed)?;
+            let (comparisons, inputs) = compare(&plan, &mut session, &sizes, &given.inputs, seed)?;
             let dims = manifest.open.as_ref().map(|open| open.dims_text(&sizes.dims));
             let at = dims.map_or(String::new(), |dims| format!(" at {dims}"));
             if !self.json {
@@ -63,6 +65,12 @@ impl Verify {
                 };
                 let rows: String = comparisons.iter().map(row).collect();
                 print(&format!("{:>9} {:>9}  result{at}\n{rows}", "error", "allowed"))?;
+            }
+            if let Some(quantization) = &mut quantization {
+                let table = quantization.measure(&inputs, &session)?;
+                if !self.json {
+                    print(&table)?;
+                }
             }
             let names = manifest.open.iter().flat_map(|open| &open.dims).map(|dim| &dim.name);
             let dims: IndexMap<_, _> = names.zip(&sizes.dims).collect();
@@ -76,20 +84,23 @@ impl Verify {
         }
         let (first, message) = departure.unzip();
         if self.json {
-            print_json(&json!({ "comparisons": described, "first_departure": first }))?;
+            let mut all = json!({ "comparisons": described, "first_departure": first });
+            quantization.into_iter().for_each(|it| all["quantization"] = it.describe());
+            print_json(&all)?;
         }
         message.map_or(Ok(()), |message| Err(Failure::Check(message)))
     }
 }
 
-/// Runs the model at `sizes`, on the `given` inputs and on seeded ones, and checks each kernel.
+/// Runs the model at `sizes`, on the `given` inputs and on seeded ones, and checks each kernel. It
+/// also gives all the inputs.
 fn compare(
     plan: &Plan,
     session: &mut Session,
     sizes: &Sizes,
     given: &Inputs,
     seed: u64,
-) -> Outcome<Vec<Comparison>> {
+) -> Outcome<(Vec<Comparison>, Inputs)> {
     let manifest = session.manifest().at(sizes);
     let mut inputs = Inputs::new();
     for port in &manifest.inputs {
@@ -108,7 +119,7 @@ fn compare(
             flops >> 30
         ));
     }
-    Ok(plan.compare(&inputs, &session.outputs()?)?)
+    Ok((plan.compare(&inputs, &session.outputs()?)?, inputs))
 }
 
 fn subject(comparison: &Comparison) -> &str {

@@ -5,78 +5,15 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from onnx import TensorProto, helper
-from onnx_harness import MICROSOFT, as_initializer, assert_agree, random
+from decoders import CACHE, HEADS, SHARED, WIDTH, WORDS, model, scattering_model, serialised
+from onnx import helper
+from onnx_harness import assert_agree
 
-HEADS, SHARED, WIDTH, WORDS = 4, 2, 16, 50
-CACHE = ["batch", SHARED, "past", WIDTH]
-INT64, DICE = TensorProto.INT64, np.random.default_rng(1)
-
-
-def serialised(nodes, inputs, results, stored):
-    """`inputs` are floats, unless their shapes have fewer than three axes."""
-    inputs = [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT if len(it) > 2 else INT64, it)
-        for name, it in inputs.items()
-    ]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in results]
-    graph = helper.make_graph(
-        nodes, "g", inputs, outputs, [as_initializer(*it) for it in stored.items()]
-    )
-    opsets = [helper.make_opsetid("", 24), helper.make_opsetid(MICROSOFT, 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+DICE = np.random.default_rng(1)
 
 
 def normal(*shape):
     return DICE.standard_normal(shape, np.float32)
-
-
-def model(form):
-    """One layer of attention, whose cache is extended as `form` says."""
-    node, new, past = helper.make_node, ["k", "v"], ["past_k", "past_v"]
-    results = ["y", "present_k", "present_v"]
-    stored = {"q_table": random(WORDS, HEADS * WIDTH), "axis": np.array([1]), "one": np.array(1)}
-    stored |= {
-        "k_table": random(WORDS, SHARED * WIDTH),
-        "v_table": random(WORDS + 1, SHARED * WIDTH),
-    }
-    nodes = [node("Gather", [f"{part}_table", "ids"], [part], f"/{part}/Gather") for part in "qkv"]
-    heads = {"kv_num_heads": SHARED, "name": "/attn/Attention"}
-    if form == "Attention":
-        operands = ["q", *new, "", *past]
-        nodes.append(node("Attention", operands, results, q_num_heads=HEADS, is_causal=1, **heads))
-    elif form == "GroupQueryAttention":
-        operands = ["q", *new, *past, "last32", "total32"]
-        nodes += [
-            node("ReduceSum", ["mask", "axis"], ["count"], keepdims=0),
-            node("Sub", ["count", "one"], ["last"]),
-            node("Shape", ["mask"], ["shape"]),
-            node("Gather", ["shape", "one"], ["total"]),
-            *(node("Cast", [it], [f"{it}32"], to=TensorProto.INT32) for it in ("last", "total")),
-            node(form, operands, results, domain=MICROSOFT, num_heads=HEADS, **heads),
-        ]
-    else:
-        stored["split"] = np.array([0, 0, SHARED, WIDTH])
-        for part in new:
-            nodes += [
-                node("Reshape", [part, "split"], [f"{part}_heads"]),
-                node("Transpose", [f"{part}_heads"], [f"new_{part}"], perm=[0, 2, 1, 3]),
-                node(
-                    "Concat",
-                    [f"past_{part}", f"new_{part}"],
-                    [f"present_{part}"],
-                    f"/{part}/Concat",
-                    axis=2,
-                ),
-            ]
-        nodes += [
-            node("Transpose", ["present_k"], ["keys"], perm=[0, 1, 3, 2]),
-            node("MatMul", ["new_k", "keys"], ["scores"], "/attn/MatMul"),
-            node("Softmax", ["scores"], ["weights"], "/attn/Softmax"),
-            node("MatMul", ["weights", "present_v"], ["y"], "/attn/MatMul_1"),
-        ]
-    inputs = {"ids": ["batch", "new"], "mask": ["batch", "total"]} | dict.fromkeys(past, CACHE)
-    return serialised(nodes, inputs, results, stored)
 
 
 class Both:
@@ -211,23 +148,6 @@ def test_the_plain_loop_may_use_one_past_twice(form, device):
         assert_agree(dict(enumerate(results)), dict(enumerate(expected)))
 
 
-def scattering_model(room, mode="linear", reads_past=False):
-    """Opset 24's form, in which inputs say where each sequence writes, and how long it is."""
-    node, results = helper.make_node, ["y", "present_k", "present_v"]
-    nodes = [
-        node(
-            "TensorScatter", [f"past_{it}", it, "starts"], [f"present_{it}"], f"/{it}/S", mode=mode
-        )
-        for it in "kv"
-    ]
-    operands = ["q", "present_k", "past_v" if reads_past else "present_v", "", "", "", "counts"]
-    nodes.append(node("Attention", operands, ["y"], "/attn/Attention"))
-    inputs = {"q": ["batch", HEADS, "new", WIDTH], "starts": ["batch"], "counts": ["batch"]}
-    inputs |= dict.fromkeys("kv", ("batch", SHARED, "new", WIDTH))
-    inputs |= dict.fromkeys(["past_k", "past_v"], ("batch", SHARED, room, WIDTH))
-    return serialised(nodes, inputs, results, {})
-
-
 class Scattered:
     """As `Both`, for a cache of 12 positions."""
 
@@ -238,7 +158,10 @@ class Scattered:
 
     def inputs(self, starts, tokens):
         inputs = {it: normal(2, HEADS if it == "q" else SHARED, tokens, WIDTH) for it in "qkv"}
-        return inputs | {"starts": np.array(starts), "counts": np.add(starts, tokens).clip(1, 12)}
+        return inputs | {
+            "write_indices": np.array(starts),
+            "nonpad_kv_seqlen": np.add(starts, tokens).clip(1, 12),
+        }
 
     def step(self, starts, tokens):
         inputs = self.inputs(starts, tokens)
@@ -301,3 +224,15 @@ def test_a_cross_attention_cache_is_held_and_reordered(device):
         ours.hold(cross_k=normal(3, SHARED + 1, 30, WIDTH))
     ours.reset()
     assert ours.inputs == ["x", "cross_k", "cross_v"]
+
+
+@pytest.mark.gpu
+def test_a_step_cannot_be_captured():
+    both = Both("Attention", "cuda")
+    both.step(1, 3)
+    inputs = {name: torch.tensor(it, device="cuda") for name, it in both.inputs(1, 1).items()}
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")
+        with pytest.raises(kernym.Error, match="cannot be captured"):
+            both.ours.step(**inputs)
+    both.step(1, 1)

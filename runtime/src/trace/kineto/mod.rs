@@ -116,6 +116,10 @@ impl<W: Write> Timeline<'_, W> {
         runs.chain([closing]).enumerate().try_for_each(|(step, span)| {
             let name = format!("ProfilerStep#{step}");
             self.events.span(Track::Runs, "user_annotation", &name, span, json!({}))
+        })?;
+        self.trace.run_spans.iter().zip(&self.trace.run_labels).try_for_each(|(run, label)| {
+            let (name, span) = (format!("phase: {label}"), self.clock.round(run.clone()));
+            self.events.span(Track::Runs, "user_annotation", &name, span, json!({}))
         })
     }
 
