@@ -1,5 +1,6 @@
 //! `kernym compile`.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -22,6 +23,9 @@ pub struct Compile {
     /// The artifact's folder: a new one, an empty one, or an artifact to replace
     #[arg(short, long, value_name = "DIR", required_unless_present = "emit")]
     output: Option<PathBuf>,
+    /// Compile a decoder that keeps a cache of this many positions in place, for C or Rust
+    #[arg(long, value_name = "N")]
+    capacity: Option<NonZeroUsize>,
     /// Print a stage: program, graph, rewrite, tasks, schedule, kernel, llvm or ptx
     #[arg(long, value_name = "STAGE")]
     emit: Option<Stage>,
@@ -31,7 +35,10 @@ pub struct Compile {
 }
 
 impl Compile {
-    pub fn execute(self) -> Outcome {
+    pub fn execute(mut self) -> Outcome {
+        if let Some(capacity) = self.capacity {
+            self.model.keep_cache(capacity.get());
+        }
         self.model.protect_from(self.output.iter().flat_map(|folder| artifact_files(folder)))?;
         let (_, Opened::Model(model, options)) = self.model.open(Purpose::Compile)? else {
             return Err(Failure::Refused(
