@@ -23,7 +23,7 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled, renames: &Renames) 
         for id in nodes.filter(|id| scans[id.0].is_none()) {
             let node = match &fused.words {
                 None => &fused.task.tensor(id).name,
-                Some(words) if fused.task.outputs == [id] => words,
+                Some(words) if fused.task.outputs[0] == id => words,
                 Some(_) => continue,
             };
             let mut site = Site::new(&fused.origins.layer.path, node);
@@ -39,9 +39,9 @@ pub(crate) fn name(tasks: &TaskGraph, scheduled: &Scheduled, renames: &Renames) 
     let mut places = Vec::new();
     for kernel in &scheduled.kernels {
         let task = &tasks.tasks[kernel.task].task;
-        let own = positions.get(&(kernel.task, kernel.node)).copied();
+        let own = positions.get(&(kernel.task, kernel.nodes[0])).copied();
         let site = own.unwrap_or_else(|| positions[&(kernel.task, task.outputs[0])]);
-        let node = own.is_none().then_some(task.tensor(kernel.node).name.as_str());
+        let node = own.is_none().then_some(task.tensor(kernel.nodes[0]).name.as_str());
         let role: Vec<_> = node.into_iter().chain(kernel.is_partial.then_some("partial")).collect();
         let helpers = &mut sites[site].helpers;
         places.push((site, (!role.is_empty()).then_some(helpers.len())));

@@ -29,18 +29,20 @@ impl Plan<'_> {
         for (kernel, name) in scheduled.kernels.iter().zip(self.kernels()) {
             let body = &lowered[kernel.body(|size| size.at(&dims))];
             let (function, faults) = (&body.at(&dims), &body.faults);
-            let buffers = kernel.reads.iter().chain(&kernel.workspace).chain([&kernel.write]);
+            let buffers = kernel.reads.iter().chain(&kernel.workspace).chain(&kernel.writes);
             let buffers = buffers.map(|buffer| memory[buffer.0].clone());
             let mut arguments: Vec<_> = buffers.chain([vec![0; size_of::<u32>()]]).collect();
             let outcome = kir::interpret::run(function, &mut arguments);
             outcome.map_err(|problem| {
                 Error::bug("a schedule", format!("{}: {}", name.symbol, problem.describe(function)))
             })?;
-            let written = arguments.len() - 2;
-            if let Some(fault) = usize::from(arguments[written + 1][0]).checked_sub(1) {
+            let fault_word = arguments.pop().expect("it was added last");
+            if let Some(fault) = usize::from(fault_word[0]).checked_sub(1) {
                 refuse!("{}: {}", name.symbol, faults[fault]);
             }
-            memory[kernel.write.0] = arguments.swap_remove(written);
+            for (buffer, bytes) in kernel.writes.iter().rev().zip(arguments.into_iter().rev()) {
+                memory[buffer.0] = bytes;
+            }
         }
         let mut outputs = IndexMap::new();
         for ((name, &value), buffer) in graph.outputs.iter().zip(&scheduled.outputs) {

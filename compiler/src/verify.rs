@@ -72,10 +72,12 @@ impl Plan<'_> {
                 .task
                 .at(&dims)
                 .evaluate(&fused.inputs.iter().map(read).collect::<Result<Vec<_>>>()?)?;
-            for (kernel, info) in
-                self.scheduled.kernels.iter().zip(self.kernels()).filter(|(k, _)| k.task == index)
-            {
-                let position = fused.task.outputs.iter().position(|&node| node == kernel.node);
+            let kernels = self.scheduled.kernels.iter().zip(self.kernels());
+            let written = kernels
+                .filter(|(kernel, _)| kernel.task == index)
+                .flat_map(|(kernel, info)| kernel.nodes.iter().map(move |node| (node, info)));
+            for (node, info) in written {
+                let position = fused.task.outputs.iter().position(|output| output == node);
                 let Some((position, value)) = position.and_then(|n| Some((n, fused.outputs[n]?)))
                 else {
                     continue;

@@ -6,13 +6,17 @@ use kernym::{DType, Isa, Model, Stage, Tensor};
 
 use crate::cpu_products::{check_levels, integer_instruction};
 use crate::support::*;
-use crate::tilings::check_candidates;
+use crate::tilings::{check_candidates, check_candidates_like};
 
-fn check_exact(case: &(Model, Tensors), on_the_cpu: impl Fn(Isa) -> &'static str) {
+fn check_exact(
+    case: &(Model, Tensors),
+    on_the_cpu: impl Fn(Isa) -> &'static str,
+    on_the_gpu: &str,
+) {
     check_levels(case, None, on_the_cpu);
     for options in [CUDA, HOPPER].map(tuned) {
         let schedule = case.0.plan(&options).unwrap().text(Stage::Schedule).unwrap();
-        assert!(schedule.contains("integer tiles"), "{schedule}");
+        assert!(schedule.contains(on_the_gpu), "{schedule}");
         check_with(&case.0, &case.1, &options, 0.0);
     }
 }
@@ -50,8 +54,8 @@ fn integer_products_are_exact() {
         ([70, 6, 19], [I8, U8]),
         ([3, 4806, 70], [U8, I8]),
     ] {
-        check_exact(&quantised(sizes, types, true), integer_instruction);
-        check_exact(&quantised(sizes, types, false), |_| "pairs of i16");
+        check_exact(&quantised(sizes, types, true), integer_instruction, "integer tiles");
+        check_exact(&quantised(sizes, types, false), |_| "pairs of i16", "integer tiles");
     }
 }
 
@@ -68,7 +72,7 @@ fn an_integer_convolution_pads_with_its_zero_point() {
         centred.at_or([&(&i[0] + &k[1] - 1), &(&i[1] + &k[2] - 1), &k[0]], 0)
             * w.at([&i[2], &k[0], &k[1], &k[2]]).cast(DType::I32)
     });
-    check_exact(&case.finish(&[&out]), integer_instruction);
+    check_exact(&case.finish(&[&out]), integer_instruction, "byte tiles");
 }
 
 /// The largest factors of both signs, with sums far past what `f32` holds exactly.
@@ -106,4 +110,34 @@ fn factors_that_a_half_would_round_take_plain_loops() {
     });
     let (model, inputs) = case.finish(&[&out]);
     check(&model, &inputs);
+}
+
+/// A 3 x 3 convolution of channels-last bytes, by weights with no zero point, as QDQ models have.
+fn symmetric(channels: usize, dtype: DType) -> (Model, Tensors) {
+    let (mut case, image) = (Case::new("conv"), [9, 8, channels]);
+    let x = case.input("x", bytes(&image, dtype, 1));
+    let zero = case.input("zero", bytes(&[1], dtype, 2));
+    let w = weights(&mut case, "w", DType::I8, &[40, channels, 3, 3]);
+    let centred = case
+        .task
+        .map("centred", &image, |i| x.at(i).cast(DType::I32) - zero.at([0]).cast(DType::I32));
+    let out = case.task.reduce("out", &[9, 8, 40], Sum, &[channels, 3, 3], |i, k| {
+        centred.at_or([&(&i[0] + &k[1] - 1), &(&i[1] + &k[2] - 1), &k[0]], 0)
+            * w.at([&i[2], &k[0], &k[1], &k[2]]).cast(DType::I32)
+    });
+    case.finish(&[&out])
+}
+
+/// Whole chunks of channels are copied, and the others are gathered.
+#[test]
+fn the_gpu_multiplies_bytes_in_every_tiling() {
+    for (channels, dtype, target, engine) in [
+        (48, DType::U8, HOPPER, "warpgroups"),
+        (16, DType::I8, HOPPER, "warpgroups"),
+        (48, DType::I8, HOPPER, "warps"),
+        (5, DType::U8, CUDA, "warps"),
+    ] {
+        let tried = check_candidates_like(engine, || symmetric(channels, dtype), target, None, 0.0);
+        assert!(tried.contains("byte tiles"), "{tried}");
+    }
 }

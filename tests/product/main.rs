@@ -11,6 +11,7 @@ mod cpu_products;
 mod devices;
 mod elementwise;
 mod explain;
+mod few_rows;
 mod inputs;
 mod integer_products;
 mod key_value_cache;

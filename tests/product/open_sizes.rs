@@ -182,6 +182,16 @@ fn products_of_weights_take_any_number_of_rows() {
 }
 
 #[test]
+fn all_the_bodies_of_a_product_share_its_quantised_weights() {
+    let program = "task dense(x: f32[s, 128]) -> out {
+        levels[j < 40, k < 128] = u8((k * 41 + j * 7) % 251)
+        scales[j < 40, g < 4] = f32((g + j) % 5 + 1) / 64.0
+        out[i, j] = sum[k](x[i, k] * (f32(i32(levels[j, k]) - 128) * scales[j, k // 32]))
+    }";
+    check_sizes(program, "weights of 8 bits", ["s"], &[[0], [1], [5], [19], [70]]);
+}
+
+#[test]
 fn a_kernel_on_the_gpu_has_a_few_bodies_under_one_symbol() {
     let (model, options) = (open(DENSE), tuned(HOPPER));
     let schedule = model.plan(&options).unwrap().text(Stage::Schedule).unwrap();

@@ -17,12 +17,25 @@ pub fn check_candidates(
     precision: Option<Precision>,
     tolerance: f64,
 ) -> String {
+    check_candidates_like("", build, target, precision, tolerance)
+}
+
+/// The same for those whose text has `part`.
+pub fn check_candidates_like(
+    part: &str,
+    build: impl Fn() -> (Model, Tensors) + Sync,
+    target: Target,
+    precision: Option<Precision>,
+    tolerance: f64,
+) -> String {
     let mut options = options(target, precision, Schedule::Tuned);
     options.winograd = true;
     let decisions = build().0.plan(&options).unwrap().decisions().to_vec();
-    let count = decisions[0].candidates.len();
-    let step = if runs_here(target) { 1 } else { count.div_ceil(INTERPRETED) };
-    let ranks: Vec<_> = (0..count).step_by(step).collect();
+    let all = &decisions[0].candidates;
+    let ranks: Vec<_> = (0..all.len()).filter(|&rank| all[rank].contains(part)).collect();
+    assert!(!ranks.is_empty(), "none of {all:?} has `{part}`");
+    let step = if runs_here(target) { 1 } else { ranks.len().div_ceil(INTERPRETED) };
+    let ranks: Vec<_> = ranks.into_iter().step_by(step).collect();
     let tried = ranks.par_iter().map(|&rank| {
         let (mut model, inputs) = build();
         let pick = |all: &[String]| all[rank % all.len()].clone();

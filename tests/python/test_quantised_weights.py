@@ -64,8 +64,10 @@ def test_matmul_n_bits(harness, bits, block, depth, zeros):
     node, stored = n_bits("y", bits, block, depth, 150, zeros)
     for rows in ROWS:
         harness.check_graph([node], {"x": random(rows, depth)}, ["y"], stored)
-    schedules, _ = compiled(harness.folder / "model.onnx")
-    assert f"weights of {bits} bits" in schedules["attn_y_compute_matmul"]
+    for target in ("cpu", "cuda"):
+        schedules, _ = compiled(harness.folder / "model.onnx", "--target", target)
+        stays = target == "cpu" or depth % 16 == 0
+        assert (f"weights of {bits} bits" in schedules["attn_y_compute_matmul"]) == stays
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2"])

@@ -42,7 +42,7 @@ pub(super) fn describe(
             info: name.clone(),
             body,
             reads: kernel.reads.iter().map(|buffer| buffer.0).collect(),
-            writes: kernel.workspace.iter().chain([&kernel.write]).map(|buffer| buffer.0).collect(),
+            writes: kernel.workspace.iter().chain(&kernel.writes).map(|buffer| buffer.0).collect(),
             launch: lowered[body].function.launch,
             faults: lowered[body].faults.clone(),
         }

@@ -85,9 +85,14 @@ const AMPERE: Features = Features::THREAD_BLOCKS
     .union(Features::ASYNC_COPY)
     .union(Features::MMA_F16)
     .union(Features::MMA_BF16)
-    .union(Features::MMA_TF32);
+    .union(Features::MMA_TF32)
+    .union(Features::MMA_I8);
 const HOPPER: Features = AMPERE.union(Features::CLUSTERS).union(Features::DEPENDENT_LAUNCH);
-const HOPPER_ONLY: Features = Features::WGMMA_F16.union(Features::WGMMA_BF16);
+/// Other GPUs have cache hints too, but ptxas miscompiles those, and the remedy is tested only here.
+const HOPPER_ONLY: Features = Features::WGMMA_F16
+    .union(Features::WGMMA_BF16)
+    .union(Features::WGMMA_I8)
+    .union(Features::EVICT_FIRST);
 
 /// Oldest first. Costs have been measured on Hopper alone, so every row has its table for now.
 #[rustfmt::skip]

@@ -80,6 +80,17 @@ parameters! {
         mma_tf32_rate: "multiply-adds per cycle",
         /// Products of `f32`, which do not use the tensor cores.
         fma_rate: "multiply-adds per cycle",
+        /// Turning the levels of quantised weights into halves.
+        widen_rate: "weights per cycle",
+
+        /// A multiprocessor's share of the bandwidth of the device's memory.
+        memory_rate: "bytes per cycle",
+        /// From issuing a copy to its arrival from that memory, while it is busy.
+        loaded_latency: "cycles",
+        /// How fast one multiprocessor reads L2.
+        l2_rate: "bytes per cycle",
+        /// How fast it reads its shared memory.
+        shared_rate: "bytes per cycle",
 
         /// How fast `cp.async` fills shared memory.
         copy_rate: "chunks per cycle",
@@ -159,6 +170,11 @@ impl GpuCosts {
         mma_integer_rate: 1000.0,
         mma_tf32_rate: 500.0,
         fma_rate: 100.0,
+        widen_rate: 60.0,
+        memory_rate: 13.0,
+        loaded_latency: 2400.0,
+        l2_rate: 32.0,
+        shared_rate: 128.0,
         copy_rate: 9.4,
         computed_chunk: 25.0,
         copy_issue: 1.8,

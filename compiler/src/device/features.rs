@@ -46,6 +46,11 @@ bitflags::bitflags! {
         const DEPENDENT_LAUNCH = 1 << 18;
         /// Takes the greater of two floats, ignoring a NaN, in one instruction.
         const MAX_NUM = 1 << 19;
+        /// `mma.sync` and `wgmma` on bytes, with sums in `i32`.
+        const MMA_I8 = 1 << 20;
+        const WGMMA_I8 = 1 << 21;
+        /// `cp.async` takes a hint that L2 should evict its source first.
+        const EVICT_FIRST = 1 << 22;
     }
 }
 
@@ -56,6 +61,7 @@ impl Features {
             DType::F16 => Some(Self::MMA_F16),
             DType::Bf16 => Some(Self::MMA_BF16),
             DType::F32 => Some(Self::MMA_TF32),
+            DType::U8 | DType::I8 => Some(Self::MMA_I8),
             _ => None,
         }
     }
@@ -65,6 +71,7 @@ impl Features {
         match dtype {
             DType::F16 => Some(Self::WGMMA_F16),
             DType::Bf16 => Some(Self::WGMMA_BF16),
+            DType::U8 | DType::I8 => Some(Self::WGMMA_I8),
             _ => None,
         }
     }

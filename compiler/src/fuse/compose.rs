@@ -1,4 +1,4 @@
-//! Writes a group of nodes as one DSL task.
+//! Writes one group of nodes, or a few independent ones, as one DSL task.
 
 use std::collections::{HashMap, HashSet};
 
@@ -29,17 +29,18 @@ pub(crate) struct FusedTask {
 pub(super) fn compose(
     flow: &Dataflow,
     definitions: &Definitions,
-    group: &Group,
+    groups: &[&Group],
     Spelling { layer, words }: Spelling,
     remarks: Vec<String>,
 ) -> Result<FusedTask> {
     let graph = flow.graph;
-    let result = &graph[group.result];
+    let (group, result) = (groups[0], &graph[groups[0].result]);
+    let rounded = groups.iter().map(|group| rounded_values(flow, group));
     let mut composer = Composer {
         flow,
-        group,
+        groups,
         definitions,
-        rounded: rounded_values(flow, group)?,
+        rounded: rounded.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
         task: TaskBuilder::new(words.as_ref().unwrap_or(&result.op.word())),
         tensors: HashMap::new(),
         inputs: Vec::new(),
@@ -56,7 +57,10 @@ pub(super) fn compose(
             }
             (composer.task.call(callee, &arguments), outputs)
         }
-        _ => (vec![composer.tensor(group.result)?], vec![Some(group.result)]),
+        _ => (
+            groups.iter().map(|group| composer.tensor(group.result)).collect::<Result<_>>()?,
+            groups.iter().map(|group| Some(group.result)).collect(),
+        ),
     };
     let Composer { task, inputs, origins, open_nodes, .. } = composer;
     let task = task.finish_builtin(&tensors.iter().collect::<Vec<_>>());
@@ -69,7 +73,7 @@ pub(super) fn compose(
 
 struct Composer<'a> {
     flow: &'a Dataflow<'a>,
-    group: &'a Group,
+    groups: &'a [&'a Group],
     definitions: &'a Definitions,
     rounded: HashSet<ValueId>,
     task: TaskBuilder,
@@ -93,7 +97,8 @@ impl Composer<'_> {
         }
         let node = &self.flow.graph[value];
         let constant = self.flow.graph.constant(value);
-        let is_member = self.group.nodes.contains(&value) && !matches!(node.op, Op::Call(_));
+        let is_member = self.groups.iter().any(|group| group.nodes.contains(&value))
+            && !matches!(node.op, Op::Call(_));
         let tensor = if is_member || self.flow.is_inlined_view(value) {
             let operands = self.operands(value)?;
             let mut tensor = node.op.build(&mut self.task, &operands)?;

@@ -90,9 +90,11 @@ impl<'a> Dataflow<'a> {
 
     /// The values that `value` reads directly or through inlined views, in its operands' order.
     pub fn producers(&self, value: ValueId) -> Vec<ValueId> {
-        let through_views = |&input: &ValueId| {
-            if self.is_inlined_view(input) { self.producers(input) } else { vec![input] }
-        };
-        self.graph[value].inputs.iter().flat_map(through_views).collect()
+        self.graph[value].inputs.iter().flat_map(|&input| self.behind_views(input)).collect()
+    }
+
+    /// `value` itself or, if it is an inlined view, the values that it is a view of.
+    pub fn behind_views(&self, value: ValueId) -> Vec<ValueId> {
+        if self.is_inlined_view(value) { self.producers(value) } else { vec![value] }
     }
 }

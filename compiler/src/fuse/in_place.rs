@@ -25,7 +25,7 @@ pub(super) fn find(
     }
     let overwritten = |value: ValueId| {
         let writer = *writers.get(&value)?;
-        let base = scatter_base(&tasks[writer])?;
+        let base = scatter_base(&tasks[writer], value)?;
         (last_readers[&base] == writer && !stored_outputs.contains(&base)).then_some(base)
     };
     let mut in_place = HashMap::new();
@@ -39,9 +39,12 @@ pub(super) fn find(
     in_place
 }
 
-/// If the task is a scatter into one of its inputs, and reads that input for nothing else, the input.
-fn scatter_base(FusedTask { task, inputs, .. }: &FusedTask) -> Option<ValueId> {
-    let &[result] = &task.outputs[..] else { return None };
+/// If `value` is a scatter into an input of its task, which reads that for nothing else, the input.
+fn scatter_base(
+    FusedTask { task, inputs, outputs, .. }: &FusedTask,
+    value: ValueId,
+) -> Option<ValueId> {
+    let result = task.outputs[outputs.iter().position(|&output| output == Some(value))?];
     let Ordered::Scatter(scatter) = task.ordered(result)? else { return None };
     let base = scatter.base.as_load().filter(|load| load.guards.is_empty())?;
     let ty = &task.tensor(result).ty;

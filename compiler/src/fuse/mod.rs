@@ -4,6 +4,7 @@
 //! source node is accounted for. The [`rules`] look only at the graph's structure, never at sizes,
 //! precision or the target. That is what keeps symbols stable.
 
+mod cache_step;
 mod compose;
 mod dataflow;
 mod in_place;
@@ -29,6 +30,7 @@ use crate::ops::Op;
 pub(crate) use compose::FusedTask;
 use dataflow::Dataflow;
 use partition::Partition;
+use words::Spelling;
 
 pub(crate) struct TaskGraph {
     pub graph: Graph,
@@ -53,10 +55,13 @@ pub(crate) fn fuse(mut graph: Graph) -> Result<TaskGraph> {
     let definitions = rematerialise::find(&mut graph);
     let flow = Dataflow::new(&graph, &stored_outputs);
     let partition = Partition::new(&flow);
-    let groups = partition.in_launch_order();
-    for (&group, spelling) in groups.iter().zip(words::spell(&flow, &groups)) {
-        let remarks = remarks::remarks(&flow, &partition, group);
-        let task = tasks.add_node(compose::compose(&flow, &definitions, group, spelling, remarks)?);
+    let in_order = cache_step::tasks(&flow, &partition);
+    let mut spellings = words::spell(&flow, &in_order.concat()).into_iter();
+    for groups in &in_order {
+        let spelling = Spelling::joined(spellings.by_ref().take(groups.len()).collect());
+        let remarks = groups.iter().flat_map(|group| remarks::remarks(&flow, &partition, group));
+        let task = compose::compose(&flow, &definitions, groups, spelling, remarks.collect())?;
+        let task = tasks.add_node(task);
         for input in tasks[task].inputs.clone() {
             if let Some(&writer) = writers.get(&input) {
                 tasks.add_edge(writer, task, input);

@@ -1,4 +1,4 @@
-//! Partitions the graph into groups of nodes, each of which becomes a task.
+//! Partitions the graph into groups of nodes, each of which has one result.
 //!
 //! First each anchor, in the graph's order, takes its epilogue. Then each node that is left, from
 //! last to first, joins the group that reads it or starts a new one. The [rules](super::rules)
@@ -52,11 +52,9 @@ impl Partition {
         partition
     }
 
-    /// The groups, in an order that they can run in.
-    pub fn in_launch_order(&self) -> Vec<&Group> {
-        let mut groups: Vec<_> = self.groups.iter().collect();
-        groups.sort_by_key(|group| group.result);
-        groups
+    /// They can run in the order of their results.
+    pub fn groups(&self) -> &[Group] {
+        &self.groups
     }
 
     pub fn group_of(&self, value: ValueId) -> Option<&Group> {

@@ -17,6 +17,18 @@ pub(super) struct Spelling {
     pub words: Option<String>,
 }
 
+impl Spelling {
+    /// The spelling of a task that has the results of all `parts`.
+    pub fn joined(mut parts: Vec<Self>) -> Self {
+        if parts.len() == 1 {
+            return parts.swap_remove(0);
+        }
+        let layers: Vec<_> = parts.iter().map(|part| &part.layer).collect();
+        let words: Vec<_> = parts.iter().filter_map(|part| part.words.as_deref()).collect();
+        Self { layer: Layer::common(&layers), words: Some(words.join("_")) }
+    }
+}
+
 /// Gives one spelling for each of `groups`.
 pub(super) fn spell(flow: &Dataflow, groups: &[&Group]) -> Vec<Spelling> {
     let graph = flow.graph;

@@ -25,6 +25,8 @@ pub(crate) struct Builder {
     locals: RefCell<Vec<Type>>,
     block: RefCell<Vec<Statement>>,
     sizes: RefCell<IndexSet<Size>>,
+    /// The values that stand in for some builtins.
+    overrides: RefCell<Vec<(Builtin, Value)>>,
     /// The line of the program that is being written out, and the last that the block has named.
     line: Cell<Option<Line>>,
     named_line: Cell<Option<Line>>,
@@ -105,6 +107,7 @@ impl Builder {
             locals: RefCell::default(),
             block: RefCell::default(),
             sizes: RefCell::default(),
+            overrides: RefCell::default(),
             line: Cell::default(),
             named_line: Cell::default(),
         }
@@ -161,7 +164,19 @@ impl Builder {
         self.pack(&(0..lanes).map(|lane| self.index(lane)).collect::<Vec<_>>())
     }
 
+    /// Runs `body`, in which these builtins have the given values.
+    pub fn with_builtins<T>(&self, values: &[(Builtin, Val<'_>)], body: impl FnOnce() -> T) -> T {
+        let outer =
+            self.overrides.replace(values.iter().map(|(name, it)| (*name, it.id)).collect());
+        let result = body();
+        self.overrides.replace(outer);
+        result
+    }
+
     pub fn builtin(&self, builtin: Builtin) -> Val<'_> {
+        if let Some(&(_, id)) = self.overrides.borrow().iter().find(|it| it.0 == builtin) {
+            return Val { builder: self, id };
+        }
         let element = match builtin {
             Builtin::Scratch if self.device.has(Features::THREAD_BLOCKS) => {
                 Element::Pointer(Space::Shared)
@@ -408,7 +423,8 @@ impl<'b> Val<'b> {
     }
 
     pub fn bitcast(self, dtype: DType) -> Self {
-        self.builder.define(Type::data(dtype, self.lanes()), Op::Bitcast(self.id))
+        let lanes = self.lanes() * self.dtype().size() / dtype.size();
+        self.builder.define(Type::data(dtype, lanes), Op::Bitcast(self.id))
     }
 
     /// This pointer, moved by `count` elements of `dtype`.
@@ -449,8 +465,11 @@ impl<'b> Val<'b> {
         self.builder.push(Statement::Prefetch(self.id));
     }
 
-    pub fn copy_async(self, from: Self, valid: Self) {
-        self.builder.push(Statement::CopyAsync { to: self.id, from: from.id, valid: valid.id });
+    /// What `is_read_once` is evicted first, on a device that can be told so.
+    pub fn copy_async(self, from: Self, valid: Self, is_read_once: bool) {
+        let evict_first = is_read_once && self.builder.device.has(Features::EVICT_FIRST);
+        let [to, from, valid] = [self, from, valid].map(|value| value.id);
+        self.builder.push(Statement::CopyAsync { to, from, valid, evict_first });
     }
 
     pub fn optimization_barrier(self) -> Self {

@@ -14,7 +14,7 @@ pub(crate) const SWIZZLED_ROW_BYTES: usize = 128;
 pub(crate) const SWIZZLE_ALIGNMENT: usize = 8 * SWIZZLED_ROW_BYTES;
 /// How many halves a row of a swizzled panel holds.
 pub(crate) const TILE_DEPTH: usize = SWIZZLED_ROW_BYTES / 2;
-/// The inner dimension of one `wgmma` instruction.
+/// The inner dimension of one `wgmma` instruction on halves.
 pub(crate) const INSTRUCTION_DEPTH: usize = 16;
 
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ pub(crate) enum Hopper {
 }
 
 /// Adds each slab's left factor times `right` to its sums. Factors in shared memory are swizzled
-/// tiles of halves, whose panels follow one another with no gaps.
+/// tiles of halves or of bytes, whose panels follow one another with no gaps.
 #[derive(Clone, Debug)]
 pub(crate) struct TileProduct {
     pub slabs: Vec<Slab>,
@@ -47,8 +47,9 @@ pub(crate) struct TileProduct {
 /// Everything about a [`TileProduct`] but its operands.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ProductForm {
+    /// That of the left factor. [`matrix_types`](super::matrix_types) gives the others.
     pub dtype: DType,
-    /// A multiple of [`TILE_DEPTH`].
+    /// It fills whole rows of a swizzled panel.
     pub depth: usize,
     /// Whether the right factor has a row for each step of the depth, rather than one for each column.
     pub transposed: bool,

@@ -116,6 +116,7 @@ pub(crate) enum Op {
     OptimizationBarrier(Value),
     Select(Value, Value, Value),
     Cast(Value),
+    /// The same bytes as another type, whose lanes may be wider or narrower. Low lanes come first.
     Bitcast(Value),
     /// The given lanes of a value, in that order.
     Shuffle(Value, Vec<usize>),
@@ -140,7 +141,7 @@ pub(crate) enum Op {
     },
     /// `mma`: the warp computes `a` (16 × 16) times `b` (16 × 8) plus `sum`, with elements spread
     /// over its threads as PTX specifies. With `f32` factors the inner dimension is 8, and they are
-    /// rounded to `tf32`.
+    /// rounded to `tf32`. With bytes it is 32, and the types are those of [`matrix_types`].
     MatrixMulAdd {
         a: Value,
         b: Value,
@@ -175,6 +176,8 @@ pub(crate) enum Statement {
         to: Value,
         from: Value,
         valid: Value,
+        /// Whether L2 should drop the source before anything else, since it is read only once.
+        evict_first: bool,
     },
     /// Puts the copies that the thread has started since its last commit into a new group.
     CommitCopies,
@@ -217,6 +220,11 @@ pub(crate) struct Function {
     pub values: Vec<ValueInfo>,
     pub locals: Vec<Type>,
     pub body: Vec<Statement>,
+}
+
+/// The types of the right factor and of the sums, in a matrix instruction whose left factor is `left`.
+pub(crate) fn matrix_types(left: DType) -> [DType; 2] {
+    if left.is_float() { [left, DType::F32] } else { [DType::I8, DType::I32] }
 }
 
 impl Type {
@@ -318,7 +326,7 @@ impl Statement {
             Self::Store(access, value) => [access.operands(), vec![*value]].concat(),
             Self::For { start, end, .. } => vec![*start, *end],
             Self::Raise { word, number } => vec![*word, *number],
-            Self::CopyAsync { to, from, valid } => vec![*to, *from, *valid],
+            Self::CopyAsync { to, from, valid, .. } => vec![*to, *from, *valid],
             Self::Hopper(instruction) => instruction.operands(),
             Self::Barrier | Self::CommitCopies | Self::WaitCopies(_) | Self::Line(_) => Vec::new(),
         }

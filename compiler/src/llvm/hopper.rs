@@ -6,14 +6,25 @@ use inkwell::values::BasicValueEnum;
 use kernym_format::DType;
 
 use super::lowering::{Lowered, Lowering};
+use super::ptx::factor_type;
 use crate::kir::hopper::{
     Hopper, INSTRUCTION_DEPTH, Left, ProductForm, SLAB_ROWS, SWIZZLE_ALIGNMENT, SWIZZLED_ROW_BYTES,
     TILE_DEPTH, TileProduct,
 };
-use crate::kir::{Local, Type, Value};
+use crate::kir::{Function, Local, Statement, Type, Value, matrix_types};
 
 /// A descriptor holds addresses and distances in units of this many bytes.
 const DESCRIPTOR_UNIT: usize = 16;
+
+/// The version of PTX, times ten, that `function` needs beyond its architecture's. Only the kernels
+/// that must ask for a later one do, so that the others run with older drivers.
+pub(super) fn least_ptx_version(function: &Function) -> u32 {
+    let mixes_signs = |statement: &Statement| match statement {
+        Statement::Hopper(Hopper::Wgmma(product)) => product.form.dtype == DType::U8,
+        _ => false,
+    };
+    if function.statements().any(mixes_signs) { 84 } else { 0 }
+}
 
 impl<'c> Lowering<'_, 'c> {
     pub fn hopper(&self, instruction: &Hopper) -> Lowered<()> {
@@ -56,7 +67,10 @@ impl<'c> Lowering<'_, 'c> {
     /// comes between them.
     fn wgmma(&self, product: &TileProduct) -> Lowered<()> {
         let ProductForm { dtype, depth, transposed, overwrites } = product.form;
-        let half = if dtype == DType::Bf16 { "bf16" } else { "f16" };
+        let [left_type, right_type] = [dtype, matrix_types(dtype)[0]].map(factor_type);
+        let sum_type = if dtype.is_float() { "f32" } else { "s32" };
+        // Bytes lie in shared memory as half as many halves would.
+        let (depth, steps) = (depth * dtype.size() / 2, INSTRUCTION_DEPTH * 2 / dtype.size());
         let sums: Vec<_> = product.slabs.iter().flat_map(|slab| slab.sums.clone()).collect();
         // Operands are numbered with the accumulators first as results, then as inputs if they are read.
         let first_operand = if overwrites { sums.len() } else { 2 * sums.len() };
@@ -80,14 +94,17 @@ impl<'c> Lowering<'_, 'c> {
                 };
                 let rows = if transposed { depth } else { slab.columns() };
                 let right = name(vec![self.descriptor(product.right, rows, step, transposed)?]);
+                let flags = match dtype.is_float() {
+                    true => format!(", 1, 1, {left_flag}{}", u8::from(transposed)),
+                    false => String::new(),
+                };
                 write!(
                     text,
-                    "\n\twgmma.mma_async.sync.aligned.m64n{}k16.f32.{half}.{half} \
-                     {{{}}}, {left}, {right}, {}, 1, 1, {left_flag}{};",
+                    "\n\twgmma.mma_async.sync.aligned.m64n{}k{steps}.{sum_type}.{left_type}.{right_type} \
+                     {{{}}}, {left}, {right}, {}{flags};",
                     slab.columns(),
                     numbered(n * slab.sums.len(), slab.sums.len()),
                     u8::from(step > 0 || !overwrites),
-                    u8::from(transposed)
                 )
                 .expect("a string takes any text");
             }
@@ -137,16 +154,18 @@ impl<'c> Lowering<'_, 'c> {
         reads: bool,
         operands: &[BasicValueEnum<'c>],
     ) -> Lowered<()> {
-        let (float, read) = (self.context.f32_type(), if reads { sums } else { &[] });
+        let dtype = sums.first().map_or(DType::F32, |sum| self.function.locals[sum.0].dtype());
+        let (ty, read) = (self.ty(Type::data(dtype, 1)), if reads { sums } else { &[] });
+        let result = if dtype.is_float() { "=f," } else { "=r," };
         let tied: String = (0..read.len()).map(|n| format!("{n},")).collect();
         let is_wide =
             |operand: &BasicValueEnum| operand.get_type() == self.context.i64_type().into();
         let others: String =
             operands.iter().map(|it| if is_wide(it) { "l," } else { "r," }).collect();
-        let constraints = format!("{}{tied}{others}~{{memory}}", "=f,".repeat(sums.len()));
-        let old = read.iter().map(|sum| self.builder.build_load(float, self.locals[sum.0], ""));
+        let constraints = format!("{}{tied}{others}~{{memory}}", result.repeat(sums.len()));
+        let old = read.iter().map(|sum| self.builder.build_load(ty, self.locals[sum.0], ""));
         let inputs = [old.collect::<Lowered<Vec<_>>>()?, operands.to_vec()].concat();
-        let new = self.assembly(text, &constraints, &vec![float.into(); sums.len()], &inputs)?;
+        let new = self.assembly(text, &constraints, &vec![ty; sums.len()], &inputs)?;
         let mut changes = sums.iter().zip(new);
         changes
             .try_for_each(|(sum, new)| self.builder.build_store(self.locals[sum.0], new).map(drop))

@@ -145,7 +145,9 @@ impl<'c> Lowering<'_, 'c> {
             }
             Statement::Hopper(instruction) => self.hopper(instruction)?,
             Statement::Barrier => self.instruction("bar.sync 0;", "", &[])?,
-            Statement::CopyAsync { to, from, valid } => self.copy_async(*to, *from, *valid)?,
+            Statement::CopyAsync { to, from, valid, evict_first } => {
+                self.copy_async([*to, *from, *valid], *evict_first)?
+            }
             Statement::CommitCopies => self.instruction("cp.async.commit_group;", "", &[])?,
             Statement::WaitCopies(groups) => {
                 self.instruction(&format!("cp.async.wait_group {groups};"), "", &[])?

@@ -77,7 +77,7 @@ fn with_module<T>(
     program: Option<&Path>,
     finish: impl FnOnce(&Module, &TargetMachine) -> Result<T>,
 ) -> Result<T> {
-    let machine = target_machine(target)?;
+    let machine = target_machine(target, hopper::least_ptx_version(function))?;
     let context = Context::create();
     let module = context.create_module("kernym");
     module.set_triple(&machine.get_triple());
@@ -88,7 +88,7 @@ fn with_module<T>(
     finish(&module, &machine)
 }
 
-fn target_machine(target: Target) -> Result<TargetMachine> {
+fn target_machine(target: Target, least_ptx: u32) -> Result<TargetMachine> {
     static INITIALISED: Once = Once::new();
     INITIALISED.call_once(|| {
         fatal::panic_on_fatal_errors();
@@ -103,7 +103,7 @@ fn target_machine(target: Target) -> Result<TargetMachine> {
         ),
         Target::Cuda(arch) => {
             let (sm, ptx) = arch.ptx_target();
-            ("nvptx64-nvidia-cuda", sm.to_string(), format!("+ptx{ptx}"))
+            ("nvptx64-nvidia-cuda", sm.to_string(), format!("+ptx{}", ptx.max(least_ptx)))
         }
     };
     let triple = TargetTriple::create(triple);

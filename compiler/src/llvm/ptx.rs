@@ -12,6 +12,17 @@ use crate::kir::{Builtin, CHUNK_BYTES, Type, Value};
 
 const SHARED_MEMORY: &str = "shared_memory";
 
+/// What the matrix instructions call a factor of `dtype`.
+pub(super) fn factor_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "tf32",
+        DType::Bf16 => "bf16",
+        DType::U8 => "u8",
+        DType::I8 => "s8",
+        _ => "f16",
+    }
+}
+
 impl<'c> Lowering<'_, 'c> {
     pub fn gpu_builtin(&self, builtin: Builtin) -> Lowered<BasicValueEnum<'c>> {
         match builtin {
@@ -45,10 +56,25 @@ impl<'c> Lowering<'_, 'c> {
         self.assembly(text, &format!("{constraints}~{{memory}}"), &[], operands).map(drop)
     }
 
-    pub fn copy_async(&self, to: Value, from: Value, valid: Value) -> Lowered<()> {
+    pub fn copy_async(&self, [to, from, valid]: [Value; 3], evict_first: bool) -> Lowered<()> {
         let length = self.select(self.get(valid), self.int32(CHUNK_BYTES), self.int32(0))?;
-        let operands = [self.shared_address(to)?, self.get(from), length];
-        self.instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", "r,l,r,", &operands)
+        let mut operands = [self.shared_address(to)?, self.get(from), length];
+        if !evict_first {
+            return self.instruction(
+                "cp.async.cg.shared.global [$0], [$1], 16, $2;",
+                "r,l,r,",
+                &operands,
+            );
+        }
+        // Given a cache hint, ptxas 13 emits an illegal instruction if it can move a part of the
+        // destination into a uniform register. An XOR with a zero that it cannot see prevents that.
+        let word = [self.context.i32_type().into()];
+        let zero = self.assembly("mov.u32 $0, %nsmid; shr.u32 $0, $0, 16;", "=r", &word, &[])?[0];
+        operands[0] =
+            self.builder.build_xor(operands[0].into_int_value(), zero.into_int_value(), "")?.into();
+        let text = "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; \
+                    cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $2, policy; }";
+        self.instruction(text, "r,l,r,", &operands)
     }
 
     /// Applies an instruction from `f32` to `f32` to each lane.
@@ -117,13 +143,15 @@ impl<'c> Lowering<'_, 'c> {
     }
 
     pub fn mma(&self, a: Value, b: Value, sum: Value) -> Lowered<BasicValueEnum<'c>> {
-        let (depth, kind) = match self.function.ty(a).dtype() {
-            DType::F32 => (8, "tf32"),
-            DType::Bf16 => (16, "bf16"),
-            _ => (16, "f16"),
+        let [left, right, sums] = [a, b, sum].map(|value| self.function.ty(value).dtype());
+        let ([kind, other], depth) =
+            ([left, right].map(factor_type), 2 * CHUNK_BYTES / left.size());
+        let (total, constraints) = match sums {
+            DType::F32 => ("f32", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"),
+            _ => ("s32", "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r"),
         };
         let text = format!(
-            "mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 \
+            "mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{other}.{total} \
              {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};"
         );
         // Tensor cores truncate `f32` to `tf32`, which would bias every product towards zero.
@@ -133,13 +161,8 @@ impl<'c> Lowering<'_, 'c> {
         };
         let operands =
             [self.words(factor(a)?, 4)?, self.words(factor(b)?, 2)?, self.unpack(self.get(sum))?];
-        let results = [self.context.f32_type().into(); 4];
-        self.pack(&self.assembly(
-            &text,
-            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-            &results,
-            &operands.concat(),
-        )?)
+        let results = [self.ty(Type::data(sums, 1)); 4];
+        self.pack(&self.assembly(&text, constraints, &results, &operands.concat())?)
     }
 
     /// Splits a value into `count` 32-bit registers.

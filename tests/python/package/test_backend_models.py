@@ -50,5 +50,5 @@ def test_generate_gives_eagers_tokens(cache, most_compiles, device, compiles):
         assert torch.equal(model.generate(**inputs, **settings), expected)
     assert len(compiles) <= most_compiles
     assert len(expected[0, -12:].unique()) > 6
-    words = {"dynamic": "rotary_k_concat", "static": "rotary_k_scatter"}[cache]
+    words = {"dynamic": "rotary_k_concat", "static": "rotary_q_rotary_k_scatter_scatter"}[cache]
     trace.assert_ran(f"model_layers_1_self_attn_compute_{words}")

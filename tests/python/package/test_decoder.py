@@ -54,7 +54,7 @@ def test_steps_truncation_beams_and_a_reset(both):
     both.past = None
     both.step(4, 3)
     assert (both.ours.inputs, both.ours.outputs) == (["ids", "mask"], ["y"])
-    assert sum("append" in symbol for symbol in both.ours.names) == 2
+    assert sum(symbol.count("append") for symbol in both.ours.names) == 2
 
 
 def test_a_step_that_fails_loses_nothing(both):
@@ -77,7 +77,7 @@ def test_a_step_moves_only_its_own_entries(both):
     with kernym.trace() as trace:
         both.step(1, 1)
     assert not [symbol for symbol in trace.names if "concat" in symbol]
-    trace.assert_ran("*append*", "*append*", "*attention")
+    trace.assert_ran("*append*append*", "*attention")
 
 
 def test_the_user_may_name_the_cache():

@@ -1,5 +1,6 @@
 //! Checks which tasks a graph is fused into, and that they compute the same numbers.
 
+mod cache_step;
 mod remarks;
 
 use crate::dsl::BinaryOp::{Add, Max, Mul, Sub};

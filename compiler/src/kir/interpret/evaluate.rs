@@ -56,7 +56,13 @@ impl Cluster<'_> {
             Op::FastReciprocal(_) => each(&|i| Scalar::Float(x[0][i].float().recip())),
             Op::Select(..) => each(&|i| if x[0][i].int() != 0 { x[1][i] } else { x[2][i] }),
             Op::Cast(_) => each(&|i| x[0][i].cast(from.dtype(), dtype)),
-            Op::Bitcast(_) => each(&|i| Scalar::from_bits(x[0][i].bits(from.dtype()), dtype)),
+            Op::Bitcast(_) => {
+                let bytes_of = |lane: &Scalar| {
+                    lane.bits(from.dtype()).to_le_bytes().into_iter().take(from.dtype().size())
+                };
+                let bytes: Vec<_> = x[0].iter().flat_map(bytes_of).collect();
+                each(&|i| Scalar::read(&bytes, i, dtype))
+            }
             Op::Shuffle(_, picks) => each(&|i| x[0][i / lanes * from.lanes + picks[i % lanes]]),
             Op::Pack(_) => each(&|i| x[i % lanes][i / lanes]),
             Op::Offset(.., size) => {

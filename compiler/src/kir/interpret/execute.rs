@@ -70,7 +70,7 @@ impl Cluster<'_> {
             Statement::Prefetch(_)
             | Statement::Line(_)
             | Statement::Hopper(Hopper::LaunchDependents) => {}
-            Statement::CopyAsync { to, from, valid } => {
+            Statement::CopyAsync { to, from, valid, .. } => {
                 self.start_copies([*to, *from, *valid], active).map_err(at)?
             }
             Statement::Hopper(Hopper::GridDependencyWait { weights }) => {

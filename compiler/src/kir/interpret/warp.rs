@@ -31,7 +31,7 @@ pub(super) fn ldmatrix(
     Ok(values)
 }
 
-/// `mma.m16n8k16`, or `m16n8k8` for `f32`, with a row-major `a` and a column-major `b`.
+/// `mma.m16n8k16`, `m16n8k8` for `f32` or `m16n8k32` for bytes, with a row-major `a` and a column-major `b`.
 pub(super) fn mma(a: &[Scalar], b: &[Scalar], sums: &[Scalar], dtype: DType) -> Vec<Scalar> {
     // A register holds this many consecutive elements along the inner dimension. The registers of
     // a row are spread over four consecutive threads.
@@ -47,9 +47,17 @@ pub(super) fn mma(a: &[Scalar], b: &[Scalar], sums: &[Scalar], dtype: DType) -> 
             let right = b[((holder + column * 4) * 2 + half) * packed + within];
             rounded(left) * rounded(right)
         };
-        Scalar::Float(sum.float() + (0..8 * packed).map(term).sum::<f64>()).fit(DType::F32)
+        accumulate(*sum, (0..8 * packed).map(term).sum())
     };
     sums.iter().enumerate().map(element).collect()
+}
+
+/// Adds `terms` to a sum of `f32`, or to one of `i32`, which wraps.
+pub(super) fn accumulate(sum: Scalar, terms: f64) -> Scalar {
+    match sum {
+        Scalar::Float(sum) => Scalar::Float(sum + terms).fit(DType::F32),
+        Scalar::Int(sum) => Scalar::Int(sum + terms as i64).fit(DType::I32),
+    }
 }
 
 /// Rounds to 10 bits of fraction, with ties away from zero.

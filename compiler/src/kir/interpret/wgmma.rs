@@ -5,12 +5,13 @@ use std::rc::Rc;
 use kernym_format::DType;
 
 use super::memory::{Memory, aligned};
+use super::warp::accumulate;
 use crate::dsl::Scalar;
 use crate::kir::hopper::{
     INSTRUCTION_DEPTH, Left, ProductForm, SLAB_ROWS, SWIZZLE_ALIGNMENT, SWIZZLED_ROW_BYTES, Slab,
-    TILE_DEPTH, TileProduct, WARPGROUP,
+    TileProduct, WARPGROUP,
 };
-use crate::kir::{CHUNK_BYTES, Local, Value, WARP};
+use crate::kir::{CHUNK_BYTES, Local, Value, WARP, matrix_types};
 
 /// For each row of a left factor or column of a right one, its elements along the depth.
 type Matrix = Vec<Vec<f64>>;
@@ -46,7 +47,7 @@ impl PendingWgmma {
         memory: &mut Memory,
     ) -> Result<Self, String> {
         let ProductForm { dtype, depth, transposed, overwrites } = product.form;
-        let mut tile = |pointer: Value, extent, transposed| {
+        let mut tile = |pointer: Value, extent, transposed, dtype| {
             let starts = &values[pointer.0][first_thread..][..WARPGROUP];
             if starts.iter().any(|start| *start != starts[0]) {
                 return Err("the threads of a warpgroup give different addresses".to_string());
@@ -56,7 +57,7 @@ impl PendingWgmma {
             tile.read(memory).map(|_| tile)
         };
         let left = match &slab.left {
-            Left::Shared(pointer) => Factor::Shared(tile(*pointer, SLAB_ROWS, false)?),
+            Left::Shared(pointer) => Factor::Shared(tile(*pointer, SLAB_ROWS, false, dtype)?),
             Left::Registers(fragments) => {
                 let mut matrix = vec![vec![0.0; depth]; SLAB_ROWS];
                 for (number, fragment) in fragments.iter().enumerate() {
@@ -69,7 +70,7 @@ impl PendingWgmma {
                 Factor::Registers(matrix)
             }
         };
-        let right = tile(product.right, slab.columns(), transposed)?;
+        let right = tile(product.right, slab.columns(), transposed, matrix_types(dtype)[0])?;
         Ok(Self { first_thread, left, right, overwrites, accumulators: slab.sums.clone() })
     }
 
@@ -84,8 +85,8 @@ impl PendingWgmma {
             for (thread, sum) in sums[..WARPGROUP].iter_mut().enumerate() {
                 let (row, column) = position(thread, n);
                 let terms = left[row].iter().zip(&right[column]).map(|(a, b)| a * b);
-                let old = if self.overwrites { 0.0 } else { sum.float() };
-                *sum = Scalar::Float(old + terms.sum::<f64>()).fit(DType::F32);
+                let zero = Scalar::number(0.0, matrix_types(self.right.dtype)[1]);
+                *sum = accumulate(if self.overwrites { zero } else { *sum }, terms.sum());
             }
         }
         Ok(())
@@ -104,16 +105,17 @@ struct Tile {
 
 impl Tile {
     fn read(&self, memory: &mut Memory) -> Result<Matrix, String> {
-        let per_chunk = CHUNK_BYTES / self.dtype.size();
+        let [per_chunk, per_line] =
+            [CHUNK_BYTES, SWIZZLED_ROW_BYTES].map(|it| it / self.dtype.size());
         let panel_rows = if self.transposed { self.depth } else { self.extent };
         let mut elements = vec![vec![0.0; self.depth]; self.extent];
-        for line in 0..self.extent * self.depth / TILE_DEPTH {
+        for line in 0..self.extent * self.depth / per_line {
             let (panel, row) = (line / panel_rows, line % panel_rows);
-            for chunk in 0..TILE_DEPTH / per_chunk {
+            for chunk in 0..per_line / per_chunk {
                 let offset = line * SWIZZLED_ROW_BYTES + (chunk ^ (row % 8)) * CHUNK_BYTES;
                 let bytes = memory.read_by_async_proxy(self.start + offset as i64)?;
                 for element in 0..per_chunk {
-                    let along = panel * TILE_DEPTH + chunk * per_chunk + element;
+                    let along = panel * per_line + chunk * per_chunk + element;
                     let (outer, inner) = if self.transposed { (along, row) } else { (row, along) };
                     elements[outer][inner] = Scalar::read(bytes, element, self.dtype).float();
                 }

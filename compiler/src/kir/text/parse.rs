@@ -237,7 +237,8 @@ impl<'t> Parser<'t> {
             Opcode::Barrier => WithoutResult(Statement::Barrier),
             Opcode::CpAsync => {
                 let [to, from, valid] = self.values()?;
-                WithoutResult(Statement::CopyAsync { to, from, valid })
+                let evict_first = self.tokens.eat("evict_first");
+                WithoutResult(Statement::CopyAsync { to, from, valid, evict_first })
             }
             Opcode::CpAsyncCommit => WithoutResult(Statement::CommitCopies),
             Opcode::CpAsyncWait => WithoutResult(Statement::WaitCopies(self.tokens.number()?)),

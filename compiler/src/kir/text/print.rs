@@ -141,6 +141,9 @@ impl<'f> Printer<'f> {
                 let [counter, start, end] = [counter, start, end].map(|value| self.value(*value));
                 format!("{counter} in {start} to {end}")
             }
+            Statement::CopyAsync { evict_first, .. } => {
+                self.values(&statement.operands()) + flag(*evict_first, " evict_first")
+            }
             Statement::WaitCopies(groups) => groups.to_string(),
             Statement::Line(line) => line.to_string(),
             Statement::Hopper(Hopper::GridDependencyWait { weights }) => {
@@ -154,7 +157,6 @@ impl<'f> Printer<'f> {
             | Statement::Raise { .. }
             | Statement::Prefetch(_)
             | Statement::Barrier
-            | Statement::CopyAsync { .. }
             | Statement::CommitCopies
             | Statement::Hopper(
                 Hopper::LaunchDependents | Hopper::ClusterBarrier | Hopper::FenceProxyAsync,

@@ -28,6 +28,7 @@ pub(super) fn check(function: &Function, statement: &Statement, device: &Device)
         | Statement::Prefetch(_)
         | Statement::Line(_) => Features::empty(),
         Statement::Barrier => Features::THREAD_BLOCKS,
+        Statement::CopyAsync { evict_first: true, .. } => Features::EVICT_FIRST,
         Statement::CopyAsync { .. } | Statement::CommitCopies | Statement::WaitCopies(_) => {
             Features::ASYNC_COPY
         }

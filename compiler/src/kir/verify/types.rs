@@ -7,13 +7,15 @@ use kernym_format::DType;
 use kernym_format::manifest::Launch;
 
 use super::check::{Check, require};
+use crate::device::Features;
 use crate::dsl::{BinaryOp, Scalar, UnaryOp};
 use crate::kir::hopper::{
-    Hopper, INSTRUCTION_DEPTH, Left, ProductForm, TILE_DEPTH, TileProduct, WARPGROUP,
+    Hopper, INSTRUCTION_DEPTH, Left, ProductForm, SWIZZLED_ROW_BYTES, TILE_DEPTH, TileProduct,
+    WARPGROUP,
 };
 use crate::kir::{
     Access, Builtin, Dot, Element, Function, Local, Op, Opcode, Space, Statement, Type, Value,
-    ValueInfo, WARP,
+    ValueInfo, WARP, matrix_types,
 };
 
 const GLOBAL: Type = Type { element: Element::Pointer(Space::Global), lanes: 1 };
@@ -81,7 +83,7 @@ impl Rules<'_> {
                 self.is("the fault", *number, Type::data(DType::U32, 1))
             }
             Statement::Prefetch(pointer) => self.is("the address", *pointer, GLOBAL),
-            Statement::CopyAsync { to, from, valid } => {
+            Statement::CopyAsync { to, from, valid, .. } => {
                 self.is("the destination", *to, SHARED)?;
                 self.is("the source", *from, GLOBAL)?;
                 self.is("the condition", *valid, boolean)
@@ -90,7 +92,11 @@ impl Rules<'_> {
                 weights.iter().try_for_each(|&position| self.argument(position))
             }
             Statement::Hopper(Hopper::Wgmma(product)) => self.wgmma(product),
-            Statement::Hopper(Hopper::WgmmaWait { sums, .. }) => self.accumulators(sums.iter()),
+            Statement::Hopper(Hopper::WgmmaWait { sums, .. }) => {
+                let are_integers =
+                    sums.first().is_some_and(|sum| self.0.locals[sum.0].dtype() == DType::I32);
+                self.accumulators(sums.iter(), if are_integers { DType::I32 } else { DType::F32 })
+            }
             // These have no operands, and any number is valid for those that take one.
             Statement::Barrier
             | Statement::CommitCopies
@@ -145,11 +151,13 @@ impl Rules<'_> {
             }
             Op::Bitcast(a) => {
                 let (from, to) = (ty(a), declared);
-                require!(
-                    lane_size(from).is_some() && lane_size(from) == lane_size(to),
-                    "there is no bitcast from {from} to {to}"
-                );
-                Type { lanes: from.lanes, ..to }
+                let bytes = lane_size(from).map(|size| size * from.lanes);
+                match bytes.zip(lane_size(to)) {
+                    Some((bytes, size)) if bytes.is_multiple_of(size) => {
+                        Type { lanes: bytes / size, ..to }
+                    }
+                    _ => return Err(format!("there is no bitcast from {from} to {to}")),
+                }
             }
             Op::Shuffle(a, lanes) => {
                 require!(!is_pointer(ty(a)), "a pointer has no lanes");
@@ -198,12 +206,14 @@ impl Rules<'_> {
             Op::MatrixMulAdd { a, b, sum } => {
                 self.whole_groups(WARP)?;
                 let dtype = ty(a).dtype();
-                require!(is_half(dtype) || dtype == DType::F32, "`mma` does not take {}", ty(a));
+                require!(Features::mma(dtype).is_some(), "`mma` does not take {}", ty(a));
+                let [right, sums] = matrix_types(dtype);
                 // A thread holds four 32-bit registers of the left factor, and two of the right.
-                let registers = |count: usize| Type::data(dtype, count * 4 / dtype.size());
-                self.is("the left factor", *a, registers(4))?;
-                self.is("the right factor", *b, registers(2))?;
-                self.is("the accumulator", *sum, Type::data(DType::F32, 4))?;
+                let registers =
+                    |dtype: DType, count: usize| Type::data(dtype, count * 4 / dtype.size());
+                self.is("the left factor", *a, registers(dtype, 4))?;
+                self.is("the right factor", *b, registers(right, 2))?;
+                self.is("the accumulator", *sum, Type::data(sums, 4))?;
                 ty(sum)
             }
         })
@@ -260,17 +270,20 @@ impl Rules<'_> {
         let TileProduct { slabs, right, form: ProductForm { dtype, depth, transposed, .. } } =
             product;
         self.whole_groups(WARPGROUP)?;
-        require!(is_half(*dtype), "`wgmma` does not take {dtype}");
+        require!(Features::wgmma(*dtype).is_some(), "`wgmma` does not take {dtype}");
+        let line = SWIZZLED_ROW_BYTES / dtype.size();
         require!(
-            *depth > 0 && depth.is_multiple_of(TILE_DEPTH),
-            "the depth must be a multiple of {TILE_DEPTH}"
+            *depth > 0 && depth.is_multiple_of(line),
+            "the depth must be a multiple of {line}"
         );
+        require!(is_half(*dtype) || !transposed, "a factor of bytes cannot be transposed");
         self.is("the right factor", *right, SHARED)?;
         require!(!slabs.is_empty(), "there is no left factor");
         for slab in slabs {
             match &slab.left {
                 Left::Shared(tile) => self.is("a left factor", *tile, SHARED)?,
                 Left::Registers(fragments) => {
+                    require!(is_half(*dtype), "a factor of bytes must be in shared memory");
                     let count = depth / INSTRUCTION_DEPTH;
                     require!(
                         fragments.len() == count,
@@ -286,19 +299,23 @@ impl Rules<'_> {
                 columns.is_multiple_of(8) && (8..=MAX_WGMMA_COLUMNS).contains(&columns),
                 "the accumulators make {columns} columns, not a multiple of 8 up to {MAX_WGMMA_COLUMNS}"
             );
+            require!(
+                is_half(*dtype) || columns.is_multiple_of(16),
+                "a product of bytes needs a multiple of 16 columns"
+            );
             require!(columns == slabs[0].columns(), "the left factors differ in their columns");
             require!(
                 !transposed || columns.is_multiple_of(TILE_DEPTH),
                 "a transposed right factor needs a multiple of {TILE_DEPTH} columns"
             );
         }
-        self.accumulators(slabs.iter().flat_map(|slab| &slab.sums))
+        self.accumulators(slabs.iter().flat_map(|slab| &slab.sums), matrix_types(*dtype)[1])
     }
 
-    fn accumulators<'a>(&self, locals: impl Iterator<Item = &'a Local>) -> Check {
+    fn accumulators<'a>(&self, locals: impl Iterator<Item = &'a Local>, dtype: DType) -> Check {
         let mut seen = HashSet::new();
         for local in locals {
-            same("an accumulator", self.0.locals[local.0], Type::data(DType::F32, 1))?;
+            same("an accumulator", self.0.locals[local.0], Type::data(dtype, 1))?;
             require!(seen.insert(local.0), "an accumulator is listed twice");
         }
         Ok(())

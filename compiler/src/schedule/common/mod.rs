@@ -1,5 +1,6 @@
 //! The templates, and the parts of templates, that suit every device.
 
+pub(super) mod joint;
 pub(super) mod map;
 mod ordered;
 pub(super) mod rows;

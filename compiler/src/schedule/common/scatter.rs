@@ -5,14 +5,15 @@
 //! elements at one position along the aligned axes form a fibre, which is divided among owners. An
 //! owner copies its share of the base. It then goes through all the fibre's updates in order, and
 //! applies those that land in its share. A scatter that writes in place has no base to copy.
+//! If its updates all land in different places, as those of a cache do, a GPU gives each a thread.
 
 use std::fmt;
 
 use super::ordered::{self, indices};
-use crate::dsl::{Expr, Index, Ordered, Reduction, TensorId, Var};
+use crate::dsl::{Atom, Expr, Index, Kind, Ordered, Reduction, TensorId, Var};
 use crate::kir::{Element, Val};
-use crate::schedule::structure::Declined;
 use crate::schedule::structure::space::{Assignment, COLUMN, DEPTH, KEY, ROW, Strip, flatten};
+use crate::schedule::structure::{Declined, slope};
 use crate::schedule::template::launch::Launch;
 use crate::schedule::template::launch::{self, threads};
 use crate::schedule::template::{Built, Emitter, Request, Scope, Template, tensors_of};
@@ -40,6 +41,8 @@ struct Scatter {
     shares: Size,
     /// Whether neighbouring owners have neighbouring elements, so that a warp's accesses coalesce.
     is_interleaved: bool,
+    /// Whether each update has its own thread, and needs no owner.
+    is_direct: bool,
 }
 
 pub(crate) fn build(request: &mut Request) -> Built {
@@ -92,6 +95,7 @@ pub(crate) fn build(request: &mut Request) -> Built {
             .then(|| copy.substitute(&by_element).map(|expr| strip.apply(expr))),
         update: update.substitute(&by_update).map(|expr| strip.apply(expr)),
         combine: scatter.combine,
+        is_direct: is_interleaved && request.output.is_in_place && is_injective(&landing, updates),
         landing: strip.apply(&landing),
         shares: shares.min(fibre.extent).max(1),
         row,
@@ -100,6 +104,19 @@ pub(crate) fn build(request: &mut Request) -> Built {
         updates,
         is_interleaved,
     }))
+}
+
+/// Whether `position` is different for each of `updates`, as it is if they are counted from a start.
+/// One that is out of range is a fault, after which the result does not matter.
+fn is_injective(position: &Expr, updates: Var) -> bool {
+    match position.kind() {
+        _ if updates.extent == 1 => true,
+        Kind::Checked { value, .. } => is_injective(value, updates),
+        Kind::Index(index) if let Some(Atom::Data(value, _)) = index.as_atom() => {
+            is_injective(value, updates)
+        }
+        _ => slope(position, updates).is_some_and(|slope| slope != 0),
+    }
 }
 
 impl Template for Scatter {
@@ -112,10 +129,28 @@ impl Template for Scatter {
         self.copy.iter().chain([&self.update]).map(|it| &it.value).chain(written).collect()
     }
 
+    fn can_share_launch(&self) -> bool {
+        true
+    }
+
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let (builder, steps) = (kernel.builder, self.strip.steps());
         let node = self.update.place.as_load().expect("a place is a load").tensor;
         kernel.read_back(node);
+        if self.is_direct {
+            let (row, updates) = (self.row, self.updates);
+            return launch::for_each(
+                builder,
+                row.extent * updates.extent * steps,
+                1,
+                0,
+                |item, _| {
+                    let scope = kernel.scope().with(row, item / steps / updates.extent);
+                    let scope = scope.with(updates, item / steps % updates.extent);
+                    self.apply(scope.at_vector(self.strip, item % steps, steps));
+                },
+            );
+        }
         let owners = self.row.extent * self.shares;
         if self.is_interleaved {
             return launch::for_each(builder, owners * steps, 1, 0, |owner, _| {
@@ -174,6 +209,9 @@ impl Scatter {
 
 impl fmt::Display for Scatter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_direct {
+            return f.write_str("scatter in place, a thread for each update");
+        }
         let place = if self.copy.is_some() { "" } else { " in place" };
         write!(f, "scatter{place}, {} owners to a fibre", self.shares.example())
     }

@@ -65,6 +65,10 @@ impl Template for Map {
         self.0.reads()
     }
 
+    fn can_share_launch(&self) -> bool {
+        true
+    }
+
     /// Goes row by row, so that a row's addresses and its tests for padding are made once.
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let (builder, Self(vectors)) = (kernel.builder, self);

@@ -33,6 +33,10 @@ impl Template for Map {
         self.0.reads()
     }
 
+    fn can_share_launch(&self) -> bool {
+        true
+    }
+
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let Vectors { assignment, row, strip, .. } = &self.0;
         let steps = strip.steps();

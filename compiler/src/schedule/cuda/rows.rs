@@ -1,19 +1,27 @@
 //! The rows template on the GPU: a warp takes a row, or a block takes a long one.
 
+use crate::device::Device;
 use crate::schedule::common::rows::{self, Extents, MIN_LENGTH, Mapping};
 use crate::schedule::template::{Built, Request};
 
 /// From this length on, a whole block takes a row.
 const LONG_ROW: usize = 2048;
 const BLOCK_THREADS: usize = 256;
+const SMALL_BLOCK: usize = 128;
+const LANES: usize = 4;
 /// The map template has one thread for each row, so fewer rows than this leave most of a GPU idle.
 const FEW_ROWS: usize = 1 << 12;
 
 pub(super) fn build(request: &mut Request) -> Built {
-    let warp_size = request.device.warp_size;
+    let Device { warp_size, cores, .. } = request.device;
     rows::build(request, |Extents { rows, length }| Mapping {
-        team: if length >= LONG_ROW { BLOCK_THREADS } else { warp_size },
-        lanes: 4,
+        team: match length {
+            LONG_ROW.. => BLOCK_THREADS,
+            // With multiprocessors to spare, one round of loads is quicker than several.
+            _ if rows <= cores && length >= LANES * SMALL_BLOCK => SMALL_BLOCK,
+            _ => warp_size,
+        },
+        lanes: LANES,
         min_length: if rows < FEW_ROWS { MIN_LENGTH } else { warp_size },
         takes_strided: rows < FEW_ROWS && length >= warp_size,
     })

@@ -6,16 +6,18 @@
 
 use kernym_format::DType;
 
-use crate::dsl::{Expr, Load, Var};
+use crate::dsl::{Expr, Load, TensorId, Var};
 use crate::kir::hopper::SWIZZLED_ROW_BYTES;
 use crate::kir::{Builtin, CHUNK_BYTES, Val};
 use crate::schedule::structure::space::{LANE, Strip};
-use crate::schedule::template::{Emitter, Scope};
+use crate::schedule::template::{Emitter, Scope, tensors_of};
 use crate::size::Size;
 
 const CHUNKS_PER_PANEL: usize = SWIZZLED_ROW_BYTES / CHUNK_BYTES;
 /// A thread computes at most this many chunks of a tile without a loop.
 const UNROLLED_CHUNKS: usize = 8;
+/// L2 reads this many chunks from memory at a time.
+const PREFETCHED_CHUNKS: usize = 4;
 
 /// A matrix whose rows are staged with their `inner` axis contiguous.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,12 +27,16 @@ pub(super) struct Source {
     pub inner: Var,
     /// How far tiles may go along the outer axis. Rows past the end of the matrix are zeros.
     padded_extent: Size,
+    /// If `expr` is a load with guards, what stands where they fail instead of zero.
+    padding: Option<Expr>,
+    /// Whether only one block reads each element. It then need not push anything else out of L2.
+    is_read_once: bool,
 }
 
 /// The shape of a tile in shared memory.
 ///
 /// To avoid bank conflicts, the same chunk of eight consecutive rows must lie in different banks.
-/// Rows of halves that are a multiple of 128 bytes are swizzled, as `wgmma` needs them. Other rows
+/// Rows of halves or bytes that are a multiple of 128 bytes are swizzled, as `wgmma` needs them. Other rows
 /// are padded to an odd number of chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TileShape {
@@ -98,7 +104,27 @@ impl TileShape {
 
 impl Source {
     pub fn new(expr: &Expr, outer: Var, inner: Var) -> Self {
-        Self { expr: expr.clone(), outer, inner, padded_extent: outer.extent }
+        Self {
+            expr: expr.clone(),
+            outer,
+            inner,
+            padded_extent: outer.extent,
+            padding: None,
+            is_read_once: false,
+        }
+    }
+
+    /// `padding` must not depend on the inner axis.
+    pub fn padded_with(self, padding: Expr) -> Self {
+        Self { padding: Some(padding), ..self }
+    }
+
+    pub fn reads(&self) -> Vec<TensorId> {
+        tensors_of([&self.expr].into_iter().chain(&self.padding))
+    }
+
+    pub fn read_once(self, is_read_once: bool) -> Self {
+        Self { is_read_once, ..self }
     }
 
     pub fn padded_to(self, padded_extent: Size) -> Self {
@@ -131,6 +157,10 @@ impl Source {
         let (expr, per_row) = (strip.apply(&self.expr), tile.chunks_per_row());
         let is_copied = self.is_copied(tile.dtype, |load| kernel.dtype(load.tensor));
         let copied = expr.as_load().filter(|_| is_copied);
+        let computed = match expr.as_load().zip(self.padding.as_ref()) {
+            Some((load, padding)) => Expr::inside(load.guards.clone()).select(&expr, padding),
+            None => expr.clone(),
+        };
         let (thread, chunks) = (builder.builtin(Builtin::Thread), tile.rows * per_row);
         // Where rows are not contiguous, neighbouring threads do better with neighbouring rows.
         let by_rows = !is_copied && !self.is_contiguous();
@@ -158,14 +188,54 @@ impl Source {
                     .with_clamped(self.outer, row, self.padded_extent.next_multiple_of(tile.rows))
                     .at_vector(strip, across * per_row + chunk, limit);
                 let place = tile.place(to, rows[1] + rows[0], chunk);
-                match copied {
-                    Some(load) => {
-                        let (from, inside) = scope.address(load);
-                        place.copy_async(from, inside & scope.is_live());
-                    }
-                    None => place.write(scope.padded(&expr).encode(tile.dtype)),
-                }
+                let Some(load) = copied else {
+                    return place.write(scope.padded(&computed).encode(tile.dtype));
+                };
+                let ((from, inside), is_live) = (scope.address(load), scope.is_live());
+                let Some(padding) = &self.padding else {
+                    return place.copy_async(from, inside & is_live, self.is_read_once);
+                };
+                let padding = scope.value(padding).splat(strip.lanes);
+                builder.when(inside, || place.copy_async(from, is_live, self.is_read_once));
+                builder.when(!inside, || place.write(padding));
             });
+        });
+    }
+
+    /// Has L2 fetch tile `[down, across]`, if it is copied as it is. Since L2 is coherent, this may
+    /// come before [`Emitter::await_inputs`] for any tensor.
+    pub fn prefetch<'b>(
+        &self,
+        kernel: &Emitter<'b>,
+        scope: &Scope<'b>,
+        tile: TileShape,
+        [down, across]: [Val<'b>; 2],
+        threads: usize,
+    ) {
+        let (builder, strip) = (kernel.builder, Strip::new(self.inner, tile.chunk()));
+        let (expr, per_row) = (strip.apply(&self.expr), tile.chunks_per_row());
+        let is_copied = self.is_copied(tile.dtype, |load| kernel.dtype(load.tensor));
+        let Some(load) = expr.as_load().filter(|_| is_copied && expr.loads().count() == 1) else {
+            return;
+        };
+        let lines = per_row.div_ceil(PREFETCHED_CHUNKS);
+        builder.repeat((tile.rows * lines).div_ceil(threads), 0, |round| {
+            let number = round * threads + builder.builtin(Builtin::Thread);
+            let (row, chunk) = (
+                down * tile.rows + number / lines,
+                across * per_row + number % lines * PREFETCHED_CHUNKS,
+            );
+            builder.when(
+                number.lt(tile.rows * lines) & row.lt(self.outer.extent) & chunk.lt(strip.steps()),
+                || {
+                    scope
+                        .with(self.outer, row)
+                        .at_whole_vector(strip, chunk)
+                        .address(load)
+                        .0
+                        .prefetch();
+                },
+            );
         });
     }
 }

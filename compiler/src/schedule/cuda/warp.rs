@@ -1,7 +1,7 @@
 //! The product that one warp computes from shared memory.
 //!
 //! The sums are laid out as tensor cores have them: in fragments of 16 × 8, of which thread `4g + t` has
-//! columns `2t` and `2t + 1` of rows `g` and `g + 8`. Halves and `tf32` go through `mma`; `f32`
+//! columns `2t` and `2t + 1` of rows `g` and `g + 8`. Halves, bytes and `tf32` go through `mma`; `f32`
 //! uses plain multiply-adds on the same layout, so the templates need not tell them apart.
 
 use std::fmt;
@@ -11,8 +11,8 @@ use kernym_format::manifest::Precision;
 
 use super::stage::TileShape;
 use crate::device::{Features, GpuCosts};
-use crate::dsl::Expr;
-use crate::kir::{Builder, Builtin, Val, Variable};
+use crate::dsl::{Expr, Scalar};
+use crate::kir::{Builder, Builtin, Type, Val, Variable, matrix_types};
 use crate::schedule::structure::{Declined, decline};
 use crate::schedule::template::Request;
 use crate::size::Size;
@@ -32,6 +32,8 @@ pub(super) enum Arithmetic {
     F32,
     /// Small integers, which are staged as halves and never round.
     Integer,
+    /// Bytes of this type, times weights of `i8`.
+    Bytes(DType),
 }
 
 /// A factor in shared memory. Its lines are the rows of a left factor or the columns of a right.
@@ -72,23 +74,28 @@ impl Arithmetic {
         Ok(arithmetic)
     }
 
-    /// The type of the factors' tiles.
+    /// The type of the left factor's tiles.
     pub fn dtype(self) -> DType {
         match self {
-            Self::Half(dtype) => dtype,
+            Self::Half(dtype) | Self::Bytes(dtype) => dtype,
             Self::Integer => DType::F16,
             Self::Tf32 | Self::F32 => DType::F32,
         }
     }
 
+    pub fn right_type(self) -> DType {
+        matrix_types(self.dtype())[0]
+    }
+
     pub fn sum_type(self) -> DType {
-        if self == Self::Integer { DType::I32 } else { DType::F32 }
+        if self == Self::Integer { DType::I32 } else { matrix_types(self.dtype())[1] }
     }
 
     /// About how many multiply-adds the warps of a multiprocessor do in a cycle.
     pub fn rate(self, costs: &GpuCosts) -> f64 {
         match self {
             Self::Half(_) => costs.mma_half_rate,
+            Self::Bytes(_) => 2.0 * costs.mma_half_rate,
             Self::Integer => costs.mma_integer_rate,
             Self::Tf32 => costs.mma_tf32_rate,
             Self::F32 => costs.fma_rate,
@@ -101,6 +108,7 @@ impl fmt::Display for Arithmetic {
         match self {
             Self::Tf32 => f.write_str("tf32"),
             Self::Integer => f.write_str("integer"),
+            Self::Bytes(_) => f.write_str("byte"),
             _ => self.dtype().fmt(f),
         }
     }
@@ -118,7 +126,7 @@ impl<'b> Factor<'b> {
 
     /// The address at a constant distance from the origin. Unlike with [`moved`](Self::moved), the
     /// distance becomes an immediate operand. In a swizzled tile, both parts must be multiples of eight.
-    fn at(self, line: usize, depth: usize) -> Val<'b> {
+    pub fn at(self, line: usize, depth: usize) -> Val<'b> {
         let (Self { start, tile, origin: [row, column], .. }, pitch) = (self, self.tile.pitch());
         let (down, across) = if self.transposed { (depth, line) } else { (line, depth) };
         if tile.is_swizzled() {
@@ -126,6 +134,15 @@ impl<'b> Factor<'b> {
             return tile.place(start, row, chunk).offset(down * pitch, tile.dtype);
         }
         start.offset(row * pitch + column, tile.dtype).offset(down * pitch + across, tile.dtype)
+    }
+
+    /// The four 8 × 8 matrices whose rows the warp's threads point at. Bytes are loaded in pairs.
+    pub fn fragments(self, line: usize, depth: usize) -> Val<'b> {
+        let (row, dtype) = (self.at(line, depth), self.tile.dtype);
+        match dtype.size() {
+            1 => row.load_fragments(DType::U16, self.transposed).bitcast(dtype),
+            _ => row.load_fragments(dtype, self.transposed),
+        }
     }
 
     fn float(self, line: usize, depth: usize) -> Val<'b> {
@@ -147,11 +164,9 @@ impl<'b> Factor<'b> {
 
 impl<'b> Accumulators<'b> {
     pub fn zero(builder: &'b Builder, rows: usize, columns: usize, arithmetic: Arithmetic) -> Self {
-        let line = |_| {
-            (0..columns / FRAGMENT_COLUMNS)
-                .map(|_| builder.variable(builder.float(0.0, 4)))
-                .collect()
-        };
+        let dtype = matrix_types(arithmetic.dtype())[1];
+        let zero = builder.constant(Scalar::number(0.0, dtype), Type::data(dtype, 4));
+        let line = |_| (0..columns / FRAGMENT_COLUMNS).map(|_| builder.variable(zero)).collect();
         Self {
             fragments: (0..rows / FRAGMENT).map(line).collect(),
             lane: builder.builtin(Builtin::Thread) % builder.device.warp_size,
@@ -181,10 +196,9 @@ impl<'b> Accumulators<'b> {
     pub fn add_product(&self, left: Factor<'b>, right: Factor<'b>, depth: usize) {
         let (builder, lane) = (self.lane.builder, self.lane);
         if left.tile.dtype != DType::F32 {
-            let left = left.moved(lane % 16, lane / 16 * 8);
-            for step in (0..depth).step_by(FRAGMENT) {
-                let fragment =
-                    |i| left.at(i * FRAGMENT, step).load_fragments(left.tile.dtype, false);
+            let left = left.moved(lane % 16, lane / 16 * left.tile.chunk());
+            for step in (0..depth).step_by(2 * left.tile.chunk()) {
+                let fragment = |i| left.fragments(i * FRAGMENT, step);
                 self.add_fragments(
                     &(0..self.fragments.len()).map(fragment).collect::<Vec<_>>(),
                     right,
@@ -265,14 +279,13 @@ impl<'b> Accumulators<'b> {
         let right = if right.transposed {
             right.moved(lane / 16 * 8, lane % 16)
         } else {
-            right.moved(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8)
+            right.moved(lane / 16 * 8 + lane % 8, lane / 8 % 2 * right.tile.chunk())
         };
         for j in (0..self.fragments[0].len()).step_by(2) {
-            let both = right
-                .at(j * FRAGMENT_COLUMNS, depth)
-                .load_fragments(right.tile.dtype, right.transposed);
+            let both = right.fragments(j * FRAGMENT_COLUMNS, depth);
+            let half = both.lanes() / 2;
             for (line, left) in self.fragments.iter().zip(left) {
-                for (sum, lanes) in line[j..].iter().zip([0..4, 4..8]) {
+                for (sum, lanes) in line[j..].iter().zip([0..half, half..2 * half]) {
                     sum.set(left.matrix_mul_add(both.shuffle(lanes), sum.get()));
                 }
             }

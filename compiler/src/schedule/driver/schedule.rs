@@ -15,8 +15,8 @@ use crate::size::Size;
 
 pub(crate) struct Kernel {
     pub task: NodeIndex,
-    /// The compute node that it writes.
-    pub node: TensorId,
+    /// The compute nodes that it writes. It is named for the first.
+    pub nodes: Vec<TensorId>,
     /// Whether it only reduces pieces of that node's terms, for a later kernel to finish.
     pub is_partial: bool,
     /// Positions in [`Scheduled::bodies`]. There is one unless its sizes are open.
@@ -24,9 +24,9 @@ pub(crate) struct Kernel {
     /// Which of those to launch.
     pub selection: Selection,
     pub reads: Vec<BufferId>,
-    /// Memory that only this kernel uses. Its argument comes before the one that is written.
+    /// Memory that only this kernel uses. Its argument comes before those that are written.
     pub workspace: Option<BufferId>,
-    pub write: BufferId,
+    pub writes: Vec<BufferId>,
     pub work: Work,
     /// The optimisations that its task missed, each with the condition that failed.
     pub remarks: Vec<String>,

@@ -12,6 +12,7 @@ use crate::graph::ValueId;
 use crate::options::Options;
 use crate::schedule::storage::{BufferId, Buffers, Stored, Uses, stored_type};
 use crate::schedule::template::{Body, Decision, Output};
+use crate::size::Size;
 
 pub(super) struct State<'a> {
     pub tasks: &'a TaskGraph,
@@ -20,7 +21,8 @@ pub(super) struct State<'a> {
     pub buffers: Buffers,
     pub values: HashMap<ValueId, Stored>,
     pub kernels: Vec<Kernel>,
-    pub bodies: IndexSet<Body>,
+    /// Those of each kernel. Equal ones are merged at the end.
+    pub bodies: Vec<Vec<Body>>,
     pub index_bounds: HashMap<BufferId, usize>,
     pub decisions: Vec<Decision>,
     uses: Uses,
@@ -35,7 +37,7 @@ impl<'a> State<'a> {
             buffers: Buffers::default(),
             values: HashMap::new(),
             kernels: Vec::new(),
-            bodies: IndexSet::new(),
+            bodies: Vec::new(),
             index_bounds: HashMap::new(),
             decisions: Vec::new(),
             uses: Uses::of(tasks, options.precision),
@@ -95,8 +97,23 @@ impl<'a> State<'a> {
             (value, (self.buffers.id(&stored), stored.dtype, stored.strides))
         };
         let results = written.map(locate).collect();
-        let Self { kernels, bodies, buffers, index_bounds, decisions, .. } = self;
+        let Self { mut kernels, bodies: mut own, buffers, index_bounds, decisions, .. } = self;
+        give_head_starts(&mut own);
+        let mut bodies = IndexSet::new();
+        for (kernel, own) in kernels.iter_mut().zip(own) {
+            kernel.bodies = own.into_iter().map(|body| bodies.insert_full(body).0).collect();
+        }
         let buffers = buffers.into_list();
         Scheduled { kernels, bodies, buffers, inputs, outputs, results, index_bounds, decisions }
+    }
+}
+
+/// Tells the bodies of each kernel what head start the next product asks for.
+fn give_head_starts(kernels: &mut [Vec<Body>]) {
+    let mut next = Size::ZERO;
+    for bodies in kernels.iter_mut().rev() {
+        bodies.iter_mut().for_each(|body| body.next_head_start = next);
+        let asked = bodies.iter().filter_map(|body| body.template.head_start());
+        next = asked.reduce(Size::max).unwrap_or(next);
     }
 }

@@ -32,6 +32,8 @@ struct TaskScheduler<'a, 'b, 'c> {
     tensors: Tensors,
     chooser: &'a mut Chooser<'c>,
     remarks: Remarks,
+    /// The results of a fused task, which get one launch once all have been accepted.
+    sharing: Vec<Accepted>,
 }
 
 pub(super) fn schedule(
@@ -67,6 +69,7 @@ pub(super) fn schedule(
         tensors: Tensors::new(stored),
         chooser,
         remarks,
+        sharing: Vec::new(),
     };
 
     let mut waiting = scheduler.required_nodes();
@@ -76,8 +79,12 @@ pub(super) fn schedule(
         waiting.retain(|&node| !scheduler.tensors.is_stored(node));
     }
 
+    let TaskScheduler { chooser, remarks, state, task, tensors, sharing, .. } = scheduler;
+    if let Some(accepted) = Accepted::joined(sharing) {
+        kernel::add(state, (index, &task), &tensors, accepted)?;
+    }
+
     // Any of the task's kernels may be the one that shows in a profile, so each has all the remarks.
-    let TaskScheduler { chooser, remarks, state, .. } = scheduler;
     let (remarks, kernels) = (remarks.into_sentences(), first_kernel..state.kernels.len());
     state.kernels[kernels.clone()]
         .iter_mut()
@@ -182,10 +189,24 @@ impl TaskScheduler<'_, '_, '_> {
             self.state.values.extend(value.map(|value| (value, stored.clone())));
             self.tensors.set(node, stored);
             let partial_of = self.partials.iter().find(|it| it.node == node).map(|it| it.whole);
-            let formula = formula.as_ref().map(|formula| &formula.value);
-            let accepted =
-                Accepted { task, node, partial_of, formula, is_product, templates, selection };
-            return kernel::add(self.state, self.index, &self.tensors, accepted).map(|()| None);
+            let values = match formula {
+                Some(formula) => vec![formula.value],
+                None => templates[0].values().into_iter().cloned().collect(),
+            };
+            let accepted = Accepted {
+                nodes: vec![node],
+                partial_of,
+                values,
+                is_product,
+                templates,
+                selection,
+            };
+            if value.is_some() && self.fused.words.is_some() && accepted.can_share_launch() {
+                self.sharing.push(accepted);
+                return Ok(None);
+            }
+            return kernel::add(self.state, (self.index, task), &self.tensors, accepted)
+                .map(|()| None);
         }
         Err(Error::bug("schedule", format!("no template takes `{}`", task.tensor(node).name)))
     }

@@ -15,8 +15,8 @@ pub(crate) struct Work {
 }
 
 impl Work {
-    /// The work of the kernel that writes `node`.
-    pub(super) fn measure(task: &Task, node: TensorId, operands: &[Operand]) -> Self {
+    /// The work of the kernel that writes `nodes`.
+    pub(super) fn measure(task: &Task, nodes: &[TensorId], operands: &[Operand]) -> Self {
         let operand = |id| operands.iter().find(|operand| operand.tensor == id);
         let stored_type = |id: TensorId| {
             let ty = &task.tensor(id).ty;
@@ -26,15 +26,28 @@ impl Work {
         let mut needed = vec![Size::ZERO; task.tensors.len()];
         let mut steps = vec![Size::ONE; task.tensors.len()];
         let (mut flops, mut reads) = (Size::ZERO, Vec::new());
-        needed[node.0] = task.tensor(node).ty.elements();
+        for &node in nodes {
+            // A scatter that writes in place touches only its updates.
+            needed[node.0] = match task.ordered(node) {
+                Some(Ordered::Scatter(scatter))
+                    if scatter.base.as_load().is_some_and(|base| {
+                        task.tensor(base.tensor).body.is_none() && operand(base.tensor).is_none()
+                    }) =>
+                {
+                    scatter.axes().iter().map(|axis| axis.extent).product()
+                }
+                _ => task.tensor(node).ty.elements(),
+            };
+        }
         // Readers are visited first. A node reads only earlier nodes, and partial results, which come last.
-        let (earlier, later): (Vec<_>, Vec<_>) = task.ids().partition(|&id| id <= node);
+        let (earlier, later): (Vec<_>, Vec<_>) =
+            task.ids().partition(|id| nodes.iter().any(|node| id <= node));
         for id in earlier.into_iter().rev().chain(later) {
             let tensor = task.tensor(id);
             needed[id.0] = needed[id.0].min(tensor.ty.elements() * steps[id.0]);
             match &tensor.body {
                 _ if needed[id.0] == 0 => {}
-                Some(value) if id == node || operand(id).is_none() => {
+                Some(value) if nodes.contains(&id) || operand(id).is_none() => {
                     let mut times = needed[id.0];
                     match value.kind() {
                         Kind::Reduce(reduce) => times *= reduce.terms(),
@@ -53,7 +66,12 @@ impl Work {
             let needed = needed.get(operand.tensor.0).copied().unwrap_or(operand.elements);
             needed.min(operand.elements) * operand.dtype.size()
         });
-        Self { reads, writes: vec![stored_type(node)], flops, bytes: bytes.sum() }
+        Self {
+            reads,
+            writes: nodes.iter().copied().map(stored_type).collect(),
+            flops,
+            bytes: bytes.sum(),
+        }
     }
 
     pub fn at_example(&self) -> manifest::Work {

@@ -74,8 +74,8 @@ fn threshold(comparison: &Expr, key: Var) -> Option<(Expr, bool)> {
     }
 }
 
-/// How much an `i64` grows from one key to the next, if that is constant.
-fn slope(expr: &Expr, key: Var) -> Option<i64> {
+/// How much an `i64` grows from one value of `key` to the next, if that is constant.
+pub(crate) fn slope(expr: &Expr, key: Var) -> Option<i64> {
     match expr.kind() {
         _ if !expr.free().has(key.id) => Some(0),
         Kind::Index(index) => index.stride(key.id)?.as_int(),

@@ -21,6 +21,7 @@ pub(crate) use convolution::{Convolution, TAPS};
 pub(crate) use declined::{Declined, decline};
 pub(crate) use formula::{Formula, hole, hole_for, inline, inline_operand};
 pub(crate) use long_reduction::LongReduction;
-pub(crate) use product::{Product, ProductExtents, integer_range};
+pub(crate) use mask::slope;
+pub(crate) use product::{Product, ProductExtents, integer_range, unguarded};
 pub(crate) use quantised::Quantised;
 pub(crate) use rows::Rows;

@@ -13,7 +13,7 @@ use super::formula::{Formula, with_hole};
 use super::space::{
     BATCH, Bindings, COLUMN, DEPTH, DIGIT_IDS, ROW, flatten, in_memory_order, main_offset,
 };
-use crate::dsl::{BinaryOp, Expr, Index, Kind, Reduction, Var, VarSet};
+use crate::dsl::{BinaryOp, Expr, Guard, Index, Kind, Reduction, Var, VarSet};
 use crate::size::Size;
 
 /// For a single row with fewer columns than this, a dot product for each is faster.
@@ -87,6 +87,18 @@ pub(crate) fn integer_range(expr: &Expr) -> Option<(i64, i64)> {
         }
         _ => None,
     }
+}
+
+/// A single zero point is read under the guards of the padding, though it needs none.
+pub(crate) fn unguarded(zero: &Expr, known: &[Guard]) -> Expr {
+    let bare = zero.parts().into_iter().filter_map(|part| {
+        let load = part.as_load()?;
+        let is_implied = load.guards.iter().all(|guard| known.contains(guard));
+        let bare = Expr::load(load.tensor, part.dtype(), load.index.clone(), Vec::new());
+        (is_implied && load.index[0].range() == (Size::ZERO, Size::ZERO))
+            .then(|| (part.clone(), bare))
+    });
+    zero.replace(&mut bare.collect())
 }
 
 /// Whether it is a sum of `f32` products in which each factor has an axis that the other lacks.

@@ -5,7 +5,7 @@ use kernym_format::DType;
 
 use super::declined::{Declined, decline};
 use super::space::{LANE, SEGMENT};
-use crate::dsl::{BinaryOp, Expr, Index, Kind, Var};
+use crate::dsl::{BinaryOp, Expr, Index, Kind, TensorId, Var};
 use crate::size::Size;
 
 /// A longer group, such as a whole channel, is cut into groups of at most this many steps.
@@ -69,6 +69,14 @@ impl Quantised {
             group,
             depth,
         })
+    }
+
+    /// The type that holds the scales exactly. `stored` gives each tensor's type.
+    pub fn scale_type(&self, stored: impl Fn(TensorId) -> DType) -> DType {
+        let mut loads = self.scale.loads().map(|load| stored(load.tensor));
+        let is_plain = |part: &&Expr| !matches!(part.kind(), Kind::Unary(..) | Kind::Binary(..));
+        let own_type = loads.next().filter(|&first| loads.all(|it| it == first));
+        own_type.filter(|_| self.scale.parts().iter().all(is_plain)).unwrap_or(DType::F32)
     }
 
     /// The byte at `position` of a column's levels, when they are packed from the low bits up.

@@ -32,6 +32,18 @@ pub(crate) trait Template: fmt::Display + Key + Send + Sync {
         false
     }
 
+    /// For a product, a size that is not zero when it gains from starting long before its inputs are
+    /// ready. The kernels since the previous product then let it.
+    fn head_start(&self) -> Option<Size> {
+        None
+    }
+
+    /// Whether it can be a part of another kernel. It then has no memory of its own and no barriers,
+    /// and takes the blocks that [`for_each`](super::launch::for_each) gives teams of one thread.
+    fn can_share_launch(&self) -> bool {
+        false
+    }
+
     /// Writes the kernel, and says how to launch it.
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch;
 }
@@ -54,12 +66,14 @@ impl<T: Any + Eq + Hash> Key for T {
 
 pub(crate) struct Body {
     pub template: Box<dyn Template>,
-    /// The tensor behind each argument. The last is the one that is written.
+    /// The tensor behind each argument. Those that are written come last.
     pub operands: Vec<Operand>,
     /// The program's line for the template's own loops, then the lines of its expressions.
     /// Expressions compare equal whatever their lines, so these tell apart bodies that differ only
     /// in their line tables.
     pub lines: Vec<Line>,
+    /// The [`Template::head_start`] of the next product.
+    pub next_head_start: Size,
 }
 
 /// A body in kernel IR.
@@ -78,17 +92,14 @@ impl Body {
         let builder = Builder::new(device);
         let _line = builder.on_line(self.lines.first().copied());
         let kernel = Emitter::new(&builder, &self.operands);
+        kernel.give_head_start(self.next_head_start);
         if !self.template.awaits_inputs_itself() {
             kernel.await_inputs();
         }
         // A template may assume that it has something to write.
-        let elements = kernel.result_elements();
-        let may_be_empty = elements.is_open() && !elements.is_at_least(1);
-        let has_work =
-            if may_be_empty { builder.index(elements).gt(0) } else { builder.boolean(true) };
-        let mut launch = None;
+        let (has_work, mut launch) = (kernel.has_work(), None);
         builder.when(has_work, || launch = Some(self.template.emit(&kernel)));
-        if may_be_empty && self.template.awaits_inputs_itself() {
+        if has_work.known().is_none() && self.template.awaits_inputs_itself() {
             // The next kernel waits only for this one, so this one must not overtake the previous.
             builder.when(!has_work, || kernel.await_inputs());
         }
@@ -123,6 +134,7 @@ impl Lowered {
 impl PartialEq for Body {
     fn eq(&self, other: &Self) -> bool {
         (&self.operands, &self.lines) == (&other.operands, &other.lines)
+            && self.next_head_start == other.next_head_start
             && (*self.template).equals(&*other.template)
     }
 }
@@ -132,7 +144,7 @@ impl Eq for Body {}
 impl Hash for Body {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (*self.template).hash_into(state);
-        (&self.operands, &self.lines).hash(state);
+        (&self.operands, &self.lines, self.next_head_start).hash(state);
     }
 }
 

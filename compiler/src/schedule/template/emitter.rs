@@ -1,6 +1,6 @@
 //! The kernel that is being written: its arguments, its own tensors and its faults.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -20,6 +20,7 @@ pub(crate) struct Operand {
     pub dtype: DType,
     pub elements: Size,
     pub is_weight: bool,
+    pub is_result: bool,
 }
 
 pub(crate) struct Emitter<'b> {
@@ -28,6 +29,8 @@ pub(crate) struct Emitter<'b> {
     arguments: HashMap<TensorId, (Val<'b>, Operand)>,
     /// The tensors that the kernel both writes and reads.
     mutable: RefCell<HashMap<TensorId, (Val<'b>, Operand)>>,
+    /// How many elements the template that is being emitted writes.
+    result_elements: Cell<Size>,
     fault_word: Val<'b>,
     faults: RefCell<IndexSet<Arc<str>>>,
 }
@@ -40,7 +43,33 @@ impl<'b> Emitter<'b> {
             arguments.map(|(n, &operand)| (operand.tensor, (argument(n), operand))).collect();
         let (mutable, faults) = Default::default();
         let fault_word = argument(operands.len());
-        Self { builder, operands, arguments, mutable, fault_word, faults }
+        let results = operands.iter().filter(|operand| operand.is_result);
+        let result_elements = Cell::new(results.map(|result| result.elements).sum());
+        Self { builder, operands, arguments, mutable, result_elements, fault_word, faults }
+    }
+
+    /// Emits the template for one of several results. As it may assume, it runs only if `node` has elements.
+    pub fn writing<T>(&self, node: TensorId, emit: impl FnOnce() -> T) -> T {
+        let (all, mut given) = (self.result_elements.replace(self.operand(node).elements), None);
+        self.builder.when(self.has_work(), || given = Some(emit()));
+        self.result_elements.set(all);
+        given.expect("the branch was written")
+    }
+
+    /// The same, but only to see what it returns. Its code is thrown away.
+    pub fn dry_run<T>(&self, node: TensorId, emit: impl for<'a> FnOnce(&'a Emitter<'a>) -> T) -> T {
+        let builder = Builder::new(self.builder.device);
+        let trial = Emitter::new(&builder, self.operands);
+        trial.writing(node, || emit(&trial))
+    }
+
+    /// Whether there is anything to write. A fixed size of zero is left to the template.
+    pub fn has_work(&self) -> Val<'b> {
+        let elements = self.result_elements.get();
+        match elements.is_open() && !elements.is_at_least(1) {
+            true => self.builder.index(elements).gt(0),
+            false => self.builder.boolean(true),
+        }
     }
 
     /// Waits for the previous kernel, and lets the next one start. It must come before the first use
@@ -50,6 +79,14 @@ impl<'b> Emitter<'b> {
             let weights = (0..self.operands.len()).filter(|&n| self.operands[n].is_weight);
             self.builder.hopper(Hopper::GridDependencyWait { weights: weights.collect() });
             self.builder.hopper(Hopper::LaunchDependents);
+        }
+    }
+
+    /// If `size` is not zero, lets the next kernel start without waiting for the previous one.
+    pub(super) fn give_head_start(&self, size: Size) {
+        if self.has(Features::DEPENDENT_LAUNCH) {
+            let release = || self.builder.hopper(Hopper::LaunchDependents);
+            self.builder.when(self.builder.index(size).gt(0), release);
         }
     }
 
@@ -72,13 +109,9 @@ impl<'b> Emitter<'b> {
         self.operand(tensor).dtype
     }
 
-    pub fn result_elements(&self) -> Size {
-        self.operands.last().expect("a kernel writes a tensor").elements
-    }
-
     /// Whether `size` may be zero although the kernel has something to write.
     pub fn may_be_zero(&self, size: Size) -> bool {
-        size.is_open() && !is_positive_when(size, self.result_elements())
+        size.is_open() && !is_positive_when(size, self.result_elements.get())
     }
 
     pub fn faults(&self) -> Vec<String> {

@@ -1,5 +1,6 @@
 //! The tensors that a task's kernels can read, and the weights that templates pack for themselves.
 
+use std::any::TypeId;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -16,12 +17,17 @@ pub(crate) struct Tensors {
     stored: Vec<Option<Stored>>,
     /// The packed weights by their definitions, so that a kernel's bodies share them.
     packed: HashMap<(TensorType, Expr), TensorId>,
+    /// The same for derived weights, by their source and their function.
+    derived: HashMap<(TensorType, TensorId, TypeId), TensorId>,
+    /// The same for the results of [`Tensors::unfolded`].
+    unfolded: HashMap<Expr, Expr>,
 }
 
 impl Tensors {
     /// `stored` has an entry for each of the task's tensors, which is `None` if it is not in memory.
     pub fn new(stored: Vec<Option<Stored>>) -> Self {
-        Self { stored, packed: HashMap::new() }
+        let (packed, derived, unfolded) = Default::default();
+        Self { stored, packed, derived, unfolded }
     }
 
     pub fn is_stored(&self, id: TensorId) -> bool {
@@ -62,6 +68,9 @@ impl Tensors {
 
     /// If `factor` loads a weight that is computed from bytes, the same element in terms of those.
     pub fn unfolded(&mut self, factor: &Expr) -> Option<Expr> {
+        if let Some(known) = self.unfolded.get(factor) {
+            return Some(known.clone());
+        }
         let load = factor.as_load().filter(|load| load.guards.is_empty())?;
         let weight = self.constant(load.tensor).filter(|it| it.definition().is_some())?;
         let (task, operands) = weight.flatten(&|_| true);
@@ -76,21 +85,27 @@ impl Tensors {
         self.stored.extend(stored);
         let index = load.index[0].unflatten(&task.output_type(0).shape);
         let element = formula.value.rename_tensors(&|id| TensorId(first + id.0));
-        Some(element.substitute(&Vec::from_iter(formula.axes.into_iter().zip(index))))
-            .filter(|element| self.is_constant(element))
+        let element = element.substitute(&Vec::from_iter(formula.axes.into_iter().zip(index)));
+        self.is_constant(&element)
+            .then(|| self.unfolded.entry(factor.clone()).or_insert(element).clone())
     }
 
     /// Adds a weight of type `ty`, which `derive` makes from the weight `from`.
-    pub fn derive_weight(
+    pub fn derive_weight<F: Derive>(
         &mut self,
         ty: TensorType,
         from: TensorId,
-        derive: impl Derive,
+        derive: F,
     ) -> Result<TensorId> {
         ty.check()?;
-        let from = self.constant(from).expect("it is a weight").clone();
-        self.stored.push(Some(Stored::constant(Constant::derived(ty, from, derive))));
-        Ok(TensorId(self.stored.len() - 1))
+        let (source, next) =
+            (self.constant(from).expect("it is a weight").clone(), self.stored.len());
+        let id =
+            *self.derived.entry((ty.clone(), from, TypeId::of::<F>())).or_insert(TensorId(next));
+        if id.0 == next {
+            self.stored.push(Some(Stored::constant(Constant::derived(ty, source, derive))));
+        }
+        Ok(id)
     }
 
     /// Adds a weight of type `ty`, whose elements are the constant expression that `element` gives.

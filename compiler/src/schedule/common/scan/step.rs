@@ -143,8 +143,13 @@ impl Kept {
             strides[usize::from(axis.id)] = elements;
             elements *= axis.extent;
         }
-        let operand =
-            Operand { tensor: node, dtype: compute_type(ty.dtype), elements, is_weight: false };
+        let operand = Operand {
+            tensor: node,
+            dtype: compute_type(ty.dtype),
+            elements,
+            is_weight: false,
+            is_result: false,
+        };
         let offset = Index::strided(&indices(&all), &strides);
         let place = Expr::load(node, operand.dtype, vec![offset], Vec::new());
         Self { operand, axes, batch, place, value, strides }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use kernym_format::DType;
 
-use crate::dsl::{Expr, Index, Kind, TensorId, TensorType};
+use crate::dsl::{Expr, Index, TensorId, TensorType};
 use crate::error::Result;
 use crate::kir::Val;
 use crate::schedule::cpu::scratch::CACHE_LINE;
@@ -58,16 +58,13 @@ impl Levels {
             in_panel(quantised.byte(&(&i[2] * word_bytes + &i[4])), i)
         })?;
 
-        let mut loads = quantised.scale.loads().map(|load| tensors.get(load.tensor).dtype);
-        let is_plain = |part: &&Expr| !matches!(part.kind(), Kind::Unary(..) | Kind::Binary(..));
-        let own_type = loads.next().filter(|&first| loads.all(|it| it == first));
-        let scale_type = own_type.filter(|_| quantised.scale.parts().iter().all(is_plain));
+        let scale_type = quantised.scale_type(|tensor| tensors.get(tensor).dtype);
         let mut by_group = |value: &Expr, dtype| {
             tensors.add_weight(TensorType::new(dtype, &panels(depth.extent / group)), |i| {
                 in_panel(value.substitute(&[(depth, &i[2] * group)]), i)
             })
         };
-        let scales = by_group(&quantised.scale, scale_type.unwrap_or(DType::F32))?;
+        let scales = by_group(&quantised.scale, scale_type)?;
         let zeros = match quantised.zero.folded() {
             Some(zero) => Zeros::All(zero.int()),
             None => Zeros::Stored(by_group(&quantised.zero, quantised.zero.dtype())?),

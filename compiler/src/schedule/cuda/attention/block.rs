@@ -52,6 +52,10 @@ impl<'a, 'b> Block<'a, 'b> {
         let [block, thread] = [Builtin::Block, Builtin::Thread].map(|name| builder.builtin(name));
         let (batch, down) = locate(block / tiling.split, shape, tiling);
         let scope = kernel.scope().with(shape.batch, batch);
+        if tiling.split > 1 {
+            prefetch(kernel, &scope, shape, tiling);
+        }
+        kernel.await_inputs();
         let (first_row, lane) = (down * tiling.rows(), thread % warp_size);
         let rows = [0, 8].map(|half: usize| {
             let row =
@@ -123,7 +127,7 @@ impl<'a, 'b> Block<'a, 'b> {
         number: Val<'b>,
         to: Val<'b>,
     ) {
-        let source = Source::new(expr, self.shape.key, inner);
+        let source = Source::new(expr, self.shape.key, inner).read_once(self.tiling.streams_keys());
         self.fetch(source.padded_to(self.tiling.padded_keys(self.shape)), tile, number, to);
     }
 
@@ -156,6 +160,32 @@ impl<'a, 'b> Block<'a, 'b> {
             row.scope.at_vector(strip, step, Size::of(limit / 2)).finish(&result, value);
         }
     }
+}
+
+/// Has L2 fetch a block's first keys and values while earlier kernels still run. Keys that are split
+/// among blocks are usually a cache, which nothing has touched since the previous run.
+fn prefetch<'b>(
+    kernel: &Emitter<'b>,
+    scope: &Scope<'b>,
+    shape: &Attention,
+    tiling: &AttentionTiling,
+) {
+    let (builder, [_, keys, values]) = (kernel.builder, tiling.tiles(shape));
+    let part = builder.builtin(Builtin::Block) % tiling.split;
+    builder.repeat(tiling.stages(shape), 0, |step| {
+        let position = [step * tiling.split + part, builder.index(0)];
+        for (expr, inner, tile) in
+            [(&shape.keys, shape.depth, keys), (&shape.values, shape.column, values)]
+        {
+            Source::new(expr, shape.key, inner).prefetch(
+                kernel,
+                scope,
+                tile,
+                position,
+                tiling.threads(),
+            );
+        }
+    });
 }
 
 /// The batch and the tile of queries of the block with this `number`.

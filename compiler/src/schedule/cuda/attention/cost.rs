@@ -14,7 +14,7 @@ use crate::schedule::template::Problem;
 use crate::size::Size;
 
 /// Warps along the queries and along the keys, and the most keys that one takes at a time.
-const FOR_WARPS: [([usize; 2], usize); 10] = [
+const FOR_WARPS: [([usize; 2], usize); 12] = [
     ([4, 1], 64),
     ([8, 1], 64),
     ([4, 1], 32),
@@ -24,6 +24,8 @@ const FOR_WARPS: [([usize; 2], usize); 10] = [
     ([2, 4], 64),
     ([1, 4], 64),
     ([1, 8], 32),
+    ([1, 4], 32),
+    ([1, 4], 16),
     ([2, 1], 32),
 ];
 /// Warpgroups in a block, and the keys of a tile.
@@ -180,7 +182,10 @@ impl AttentionProblem {
         let issue = costs.attention_issue_share * warps_per_scheduler * one_warp;
         let ends = warps_per_scheduler * costs.attention_warp_start
             + cluster::cycles(device, tiling.split);
-        waves * one_warp + blocks * (fetch + issue) + ends
+        // Only a small block can start beside the product before it, and fetch its keys early.
+        let is_late = tiling.split > 1 && tiling.shared_bytes(shape) > device.shared_bytes / 3;
+        let late = if is_late { costs.memory_latency } else { 0.0 };
+        waves * one_warp + blocks * (fetch + issue) + ends + late
     }
 
     /// Tensor cores, the softmax and copies each limit the throughput. Latency is hidden only by the

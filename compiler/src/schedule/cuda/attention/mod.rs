@@ -61,6 +61,10 @@ impl Template for Attention {
         tensors_of([&shape.queries, &shape.keys, &shape.values, &shape.score, &self.result.value])
     }
 
+    fn awaits_inputs_itself(&self) -> bool {
+        true
+    }
+
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let Self { shape, result, tiling } = self;
         let block = Block::new(kernel, shape, result, tiling);

@@ -47,6 +47,11 @@ impl AttentionTiling {
         self.key_warps * self.keys_per_warp
     }
 
+    /// Whether it is for few queries in so many heads that their keys would crowd all else out of L2.
+    pub fn streams_keys(&self) -> bool {
+        self.row_warps == 1 && self.split == 1
+    }
+
     pub fn row_tiles(&self, shape: &Attention) -> Size {
         shape.row.extent.div_ceil(self.rows())
     }

@@ -5,8 +5,10 @@
 
 use indexmap::IndexSet;
 
+use super::packing::Packing;
+use super::swapped::FRAGMENT_ROWS;
 use super::tiling::{Engine, Tiling};
-use crate::device::{Device, Features};
+use crate::device::{Device, Features, GpuCosts};
 use crate::dsl::{Kind, UnaryOp};
 use crate::kir::CHUNK_BYTES;
 use crate::kir::hopper::{SWIZZLED_ROW_BYTES, TILE_DEPTH};
@@ -17,7 +19,7 @@ use crate::schedule::template::Problem;
 use crate::size::Size;
 
 /// Rows and columns of a block, then warps along rows, columns and depth.
-type Shape = ([usize; 2], [usize; 3]);
+pub(super) type Shape = ([usize; 2], [usize; 3]);
 
 const FOR_WARPS: [Shape; 11] = [
     ([128, 128], [2, 4, 1]),
@@ -51,6 +53,22 @@ const FOR_WARPGROUPS: [Shape; 17] = [
     ([64, 32], [4, 1, 1]),
     ([64, 16], [4, 1, 1]),
 ];
+/// The same for quantised weights, whose operands are swapped.
+const QUANTISED_FOR_WARPS: [Shape; 5] = [
+    ([128, 128], [2, 4, 1]),
+    ([64, 128], [1, 4, 1]),
+    ([64, 64], [1, 4, 1]),
+    ([32, 64], [1, 4, 1]),
+    ([16, 32], [1, 2, 2]),
+];
+const QUANTISED_FOR_WARPGROUPS: [Shape; 6] = [
+    ([256, 128], [1, 8, 1]),
+    ([128, 256], [1, 8, 1]),
+    ([128, 128], [1, 8, 1]),
+    ([128, 64], [1, 4, 1]),
+    ([64, 128], [1, 8, 1]),
+    ([64, 64], [1, 4, 1]),
+];
 const MAX_STAGES: usize = 12;
 const MAX_RESIDENT_BLOCKS: usize = 4;
 /// About how many registers a thread needs beside its accumulators.
@@ -63,6 +81,7 @@ pub(super) struct ProductProblem {
     pub arithmetic: Arithmetic,
     pub has_weights: bool,
     pub transposed: bool,
+    pub packing: Option<Packing>,
     /// Whether the left factor passes through registers on its way to shared memory.
     pub computes_left: bool,
     /// How many results make the widest store.
@@ -107,18 +126,25 @@ impl Problem for ProductProblem {
     }
 
     fn candidates(&self, device: &Device) -> Vec<Tiling> {
-        let has_wgmma = matches!(self.arithmetic, Arithmetic::Half(dtype)
+        let has_wgmma = matches!(self.arithmetic, Arithmetic::Half(dtype) | Arithmetic::Bytes(dtype)
             if Features::wgmma(dtype).is_some_and(|wgmma| device.has(wgmma)));
         let fills_panels = |([_, columns], warps): &Shape| columns / warps[1] % TILE_DEPTH == 0;
-        let groups = (FOR_WARPGROUPS.into_iter())
+        let (for_groups, for_warps) = match self.packing {
+            Some(_) => (&QUANTISED_FOR_WARPGROUPS[..], &QUANTISED_FOR_WARPS[..]),
+            None => (&FOR_WARPGROUPS[..], &FOR_WARPS[..]),
+        };
+        let groups = (for_groups.iter().copied())
             .filter(|shape| has_wgmma && (!self.transposed || fills_panels(shape)))
             .map(|shape| (Engine::Warpgroups, shape));
         let mut all = IndexSet::new();
-        for (engine, shape) in groups.chain(FOR_WARPS.map(|shape| (Engine::Warps, shape))) {
+        for (engine, shape) in groups.chain(for_warps.iter().map(|&shape| (Engine::Warps, shape))) {
             for split in cluster::SIZES {
                 let tiling = |resident| self.tiling(engine, shape, split, resident, device);
                 all.extend((1..=MAX_RESIDENT_BLOCKS).filter_map(tiling));
             }
+        }
+        if self.streams() {
+            all.extend(self.streaming_tilings(device));
         }
         all.into_iter().collect()
     }
@@ -136,17 +162,17 @@ impl Problem for ProductProblem {
         let results = (tiling.rows * tiling.columns) as f64;
         let line_chunks = (tiling.depth * self.arithmetic.dtype().size() / CHUNK_BYTES) as f64;
         let left_chunks = tiling.rows as f64 * line_chunks;
+        let right_chunks = match tiling.packing {
+            Some(_) => (tiling.right_bytes() / CHUNK_BYTES) as f64,
+            None => tiling.columns as f64 * line_chunks,
+        };
         // A block that is alone on its multiprocessor fetches its first weights during the previous kernel.
         let early =
             if self.has_weights && blocks == 1 { prefetched / steps.max(1) as f64 } else { 0.0 };
         let chunks = left_chunks * if self.computes_left { costs.computed_chunk } else { 1.0 }
-            + tiling.columns as f64 * line_chunks * (1.0 - early);
+            + right_chunks * (1.0 - early);
 
-        let rate = match tiling.engine {
-            Engine::Warpgroups => costs.wgmma_rate,
-            Engine::Warps => self.arithmetic.rate(costs),
-        };
-        let step_work = (results * tiling.depth as f64 / rate).max(chunks / costs.copy_rate);
+        let step_work = self.multiply_cycles(tiling, costs).max(chunks / costs.copy_rate);
         let mut step_latency = costs.step_latency + costs.copy_issue * chunks / threads;
         if tiling.products_in_flight(product) == 0 {
             step_latency += costs.product_wait;
@@ -176,11 +202,59 @@ impl Problem for ProductProblem {
             start + steps as f64 * step_latency + cluster::cycles(device, tiling.split) + finish;
         let occupied = (self.blocks(tiling) as f64 / device.cores as f64).min(1.0);
         let waves = blocks.div_ceil(tiling.resident);
-        (blocks as f64 * work + waves as f64 * latency + costs.full_occupancy * occupied).floor()
+        let shared = if self.streams() {
+            self.streaming_cycles(tiling, device)
+        } else {
+            costs.full_occupancy * occupied
+        };
+        (blocks as f64 * work + waves as f64 * latency + shared).floor()
     }
 }
 
 impl ProductProblem {
+    /// The cycles that a block's warps take to multiply one stage.
+    fn multiply_cycles(&self, tiling: &Tiling, costs: &GpuCosts) -> f64 {
+        let rate = match (tiling.engine, self.arithmetic) {
+            (Engine::Warpgroups, Arithmetic::Bytes(_)) => 2.0 * costs.wgmma_rate,
+            (Engine::Warpgroups, _) => costs.wgmma_rate,
+            (_, Arithmetic::F32 | Arithmetic::Tf32) if tiling.swapped => costs.mma_tf32_rate / 2.0,
+            (_, arithmetic) => arithmetic.rate(costs),
+        };
+        let (rows, weights) = (tiling.rows.max(FRAGMENT_ROWS), tiling.columns * tiling.depth);
+        let products = (rows * weights) as f64 / rate;
+        let widening = (weights * tiling.warps[0]) as f64 / costs.widen_rate;
+        let left_bytes = rows * tiling.depth * self.arithmetic.dtype().size();
+        let reading =
+            (tiling.right_bytes() + tiling.warps[1] * left_bytes) as f64 / costs.shared_rate;
+        match (tiling.engine, tiling.packing) {
+            _ if !tiling.swapped => products,
+            (Engine::Warpgroups, _) => products + widening / tiling.resident as f64,
+            (_, Some(_)) => reading.max(products + widening),
+            (_, None) => reading.max(products),
+        }
+    }
+
+    /// A tiling with swapped operands, and with one stage of the least depth.
+    pub(super) fn swapped(&self, engine: Engine, shape: Shape, device: &Device) -> Tiling {
+        let ([rows, columns], warps) = shape;
+        Tiling {
+            engine,
+            rows,
+            columns,
+            depth: warps[2] * self.packing.map_or(TILE_DEPTH, Packing::span),
+            warps,
+            stages: 1,
+            split: 1,
+            resident: 1,
+            arithmetic: self.arithmetic,
+            transposed: false,
+            swapped: true,
+            packing: self.packing,
+            columns_per_thread: None,
+            warp_size: device.warp_size,
+        }
+    }
+
     /// How many blocks a multiprocessor can hold at once.
     fn resident_blocks(&self, tiling: &Tiling, device: &Device) -> usize {
         let fit = |&blocks: &usize| tiling.shared_bytes() <= device.shared_bytes_per_block(blocks);
@@ -197,13 +271,13 @@ impl ProductProblem {
         (device.registers / registers).clamp(1, self.blocks_per_core(tiling, device).max(2))
     }
 
-    fn blocks(&self, tiling: &Tiling) -> usize {
+    pub(super) fn blocks(&self, tiling: &Tiling) -> usize {
         let ProductExtents { batch, rows, columns, .. } = self.sample;
         batch * rows.div_ceil(tiling.rows) * columns.div_ceil(tiling.columns) * tiling.split
     }
 
     /// How many blocks the busiest multiprocessor runs in all.
-    fn blocks_per_core(&self, tiling: &Tiling, device: &Device) -> usize {
+    pub(super) fn blocks_per_core(&self, tiling: &Tiling, device: &Device) -> usize {
         self.blocks(tiling).div_ceil(usable_multiprocessors(device, tiling.split))
     }
 
@@ -216,7 +290,7 @@ impl ProductProblem {
         resident: usize,
         device: &Device,
     ) -> Option<Tiling> {
-        let (([rows, columns], warps), &Self { ref product, arithmetic, transposed, .. }) =
+        let (([_, columns], warps), &Self { ref product, arithmetic, transposed, .. }) =
             (shape, self);
         let depth = SWIZZLED_ROW_BYTES * warps[2].div_ceil(2) / arithmetic.dtype().size();
         let divides = |lanes: &usize| {
@@ -225,20 +299,11 @@ impl ProductProblem {
         };
         let has_whole_sums = split * warps[2] == 1 && !transposed;
         let widest = [self.result_lanes, self.result_lanes.min(4)].into_iter().find(divides);
-        let mut tiling = Tiling {
-            engine,
-            rows,
-            columns,
-            depth,
-            warps,
-            stages: 1,
-            split,
-            resident,
-            arithmetic,
-            transposed,
-            columns_per_thread: widest.filter(|_| has_whole_sums),
-            warp_size: device.warp_size,
-        };
+        let mut tiling = Tiling { split, resident, ..self.swapped(engine, shape, device) };
+        if self.packing.is_none() {
+            let columns_per_thread = widest.filter(|_| has_whole_sums);
+            tiling = Tiling { depth, transposed, swapped: false, columns_per_thread, ..tiling };
+        }
 
         let (room, steps) = (device.shared_bytes_per_block(resident), tiling.most_steps(product));
         tiling.stages = (room / tiling.stage_bytes()).min(steps).clamp(1, MAX_STAGES);
@@ -249,7 +314,7 @@ impl ProductProblem {
                 .depth
                 .extent
                 .known()
-                .is_some_and(|all| all.div_ceil(depth).is_multiple_of(split))
+                .is_some_and(|all| all.div_ceil(tiling.depth).is_multiple_of(split))
             && self.blocks_per_core(&tiling, device) <= 2;
         (resident <= self.max_resident_blocks(&tiling, device)
             && tiling.shared_bytes() <= room

@@ -5,6 +5,7 @@
 
 use kernym_format::DType;
 
+use super::swapped::FRAGMENT_ROWS;
 use super::tiling::{Position, Tiling};
 use crate::kir::hopper::Hopper;
 use crate::kir::{Builtin, Val};
@@ -63,12 +64,22 @@ impl<'a, 'b> Epilogue<'a, 'b> {
         self.early.iter_mut().for_each(|vector| vector.scope.preload(&self.result.value));
     }
 
-    /// `fragments` has the warp's sums by fragment row, then fragment column.
+    /// `fragments` has the warp's sums by fragment row, then fragment column. If the operands were
+    /// swapped, they are those of the transposed product.
     pub fn finish(self, fragments: &[Vec<Val<'b>>]) {
         match self.tiling.columns_per_thread {
             Some(width) => self.finish_from_registers(fragments, width),
             None => {
-                self.write_to_shared(fragments);
+                let builder = self.at.row.builder;
+                builder.barrier();
+                match self.tiling.swapped {
+                    true => self.write_transposed(fragments),
+                    false => self.write_to_shared(fragments),
+                }
+                match self.tiling.split {
+                    1 => builder.barrier(),
+                    _ => builder.hopper(Hopper::ClusterBarrier),
+                }
                 self.finish_from_shared();
             }
         }
@@ -141,7 +152,6 @@ impl<'a, 'b> Epilogue<'a, 'b> {
         let (Self { tiling, at, .. }, builder) = (self, self.at.row.builder);
         let lane = builder.builtin(Builtin::Thread) % tiling.warp_size;
         let start = self.shared_sum(at.layer, at.row + lane / 4, at.column + lane % 4 * 2);
-        builder.barrier();
         for (i, line) in fragments.iter().enumerate() {
             for (j, fragment) in line.iter().enumerate() {
                 for (half, lanes) in [(0, 0..2), (8, 2..4)] {
@@ -151,9 +161,30 @@ impl<'a, 'b> Epilogue<'a, 'b> {
                 }
             }
         }
-        match tiling.split {
-            1 => builder.barrier(),
-            _ => builder.hopper(Hopper::ClusterBarrier),
+    }
+
+    fn write_transposed(&self, fragments: &[Vec<Val<'b>>]) {
+        let (Self { tiling, at, .. }, builder) = (self, self.at.row.builder);
+        let lane = builder.builtin(Builtin::Thread) % tiling.warp_size;
+        for next in 0..tiling.rows.min(2) {
+            let row = lane % 4 * 2 + next;
+            let exists = if tiling.rows < FRAGMENT_ROWS {
+                row.lt(tiling.rows)
+            } else {
+                builder.boolean(true)
+            };
+            let start = self.shared_sum(at.layer, at.row + row, at.column + lane / 4);
+            builder.when(exists, || {
+                for (i, panel) in fragments.iter().enumerate() {
+                    for (j, fragment) in panel.iter().enumerate() {
+                        for half in 0..2 {
+                            let offset =
+                                j * FRAGMENT_ROWS * tiling.sums_pitch() + i * FRAGMENT + half * 8;
+                            start.offset(offset, DType::F32).write(fragment.lane(2 * half + next));
+                        }
+                    }
+                }
+            });
         }
     }
 

@@ -4,10 +4,17 @@
 //! of that tile's depth. Tiles of both factors pass through a ring of stages in shared memory, and
 //! are copied several steps before the warps multiply them. The first weights are fetched while the
 //! previous kernel may still be running.
+//!
+//! Few rows, and [quantised weights](levels), use [`swapped`] operands.
 
+mod bytes;
 mod cost;
 mod epilogue;
 mod integers;
+mod levels;
+mod packing;
+mod streaming;
+mod swapped;
 mod tiling;
 mod warpgroup;
 
@@ -17,18 +24,22 @@ use kernym_format::DType;
 
 use super::stage::Source;
 use super::warp::{Accumulators, Arithmetic, Factor};
-use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var};
+use crate::device::Features;
+use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var, compute_type};
 use crate::error::Result;
 use crate::kir::hopper::Hopper;
 use crate::kir::{Builtin, CHUNK_BYTES, Directives, Val};
 use crate::schedule::structure::space::Assignment;
-use crate::schedule::structure::{self, decline};
+use crate::schedule::structure::{self, Declined, decline};
 use crate::schedule::template::launch::Launch;
 use crate::schedule::template::{Built, Emitter, Request, Scope, Template, Tensors, tensors_of};
 use crate::size::Size;
+use bytes::Bytes;
 use cost::{EpilogueWork, ProductProblem};
 use epilogue::Epilogue;
 use integers::{IntegerAccumulators, is_exact_in_halves};
+use levels::Levels;
+use swapped::SwappedAccumulators;
 use tiling::{Engine, Position, Tiling};
 use warpgroup::GroupAccumulators;
 
@@ -40,9 +51,15 @@ struct Product {
     shape: structure::Product,
     result: Assignment,
     left: Source,
-    right: Source,
+    right: Right,
     has_weights: bool,
     tiling: Tiling,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum Right {
+    Plain(Source),
+    Quantised(Levels),
 }
 
 /// The ring of stages of one block.
@@ -63,16 +80,26 @@ pub(super) fn build(request: &mut Request) -> Built {
             "the product is not tiled: its integers are too large to multiply exactly as halves"
         );
     }
-    let arithmetic = Arithmetic::new(&[&shape.left, &shape.right], shape.row.extent, request)?;
-    let result = request.product_result(formula, &shape.column_axes, &shape.axes, &shape.epilogue);
+    let bytes =
+        Bytes::find(&shape, request.tensors).filter(|_| request.device.has(Features::MMA_I8));
+    let arithmetic = match &bytes {
+        Some(bytes) => Arithmetic::Bytes(bytes.dtype),
+        None => Arithmetic::new(&[&shape.left, &shape.right], shape.row.extent, request)?,
+    };
+    let mut result =
+        request.product_result(formula, &shape.column_axes, &shape.axes, &shape.epilogue);
     let (dtype, has_weights) =
         (arithmetic.dtype(), shape.has_weights(|expr| request.tensors.is_constant(expr)));
-    let left = Source::new(&shape.left, shape.row, shape.depth);
-    let right = match Source::new(&shape.right, shape.column, shape.depth) {
-        _ if has_weights => pack_weights(&shape, dtype, request.tensors)?,
-        by_depth if by_depth.is_contiguous() => by_depth,
-        _ => Source::new(&shape.right, shape.depth, shape.column),
+    let plain = || Source::new(&shape.left, shape.row, shape.depth);
+    let left = bytes.as_ref().map_or_else(plain, |bytes| bytes.source(&shape));
+    let mut right = match Source::new(&shape.right, shape.column, shape.depth) {
+        _ if has_weights => weights(&shape, arithmetic.right_type(), request)?,
+        by_depth if by_depth.is_contiguous() => Right::Plain(by_depth),
+        _ => Right::Plain(Source::new(&shape.right, shape.depth, shape.column)),
     };
+    if let (Some(bytes), Right::Plain(weights)) = (&bytes, &right) {
+        result.value = bytes.epilogue(&shape, weights.reads()[0], request.tensors)?;
+    }
     let computes_left = !left.is_copied(dtype, |load| request.tensors.get(load.tensor).dtype);
     if computes_left && !shape.is_integer() {
         let cause = match shape.left.as_load().map(|load| request.tensors.get(load.tensor).dtype) {
@@ -92,13 +119,28 @@ pub(super) fn build(request: &mut Request) -> Built {
         sample: shape.extents_at(&Size::example),
         arithmetic,
         has_weights,
-        transposed: right.inner == shape.column,
+        transposed: matches!(&right, Right::Plain(source) if source.inner == shape.column),
+        packing: if let Right::Quantised(levels) = &right { Some(levels.packing) } else { None },
         computes_left,
         result_lanes: CHUNK_BYTES / request.output.product_dtype.size().max(2),
         epilogue: EpilogueWork::of(&shape),
     };
     let tiling = request.choose(problem);
+    if let Right::Plain(source) = right {
+        right = Right::Plain(source.read_once(tiling.streams_right(&shape)));
+    }
     Ok(Box::new(Product { shape, result, left, right, has_weights, tiling }))
+}
+
+/// Packs a constant right factor. It stays quantised if it can.
+fn weights(shape: &structure::Product, dtype: DType, request: &mut Request) -> Result<Right> {
+    match (!shape.is_integer()).then(|| Levels::find(shape, request.tensors)) {
+        Some(Ok(levels)) => return Ok(Right::Quantised(levels)),
+        Some(Err(Declined::Failed(error))) => return Err(error),
+        Some(Err(Declined::Because(sentence))) => request.remarks.push(sentence),
+        _ => {}
+    }
+    pack_weights(shape, dtype, request.tensors).map(Right::Plain)
 }
 
 /// Lays constant weights out as `[batch][column][depth]`, with the depth padded to whole chunks.
@@ -113,7 +155,7 @@ fn pack_weights(shape: &structure::Product, dtype: DType, tensors: &mut Tensors)
             (column, i[1].clone()),
             (depth, &i[2] % depth.extent),
         ]);
-        let number = if shape.is_integer() { element.cast(DType::F32) } else { element };
+        let number = if shape.is_integer() { element.cast(compute_type(dtype)) } else { element };
         number.guarded(vec![Guard { index: i[2].clone(), bound: depth.extent }])
     })?;
     Ok(Source::new(&Expr::load(weights, dtype, vec![offset], Vec::new()), column, padded))
@@ -143,10 +185,37 @@ impl<'b> Pipeline<'_, 'b> {
     }
 
     fn fetch_right(&self, step: Val<'b>) {
-        let (Product { right, tiling, .. }, at) = (self.product, self.at);
+        let (Product { shape, right, tiling, .. }, at) = (self.product, self.at);
         let ([_, to], along) = (self.factors(step), at.part * self.steps + step);
         let position = if tiling.transposed { [along, at.across] } else { [at.across, along] };
-        right.stage(self.kernel, self.scope, to.tile, position, to.start, tiling.threads());
+        match right {
+            Right::Plain(source) => {
+                source.stage(self.kernel, self.scope, to.tile, position, to.start, tiling.threads())
+            }
+            Right::Quantised(levels) => {
+                levels.stage(self.kernel, (shape, tiling, at), along, to.start)
+            }
+        }
+    }
+
+    /// Starts on the right factor before the inputs are awaited. Only weights may be copied then, but
+    /// L2 can fetch any tensor.
+    fn start_right(&self) {
+        let (Product { right, tiling, has_weights, .. }, at) = (self.product, self.at);
+        self.kernel.builder.repeat(self.prefetch_steps, 0, |step| match right {
+            _ if *has_weights => self.fetch_right(step),
+            Right::Plain(source) if tiling.swapped => {
+                let position = [at.across, at.part * self.steps + step];
+                source.prefetch(
+                    self.kernel,
+                    self.scope,
+                    tiling.right(),
+                    position,
+                    tiling.threads(),
+                );
+            }
+            _ => {}
+        });
     }
 
     /// Fills the first stages with everything but the weights, which were fetched earlier.
@@ -178,29 +247,37 @@ impl<'b> Pipeline<'_, 'b> {
     }
 
     fn multiply_in_warps(&self) -> Vec<Vec<Val<'b>>> {
-        let (builder, tiling) = (self.kernel.builder, &self.product.tiling);
-        let [rows, columns, _] = tiling.warp_share();
+        let (builder, tiling, at) = (self.kernel.builder, &self.product.tiling, self.at);
+        if tiling.swapped {
+            let sums = SwappedAccumulators::zero(tiling, at);
+            self.for_each_stage(|[left, right]| sums.add_product(left, right));
+            return sums.values();
+        }
+        let [rows, columns, depth] = tiling.warp_share();
+        let share = |factor: Factor<'b>, line| factor.moved(line, at.layer * depth);
         if tiling.arithmetic == Arithmetic::Integer {
             let sums = IntegerAccumulators::zero(builder, rows, columns);
-            self.for_each_stage(|left, right, depth| sums.add_product(left, right, depth));
+            self.for_each_stage(|[a, b]| {
+                sums.add_product(share(a, at.row), share(b, at.column), depth)
+            });
             return sums.values();
         }
         let sums = Accumulators::zero(builder, rows, columns, tiling.arithmetic);
-        self.for_each_stage(|left, right, depth| sums.add_product(left, right, depth));
+        self.for_each_stage(|[a, b]| {
+            sums.add_product(share(a, at.row), share(b, at.column), depth)
+        });
         sums.values()
     }
 
-    /// Gives `multiply` a warp's share of both tiles, and its depth.
-    fn for_each_stage(&self, multiply: impl Fn(Factor<'b>, Factor<'b>, usize)) {
-        let (builder, at) = (self.kernel.builder, self.at);
-        let [.., depth] = self.product.tiling.warp_share();
+    /// Gives `multiply` the left and the right tile of each step, once they have arrived.
+    fn for_each_stage(&self, multiply: impl Fn([Factor<'b>; 2])) {
+        let builder = self.kernel.builder;
         builder.repeat(self.steps, 0, |step| {
             builder.wait_copies(self.prefetch_steps - 1);
             // After this barrier, every warp can read this step's tiles, and none reads the previous stage.
             builder.barrier();
             self.refill(step);
-            let ([left, right], layer) = (self.factors(step), at.layer * depth);
-            multiply(left.moved(at.row, layer), right.moved(at.column, layer), depth);
+            multiply(self.factors(step));
         });
     }
 
@@ -208,7 +285,8 @@ impl<'b> Pipeline<'_, 'b> {
         let (Product { shape, tiling, .. }, builder) = (self.product, self.kernel.builder);
         let ([rows, columns, _], in_flight) =
             (tiling.warp_share(), tiling.products_in_flight(shape));
-        let sums = GroupAccumulators::zero(builder, rows, columns);
+        let lines = if tiling.swapped { [columns, rows] } else { [rows, columns] };
+        let sums = GroupAccumulators::zero(builder, lines, tiling.arithmetic.sum_type());
         builder.repeat(self.steps, 0, |step| {
             builder.wait_copies(self.prefetch_steps - 1);
             builder.hopper(Hopper::FenceProxyAsync);
@@ -217,8 +295,11 @@ impl<'b> Pipeline<'_, 'b> {
             if in_flight > 0 {
                 self.refill(step);
             }
-            let [left, right] = self.factors(step);
-            sums.start(left, right, self.at.row, self.at.column);
+            let factors @ [left, right] = self.factors(step);
+            match tiling.packing {
+                Some(packing) => swapped::start_widened(&sums, (packing, tiling, self.at), factors),
+                None => sums.start(left, right, self.at.row, self.at.column),
+            }
             if in_flight == 0 {
                 self.refill(step);
             }
@@ -230,11 +311,19 @@ impl<'b> Pipeline<'_, 'b> {
 
 impl Template for Product {
     fn reads(&self) -> Vec<TensorId> {
-        tensors_of([&self.left.expr, &self.right.expr, &self.result.value])
+        let right = match &self.right {
+            Right::Plain(source) => source.reads(),
+            Right::Quantised(levels) => levels.tensors.clone(),
+        };
+        [self.left.reads(), right, tensors_of([&self.result.value])].concat()
     }
 
     fn awaits_inputs_itself(&self) -> bool {
         true
+    }
+
+    fn head_start(&self) -> Option<Size> {
+        Some(streaming::head_start(&self.shape, &self.tiling))
     }
 
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
@@ -251,9 +340,7 @@ impl Template for Product {
         let pipeline = Pipeline { product: self, kernel, scope, at, steps, prefetch_steps };
         let mut epilogue = Epilogue::new(shape, &self.result, tiling, at, scope);
 
-        if self.has_weights {
-            builder.repeat(prefetch_steps, 0, |step| pipeline.fetch_right(step));
-        }
+        pipeline.start_right();
         epilogue.preload_weights();
         kernel.await_inputs();
         pipeline.start_inputs();

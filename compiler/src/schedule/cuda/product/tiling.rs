@@ -2,12 +2,16 @@
 
 use std::fmt;
 
-use crate::kir::hopper::{SLAB_ROWS, WARPGROUP};
+use super::packing::Packing;
+use crate::kir::hopper::{SLAB_ROWS, SWIZZLE_ALIGNMENT, SWIZZLED_ROW_BYTES, WARPGROUP};
 use crate::kir::{Builder, Builtin, Val};
 use crate::schedule::cuda::stage::TileShape;
 use crate::schedule::cuda::warp::{Arithmetic, FRAGMENT};
 use crate::schedule::structure::Product;
 use crate::size::Size;
+
+/// Up to this many rows, a product's time is that of reading its right factor.
+pub(super) const FEW_ROWS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiling {
@@ -26,6 +30,10 @@ pub(super) struct Tiling {
     pub arithmetic: Arithmetic,
     /// Whether the right factor's tile has a row for each step of the depth.
     pub transposed: bool,
+    /// Whether the warps compute the [transposed product](super::swapped).
+    pub swapped: bool,
+    /// How the right factor is quantised, if it is. The operands are then swapped.
+    pub packing: Option<Packing>,
     /// If the epilogue works straight from the accumulators, how many consecutive columns a thread has.
     pub columns_per_thread: Option<usize>,
     pub warp_size: usize,
@@ -64,6 +72,15 @@ impl Tiling {
         [product.row.extent.div_ceil(self.rows), product.column.extent.div_ceil(self.columns)]
     }
 
+    /// Whether there are so few rows that the right factor streams past once. If their number is
+    /// open, a low tile is the sign of that.
+    pub fn streams_right(&self, product: &Product) -> bool {
+        match product.row.extent.known() {
+            Some(rows) => rows <= FEW_ROWS,
+            None => self.rows <= SLAB_ROWS,
+        }
+    }
+
     pub fn blocks(&self, product: &Product) -> Size {
         product.batch.extent * self.tiles(product).iter().product::<Size>() * self.split
     }
@@ -81,7 +98,7 @@ impl Tiling {
     /// How many `wgmma` are still running when the next step begins. Each keeps its stage in use.
     pub fn products_in_flight(&self, product: &Product) -> usize {
         let has_room = self.stages >= self.most_steps(product).min(4);
-        usize::from(self.engine == Engine::Warpgroups && has_room)
+        usize::from(self.engine == Engine::Warpgroups && has_room && !self.swapped)
     }
 
     /// How many steps are fetched before the first is used.
@@ -101,7 +118,7 @@ impl Tiling {
 
     /// The rows from one of a warp's fragments to the one below.
     pub fn fragment_stride(&self) -> usize {
-        if self.engine == Engine::Warpgroups { SLAB_ROWS } else { FRAGMENT }
+        if self.engine == Engine::Warpgroups && !self.swapped { SLAB_ROWS } else { FRAGMENT }
     }
 
     pub fn left(&self) -> TileShape {
@@ -111,20 +128,28 @@ impl Tiling {
     pub fn right(&self) -> TileShape {
         let (rows, width) =
             if self.transposed { (self.depth, self.columns) } else { (self.columns, self.depth) };
-        let plain = TileShape::new(rows, width, self.arithmetic.dtype());
+        let plain = TileShape::new(rows, width, self.arithmetic.right_type());
         TileShape {
             columns_per_thread: self.columns_per_thread.unwrap_or(plain.columns_per_thread),
             ..plain
         }
     }
 
+    pub fn right_bytes(&self) -> usize {
+        self.packing.map_or_else(|| self.right().bytes(), |it| it.bytes(self.columns, self.depth))
+    }
+
     pub fn stage_bytes(&self) -> usize {
-        self.left().bytes() + self.right().bytes()
+        let alignment = match self.engine {
+            Engine::Warpgroups => SWIZZLE_ALIGNMENT,
+            Engine::Warps => SWIZZLED_ROW_BYTES,
+        };
+        (self.left().bytes() + self.right_bytes()).next_multiple_of(alignment)
     }
 
     /// Floats between rows of the sums in shared memory; the extra ones spread them over the banks.
     pub fn sums_pitch(&self) -> usize {
-        self.columns + 8
+        self.columns + if self.swapped { 4 } else { 8 }
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -160,8 +185,7 @@ impl Tiling {
             }
         };
         let ([by_row, by_column, by_depth], [rows, columns, _]) = (self.warps, self.warp_share());
-        let together =
-            if self.engine == Engine::Warpgroups { WARPGROUP / self.warp_size } else { 1 };
+        let together = self.fragment_stride() / FRAGMENT;
         Position {
             batch: tile / (downs * acrosses),
             down,
@@ -181,10 +205,18 @@ impl fmt::Display for Tiling {
         match self.engine {
             Engine::Warps => write!(f, "warps {warps:?}"),
             Engine::Warpgroups => {
-                write!(f, "warpgroups {:?}", [warps[0] * self.warp_size / WARPGROUP, warps[1]])
+                let mut groups = [warps[0], warps[1]];
+                groups[usize::from(self.swapped)] /= WARPGROUP / self.warp_size;
+                write!(f, "warpgroups {groups:?}")
             }
         }?;
+        if self.swapped {
+            f.write_str(" with swapped operands")?;
+        }
         write!(f, ", {stages} stages")?;
-        if self.split > 1 { write!(f, ", depth split {} ways", self.split) } else { Ok(()) }
+        if self.split > 1 {
+            write!(f, ", depth split {} ways", self.split)?;
+        }
+        self.packing.map_or(Ok(()), |packing| write!(f, ", {packing}"))
     }
 }

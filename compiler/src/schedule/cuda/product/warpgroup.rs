@@ -2,8 +2,9 @@
 
 use kernym_format::DType;
 
-use crate::kir::hopper::{Left, ProductForm, SLAB_ROWS, SWIZZLED_ROW_BYTES, TILE_DEPTH};
-use crate::kir::{Builder, Val, Variable};
+use crate::dsl::Scalar;
+use crate::kir::hopper::{Left, ProductForm, SLAB_ROWS, SWIZZLED_ROW_BYTES};
+use crate::kir::{Builder, Type, Val, Variable};
 use crate::schedule::cuda::warp::{FRAGMENT, Factor};
 
 /// Each sum is a variable of its own, since the instruction names their registers one by one.
@@ -15,9 +16,10 @@ pub(super) struct GroupAccumulators<'b> {
 
 impl<'b> GroupAccumulators<'b> {
     /// For `rows` in each of the four warps.
-    pub fn zero(builder: &'b Builder, rows: usize, columns: usize) -> Self {
+    pub fn zero(builder: &'b Builder, [rows, columns]: [usize; 2], dtype: DType) -> Self {
         let warp_size = builder.device.warp_size;
-        let sums = (0..rows * columns / warp_size).map(|_| builder.variable(builder.float(0.0, 1)));
+        let zero = builder.constant(Scalar::number(0.0, dtype), Type::data(dtype, 1));
+        let sums = (0..rows * columns / warp_size).map(|_| builder.variable(zero));
         Self { builder, sums: sums.collect(), per_slab: FRAGMENT * columns / warp_size }
     }
 
@@ -25,13 +27,21 @@ impl<'b> GroupAccumulators<'b> {
     pub fn start(&self, left: Factor<'b>, right: Factor<'b>, row: Val<'b>, column: Val<'b>) {
         let line = |tile: Val<'b>, line: Val<'b>| tile.offset(line * SWIZZLED_ROW_BYTES, DType::U8);
         let first = line(left.start, row / SLAB_ROWS * SLAB_ROWS);
-        let slabs = self.sums.chunks(self.per_slab).enumerate();
-        let slabs = slabs
-            .map(|(n, sums)| (Left::Shared(line(first, self.builder.index(n * SLAB_ROWS))), sums));
+        let slabs = (0..self.sums.len() / self.per_slab)
+            .map(|n| Left::Shared(line(first, self.builder.index(n * SLAB_ROWS))));
         let start = line(right.start, column);
-        let (dtype, transposed) = (right.tile.dtype, right.transposed);
-        let form = ProductForm { dtype, depth: TILE_DEPTH, transposed, overwrites: false };
-        self.builder.multiply_tiles(slabs, start, form);
+        let (dtype, transposed) = (left.tile.dtype, right.transposed);
+        let form = ProductForm { dtype, depth: left.tile.width, transposed, overwrites: false };
+        self.start_slabs(slabs.collect(), start, form);
+    }
+
+    /// Starts to add the product of each of `slabs` with the tile at `right`.
+    pub fn start_slabs(&self, slabs: Vec<Left<Val<'b>>>, right: Val<'b>, form: ProductForm) {
+        self.builder.multiply_tiles(
+            slabs.into_iter().zip(self.sums.chunks(self.per_slab)),
+            right,
+            form,
+        );
     }
 
     pub fn wait(&self, unfinished: usize) {

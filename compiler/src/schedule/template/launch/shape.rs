@@ -13,9 +13,19 @@ pub(crate) enum Launch {
 
 impl Launch {
     /// A launch is never empty, so that a run has the same launches at every size.
-    pub fn at_least(mut self, count: usize) -> Self {
+    pub fn at_least(self, count: usize) -> Self {
+        self.with_count(self.count().max(count))
+    }
+
+    /// Its units of work, or its blocks.
+    pub fn count(self) -> Size {
+        let (Self::Cpu { units: count, .. } | Self::Cuda { blocks: count, .. }) = self;
+        count
+    }
+
+    pub fn with_count(mut self, count: Size) -> Self {
         let (Self::Cpu { units: own, .. } | Self::Cuda { blocks: own, .. }) = &mut self;
-        *own = own.max(count);
+        *own = count;
         self
     }
 

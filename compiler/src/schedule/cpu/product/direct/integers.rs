@@ -11,8 +11,7 @@
 use kernym_format::DType;
 
 use crate::dsl::{BinaryOp, Expr, Guard, Kind, Var};
-use crate::schedule::structure::{self, integer_range};
-use crate::size::Size;
+use crate::schedule::structure::{self, integer_range, unguarded};
 
 /// The `p` and `q` above. Neither depends on the depth.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -68,16 +67,4 @@ fn shift_to_unsigned(factor: &Expr, depth: Var, guards: &[Guard]) -> Option<Expr
 fn byte_shift(levels: &Expr) -> Option<i64> {
     let (low, high) = integer_range(levels)?;
     [0, 128].into_iter().find(|shift| low + shift >= 0 && high + shift < 256)
-}
-
-/// A single zero point is read under the guards of the padding, though it needs none.
-fn unguarded(zero: &Expr, known: &[Guard]) -> Expr {
-    let bare = zero.parts().into_iter().filter_map(|part| {
-        let load = part.as_load()?;
-        let is_implied = load.guards.iter().all(|guard| known.contains(guard));
-        let bare = Expr::load(load.tensor, part.dtype(), load.index.clone(), Vec::new());
-        (is_implied && load.index[0].range() == (Size::ZERO, Size::ZERO))
-            .then(|| (part.clone(), bare))
-    });
-    zero.replace(&mut bare.collect())
 }

@@ -1,0 +1,118 @@
+//! The tilings for a product of few rows, whose time is that of reading its right factor.
+//!
+//! There is about one block for each multiprocessor, with a deep ring of stages. It starts as soon as
+//! the previous product's block leaves room, and fills that ring while the small kernels between the
+//! two run. So the memory is kept busy from one product to the next.
+
+use super::cost::ProductProblem;
+use super::swapped::{FRAGMENT_ROWS, STEP};
+use super::tiling::{Engine, FEW_ROWS, Tiling};
+use crate::device::{Device, Features};
+use crate::kir::hopper::TILE_DEPTH;
+use crate::schedule::cuda::warp::{Arithmetic, FRAGMENT};
+use crate::schedule::structure::Product;
+use crate::size::Size;
+
+/// With more rows, a product of halves is as fast in the usual tiles.
+const FEW_ROWS_OF_HALVES: usize = FRAGMENT;
+const WARPS: usize = 8;
+/// The most fragments of sums that a warp holds.
+const MAX_FRAGMENTS: usize = 16;
+const SPLITS: [usize; 4] = [1, 2, 4, 8];
+/// How many stages the shared memory is cut into. One is enough if it holds the whole depth.
+const STAGES: [usize; 4] = [1, 3, 4, 6];
+
+/// A size that is not zero when a product with `tiling` should start early. One with quantised
+/// weights should not: it is slower if two of its blocks land on one multiprocessor, as they then may.
+pub(super) fn head_start(product: &Product, tiling: &Tiling) -> Size {
+    match tiling.swapped && tiling.packing.is_none() {
+        true => (Size::of(FEW_ROWS_OF_HALVES + 1) - product.row.extent).max(0).min(1),
+        false => Size::ZERO,
+    }
+}
+
+impl ProductProblem {
+    /// Whether the sample has few rows, and its factors suit swapped operands.
+    pub(super) fn streams(&self) -> bool {
+        let is_half = matches!(self.arithmetic, Arithmetic::Half(_)) && !self.transposed;
+        let is_few = match self.packing {
+            Some(_) => self.sample.rows <= FEW_ROWS,
+            None => self.sample.rows <= FEW_ROWS_OF_HALVES && is_half,
+        };
+        let has_depth = self.product.depth.extent.known().is_some_and(|depth| depth > 0);
+        is_few && has_depth && !self.product.column.extent.is_open()
+    }
+
+    /// The shared memory of one block. A block that starts early may take more than half, so that no
+    /// multiprocessor gets two. Any other leaves room for a second, and for a small kernel.
+    fn room(&self, tiling: &Tiling, device: &Device) -> usize {
+        match self.packing.is_none() && self.blocks_per_core(tiling, device) == 1 {
+            true => device.shared_bytes * 5 / 8,
+            false => device.shared_bytes * 3 / 7,
+        }
+    }
+
+    pub(super) fn streaming_tilings(&self, device: &Device) -> Vec<Tiling> {
+        let rows = match self.sample.rows.next_power_of_two() {
+            exact if !self.product.row.extent.is_open() => exact,
+            // A kernel has only a few bodies for all its sizes, so these serve a range each.
+            ..=2 => 2,
+            rows if self.packing.is_some() => rows.max(FRAGMENT_ROWS),
+            _ => FEW_ROWS_OF_HALVES,
+        };
+        let panels = self.sample.columns.div_ceil(FRAGMENT);
+        let most = MAX_FRAGMENTS / rows.div_ceil(FRAGMENT_ROWS).max(2);
+        let mut all = Vec::new();
+        for split in SPLITS.into_iter().filter(|&it| it == 1 || device.has(Features::CLUSTERS)) {
+            let even = (self.sample.batch * panels * split).div_ceil(device.cores).clamp(1, panels);
+            for across in (0..=WARPS.ilog2()).map(|power| 1 << power).filter(|&it| it <= even) {
+                let columns = even.div_ceil(across).min(most) * across * FRAGMENT;
+                let shape = ([rows, columns], [1, across, WARPS / across]);
+                let tiling =
+                    Tiling { split, resident: 2, ..self.swapped(Engine::Warps, shape, device) };
+                all.extend(
+                    STAGES
+                        .into_iter()
+                        .filter_map(|stages| self.with_stages(tiling, stages, device)),
+                );
+            }
+        }
+        all
+    }
+
+    /// `tiling` with the deepest stages of which `stages` fit.
+    fn with_stages(&self, tiling: Tiling, stages: usize, device: &Device) -> Option<Tiling> {
+        let unit = (tiling.warps[2] * self.packing.map_or(STEP, |it| it.span())).max(TILE_DEPTH);
+        let room = self.room(&tiling, device);
+        let share = self.sample.depth.div_ceil(tiling.split);
+        let tilings = (1..=share.div_ceil(unit)).map(|units| Tiling {
+            depth: units * unit,
+            stages,
+            ..tiling
+        });
+        let steps = |it: &Tiling| self.sample.depth.div_ceil(it.depth);
+        let deepest = tilings
+            .take_while(|it| it.shared_bytes() <= room)
+            .filter(|it| steps(it).is_multiple_of(it.split))
+            .min_by_key(steps)?;
+        let steps = deepest.most_steps(&self.product);
+        let stages = (room / deepest.stage_bytes()).min(steps);
+        (stages >= steps.min(3)).then_some(Tiling { stages, ..deepest })
+    }
+
+    /// The cycles that reading the factors takes once the previous kernel has ended. It is limited by
+    /// the memory, by how many bytes are in flight, and by the busiest multiprocessor's link to L2.
+    pub(super) fn streaming_cycles(&self, tiling: &Tiling, device: &Device) -> f64 {
+        let (costs, blocks) = (device.costs.gpu(), self.blocks(tiling));
+        let (steps, per_core) =
+            (tiling.most_steps(&self.product), self.blocks_per_core(tiling, device));
+        let in_flight = tiling.prefetch_steps(&self.product) * tiling.right_bytes();
+        let fits_beside = per_core == 1 && tiling.shared_bytes() <= self.room(tiling, device);
+        let early = if self.has_weights && fits_beside { in_flight } else { 0 };
+        let at_once = blocks.min(device.cores * tiling.resident) * in_flight;
+        let rate =
+            (costs.memory_rate * device.cores as f64).min(at_once as f64 / costs.loaded_latency);
+        let from_memory = (blocks * (steps * tiling.right_bytes() - early)) as f64 / rate;
+        from_memory.max((per_core * steps * tiling.stage_bytes() - early) as f64 / costs.l2_rate)
+    }
+}
