@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -23,7 +24,7 @@ from typing import Any
 import command
 import torch
 import torch._inductor.config as inductor
-from gpu_cases import CASES, Call
+from gpu_cases import CASES, Call, Work
 from side_by_side import ROUNDS, WARM_UP_SECONDS, Peer, Table
 
 RUNS = 50
@@ -79,6 +80,21 @@ def load_peers(names: list[str], call: Call) -> list[Peer]:
     ]
 
 
+def compile_ours(work: Work, folder: Path) -> Callable[[], float]:
+    """Gives a function that times one round."""
+    model, artifact = folder / "model.onnx", folder / "artifact"
+    if work.step:
+        work.step.write(model)
+        # The first call compiles, and the others find that in the cache.
+        work.step.median_us(model)
+        return partial(work.step.median_us, model)
+    torch.onnx.export(work.call[0].eval(), work.call[1], model, verbose=False)
+    command.kernym_json("compile", model, "--target", "cuda", "--precision", "f16", "-o", artifact)
+    for file in folder.glob("model.onnx*"):
+        file.unlink()
+    return lambda: command.kernym_json("bench", artifact, "--runs", str(RUNS))["median_us"]
+
+
 def run_case(name: str, peers: list[str], rounds: int, parent: Connection) -> None:
     # In a group of their own, its compilers stop and go on with it.
     os.setpgid(0, 0)
@@ -87,19 +103,11 @@ def run_case(name: str, peers: list[str], rounds: int, parent: Connection) -> No
     torch.manual_seed(0)
     work = CASES[name]()
     with tempfile.TemporaryDirectory() as folder:
-        model, artifact = Path(folder, "model.onnx"), Path(folder, "artifact")
-        torch.onnx.export(work.exported[0].eval(), work.exported[1], model, verbose=False)
-        options = ["--target", "cuda", "--precision", "f16"]
-        command.kernym_json("compile", model, *options, "-o", artifact)
-        for file in Path(folder).glob("model.onnx*"):
-            file.unlink()
-        replays = load_peers(peers, work.peer or work.exported)
+        time_ours = compile_ours(work, Path(folder))
+        replays = load_peers(peers, work.call)
         parent.send("ready")
         parent.recv()
-        times = []
-        for _ in range(rounds):
-            ours = command.kernym_json("bench", artifact, "--runs", str(RUNS))["median_us"]
-            times.append([ours, *map(median_us, replays)])
+        times = [[time_ours(), *map(median_us, replays)] for _ in range(rounds)]
     parent.send([list(side) for side in zip(*times, strict=True)])
 
 

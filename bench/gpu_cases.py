@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from plain_models import Bert, Decoder, DecoderSize, StepByConcat, StepInPlace, Vit
+from gpu_decoder_files import Step
+from plain_models import Bert, Decoder, DecoderSize, StepInPlace, Vit
 from torch import Tensor, nn
 
 DECODER_135M = DecoderSize(30, 576, 9, 3, 1536, 49152)
@@ -17,10 +18,9 @@ Call = tuple[nn.Module, tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Work:
-    # What is exported to ONNX for kernym.
-    exported: Call
-    # The same work as PyTorch does it best, where that differs.
-    peer: Call | None = None
+    call: Call
+    # kernym gets the export of `call`, unless it is this step of a decoder.
+    step: Step | None = None
 
 
 def token_ids(batch: int, length: int) -> Tensor:
@@ -46,11 +46,13 @@ def prompt(size: DecoderSize, length: int) -> Work:
 
 
 def step(size: DecoderSize, batch: int, context: int) -> Work:
-    model, token = Decoder(size, context).half(), (token_ids(batch, 1), torch.tensor([context - 1]))
-    shape = (batch, size.kv_heads, context, size.head)
-    caches = [torch.randn(shape).half() for _ in range(2 * size.layers)]
-    past = [cache[:, :, 1:].contiguous() for cache in caches]
-    return Work((StepByConcat(model), (*token, *past)), (StepInPlace(model, caches), token))
+    # Drawing a billion random weights is slow on the CPU.
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = Decoder(size, context).half()
+        shape = (batch, size.kv_heads, context, size.head)
+        caches = [torch.randn(shape).half() for _ in range(2 * size.layers)]
+    token = (token_ids(batch, 1), torch.tensor([context - 1]))
+    return Work((StepInPlace(model, caches), token), Step(size, batch, context))
 
 
 # Each name ends with the batch size, and for text with the length.
@@ -65,6 +67,7 @@ CASES: dict[str, Callable[[], Work]] = {
     "resnet50-32": partial(from_timm, "resnet50", 32),
     "swin-t-16": partial(from_timm, "swin_tiny_patch4_window7_224", 16),
     "decoder-135m-step-1x1024": partial(step, DECODER_135M, 1, 1024),
+    "decoder-135m-step-32x1024": partial(step, DECODER_135M, 32, 1024),
     "decoder-1b-step-1x1024": partial(step, DECODER_1B, 1, 1024),
     "decoder-1b-step-32x1024": partial(step, DECODER_1B, 32, 1024),
     "decoder-1b-prompt-1x4096": partial(prompt, DECODER_1B, 4096),

@@ -70,7 +70,7 @@ def record(name: str, arguments: argparse.Namespace, folder: Path) -> None:
 @torch.no_grad()
 def record_replays(_: str, arguments: argparse.Namespace, folder: Path) -> None:
     work = gpu_cases.CASES["decoder-135m-step-1x1024"]()
-    step, given = work.peer or work.exported
+    step, given = work.call
     step, inputs = step.cuda().eval(), [x.cuda() for x in given]
     step(*inputs)
     graph = torch.cuda.CUDAGraph()

@@ -162,24 +162,6 @@ class StepInPlace(nn.Module):
         return self.model.logits(ids, position, write, seen)
 
 
-class StepByConcat(nn.Module):
-    """One token, as ONNX files take it: the past comes in, and the longer present goes out."""
-
-    def __init__(self, model: Decoder) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor, position: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
-        present: list[Tensor] = []
-
-        def extend(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = past[2 * layer : 2 * layer + 2]
-            present.extend([torch.cat([keys, k], 2), torch.cat([values, v], 2)])
-            return present[-2], present[-1]
-
-        return self.model.logits(ids, position, extend), *present
-
-
 class CachedDecoder(nn.Module):
     """Any number of tokens after any past, with the inputs that published ONNX files have."""
 

@@ -107,7 +107,7 @@ def steady_runs(name: str, freeze: bool, target: str) -> dict[str, list[Peer]]:
     torch.set_grad_enabled(False)
     torch.compiler.reset()
     work = gpu_cases.CASES[name]()
-    module, inputs = placed(work.peer or work.exported, target)
+    module, inputs = placed(work.call, target)
     if target == "cuda" and inputs[0].dim() == 4:
         torch.backends.cudnn.benchmark = True
         module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
