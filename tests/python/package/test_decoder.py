@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import torch
 from decoders import CACHE, HEADS, SHARED, WIDTH, WORDS, model, scattering_model, serialised
-from onnx import helper
+from onnx import TensorProto, helper
 from onnx_harness import assert_agree
 
 DICE = np.random.default_rng(1)
@@ -236,3 +236,28 @@ def test_a_step_cannot_be_captured():
         with pytest.raises(kernym.Error, match="cannot be captured"):
             both.ours.step(**inputs)
     both.step(1, 1)
+
+
+def test_an_input_that_chooses_a_branch_is_compiled_in():
+    """A merged export has the first step in one branch, and the steps with a cache in the other."""
+
+    def branch(name, node):
+        return helper.make_graph([node], name, [], [helper.make_empty_tensor_value_info(name)])
+
+    node = helper.make_node
+    branches = {
+        "then_branch": branch("joined", node("Concat", ["past", "x"], ["joined"], axis=2)),
+        "else_branch": branch("first", node("Identity", ["x"], ["first"])),
+    }
+    nodes = [
+        node("Cast", ["use_cache"], ["flag"], to=TensorProto.BOOL),
+        node("If", ["flag"], ["present"], **branches),
+        node("Neg", ["present"], ["y"]),
+    ]
+    inputs = {"x": ["batch", SHARED, "new", WIDTH], "past": CACHE, "use_cache": [1]}
+    file = serialised(nodes, inputs, ["y", "present"], {})
+    decoder, x = kernym.Decoder(file, 8, inputs={"use_cache": [1]}), normal(1, SHARED, 3, WIDTH)
+    decoder.step(x=x[:, :, :2], use_cache=[1])
+    np.testing.assert_array_equal(decoder.step(x=x[:, :, 2:], use_cache=[1]), -x)
+    with pytest.raises(kernym.Error, match="use_cache"):
+        decoder.step(x=x, use_cache=[0])
