@@ -22,6 +22,8 @@ use crate::plan::{Exposed, Plan};
 const F32_TOLERANCE: f64 = 1e-4;
 /// For a product whose activations are rounded to 8 bits, each by up to 1/254 of its group's largest.
 const INT8_TOLERANCE: f64 = 1.0 / 32.0;
+/// How many activations may share a scale there.
+const INT8_GROUPS: [usize; 2] = [32, 16];
 /// The fraction of integer results that may differ when they are computed from floats. A float
 /// may round to either of two integers, and two nearly equal floats may compare either way.
 const TIES_TOLERANCE: f64 = 1e-3;
@@ -83,8 +85,21 @@ impl Plan<'_> {
                     continue;
                 };
                 let got = self.as_declared(value, &dims, outputs)?;
-                let (error, tolerance) =
+                let (mut error, tolerance) =
                     (distance(&got, &expected[position]), self.tolerance(fused, got.dtype()));
+                // An outlier among the activations can make their rounding cost more than is usual.
+                // The reference is then given them as the kernel rounds them.
+                for group in INT8_GROUPS {
+                    if error > tolerance && self.rounds_activations(fused) {
+                        let rounded = |value: &ValueId| match values.get(value) {
+                            Some(tensor) => Ok(rounded_to_int8(tensor, group)),
+                            None => graph.constant(*value).expect("it has no value").tensor(),
+                        };
+                        let given = fused.inputs.iter().map(rounded).collect::<Result<Vec<_>>>()?;
+                        let expected = fused.task.at(&dims).evaluate(&given)?;
+                        error = error.min(distance(&got, &expected[position]));
+                    }
+                }
                 comparisons.push(Comparison {
                     symbol: Some(info.symbol.clone()),
                     error,
@@ -128,13 +143,16 @@ impl Plan<'_> {
         Ok(unpacked.map_err(|error| Error::bug("verify", error))?.swap_remove(0))
     }
 
+    fn rounds_activations(&self, fused: &FusedTask) -> bool {
+        let mut weights = fused.inputs.iter().filter_map(|&it| self.tasks.graph.constant(it));
+        matches!(self.options.target, Target::Cpu(_))
+            && self.options.precision != Some(Precision::F32)
+            && weights.any(|it| it.allows_int8_activations())
+    }
+
     fn tolerance(&self, fused: &FusedTask, result: DType) -> f64 {
         let uses = |dtype| fused.task.tensors.iter().any(|tensor| tensor.ty.dtype == dtype);
         let computes_floats = fused.task.tensors.iter().any(|tensor| tensor.ty.dtype.is_float());
-        let mut weights = fused.inputs.iter().filter_map(|&it| self.tasks.graph.constant(it));
-        let rounds_activations = matches!(self.options.target, Target::Cpu(_))
-            && self.options.precision != Some(Precision::F32)
-            && weights.any(|it| it.allows_int8_activations());
         // A narrow type is allowed four roundings: two operands, an intermediate and the result.
         match self.options.precision {
             _ if !result.is_float() => {
@@ -144,7 +162,7 @@ impl Plan<'_> {
                     0.0
                 }
             }
-            _ if rounds_activations => INT8_TOLERANCE,
+            _ if self.rounds_activations(fused) => INT8_TOLERANCE,
             precision if precision == Some(Precision::Bf16) || uses(DType::Bf16) => {
                 4.0 * 0.5f64.powi(8)
             }
@@ -153,6 +171,20 @@ impl Plan<'_> {
             _ => F32_TOLERANCE,
         }
     }
+}
+
+/// Rounds floats to 8 bits, with a scale for each `group` of consecutive ones.
+fn rounded_to_int8(tensor: &Tensor, group: usize) -> Tensor {
+    let (dtype, mut bytes) = (tensor.dtype(), tensor.bytes().to_vec());
+    for own in bytes.chunks_mut(group * dtype.size()).filter(|_| dtype.is_float()) {
+        let read = |n| Scalar::read(own, n, dtype).float();
+        let numbers = Vec::from_iter((0..own.len() / dtype.size()).map(read));
+        let scale = numbers.iter().fold(f64::MIN_POSITIVE, |most, x| most.max(x.abs())) / 127.0;
+        for (n, x) in numbers.iter().enumerate() {
+            Scalar::Float((x / scale).round_ties_even() * scale).write(own, n, dtype);
+        }
+    }
+    Tensor::from_bytes(dtype, tensor.shape(), bytes).expect("its size is the same")
 }
 
 /// The L2 norm of the difference between two tensors of one type, over that of `expected`.

@@ -268,6 +268,20 @@ def test_int8_activations_keep_zeros_and_nans_in_their_own_rows(cpu):
     assert abs(y[3]).max() < 1e-35 and np.isfinite(y[4]).all()
 
 
+def test_verify_does_not_blame_a_kernel_for_an_outlier(cpu):
+    _, node, stored = with_int8_activations("y", 4, 32, 64, 40, False)
+    x = random(3, 64)
+    # The outlier meets weights of zero, and its neighbours lose most of their digits.
+    x[:, 0], stored["y.levels"][:, 0, 0] = 200, 0x88
+    found, expected = cpu.run_both([node], {"x": x}, stored)
+    exact = cpu.run([node], {"x": x}, stored, "--precision", "f32")
+    assert abs(found - exact).max() > abs(exact).max() / 32
+    assert abs(found - exact).max() < 1.5 * abs(expected - exact).max()
+    np.savez(inputs := cpu.folder / "inputs.npz", x=x)
+    verified = command.kernym_json("verify", cpu.folder / "model.onnx", "--inputs", inputs)
+    assert verified["comparisons"][0]["error"] < 1e-4
+
+
 def test_int8_activations_need_every_sibling_to_allow_them_and_can_be_turned_off(cpu):
     (_, q, stored), (exact, k, more) = (
         with_int8_activations(name, 4, 32, 64, 32, False) for name in "qk"
