@@ -144,7 +144,7 @@ def steady(arguments: argparse.Namespace) -> None:
     workers = len(cases) if arguments.target == "cuda" else 1
     with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
         shared = arguments, manager.Barrier(workers), manager.Lock()
-        for future in [pool.submit(steady_times, *case, *shared) for case in cases]:
+        for future in [pool.submit(steady_times, name, freeze, *shared) for name, freeze in cases]:
             for label, times in future.result().items():
                 table.add_times(label, times)
     table.finish()

@@ -20,6 +20,7 @@ mod masks;
 mod models;
 mod open_sizes;
 mod ordered;
+mod persistent;
 mod products;
 mod ranges;
 mod reductions;

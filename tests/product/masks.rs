@@ -6,10 +6,10 @@ use crate::support::*;
 use crate::tilings::check_candidates;
 
 /// Halves round the weights by one part in 2^11.
-const HALF_TOLERANCE: f64 = 0.5e-3 + F32_TOLERANCE;
+pub const HALF_TOLERANCE: f64 = 0.5e-3 + F32_TOLERANCE;
 
 /// Two heads. `masked` is the masked score, in terms of `score[h, i, j]` and each head's `length`.
-fn attention(
+pub fn attention(
     dtype: DType,
     [queries, keys, depth]: [usize; 3],
     masked: &str,
@@ -44,7 +44,7 @@ fn skips(model: &Model, target: Target) -> bool {
         .contains("skipping hidden keys")
 }
 
-const CAUSAL: &str = "if j <= i then score[h, i, j] else -inf";
+pub const CAUSAL: &str = "if j <= i then score[h, i, j] else -inf";
 const WINDOW: &str = "score[h, i, j] + (if j > i + 100 or i + 100 - j >= 70 then -inf else 0.0)";
 const LENGTHS: &str = "if j < length[h] then tanh(score[h, i, j]) else -inf";
 
@@ -56,6 +56,9 @@ fn masks_of_every_kind_are_right_on_every_target() {
         ([3, 203, 8], LENGTHS, [131, 1]),
         // A head that sees nothing gives NaN, and a length past the end hides nothing.
         ([3, 99, 8], LENGTHS, [-5, 1 << 40]),
+        // With a finite mask, a row that sees nothing weighs all its keys alike.
+        ([3, 203, 8], "if j < length[h] then score[h, i, j] else -1e30", [0, 7]),
+        ([70, 70, 8], "score[h, i, j] + (if j <= i then 0.0 else -65504.0)", [0, 0]),
         ([70, 9, 8], "if not (j < i - 30) then score[h, i, j] else -inf", [0, 0]),
         ([9, 150, 8], "if j - i <= length[h] and j >= 66 then score[h, i, j] else -inf", [62, 90]),
     ] {
@@ -70,8 +73,10 @@ fn masks_of_every_kind_are_right_on_every_target() {
 #[test]
 fn what_is_not_a_range_of_hidden_keys_is_not_skipped() {
     for masked in [
-        // A row with only such keys weighs them all alike.
-        "if j < length[h] then score[h, i, j] else -1e30",
+        // Scores could make up for this.
+        "if j <= i then score[h, i, j] else -1e5",
+        // The visible keys of a head whose length is 7 are as low as the hidden ones.
+        "if j <= i then score[h, i, j] - 1e30 * f32(length[h]) / 7.0 else -1e30",
         "if j <= i or j < 2 then score[h, i, j] else -inf",
         "if 2 * j <= i then score[h, i, j] else -inf",
         "(if j <= i then score[h, i, j] else -inf) * -0.0",

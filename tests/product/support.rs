@@ -40,7 +40,7 @@ pub fn gpu_target() -> Option<Target> {
 pub fn runs_here(target: Target) -> bool {
     matches!(target, Target::Cpu(_))
         || (has_gpu() && target == CUDA)
-        || gpu_target() == Some(target)
+        || gpu_target().is_some_and(|present| present.machine() == target.machine())
 }
 
 /// What `scripts/test` provides, through the variable `name`.

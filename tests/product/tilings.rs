@@ -51,7 +51,11 @@ pub fn check_candidates_like(
 }
 
 /// A product of stored halves with a bias and a residual. `b` is `[depth, columns]` if `transposed`.
-fn product([rows, depth, columns]: [usize; 3], dtype: DType, transposed: bool) -> (Model, Tensors) {
+pub fn product(
+    [rows, depth, columns]: [usize; 3],
+    dtype: DType,
+    transposed: bool,
+) -> (Model, Tensors) {
     let mut case = Case::new("product");
     let mut halves =
         |name, shape: &[usize], seed| case.input(name, convert(&random(shape, seed), dtype));

@@ -59,6 +59,9 @@ pub(super) fn describe(
         cache: graph.cache.clone(),
         buffers,
         kernels: kernels.collect(),
+        tensor_maps: (lowered.iter().map(|it| it.function.tensor_maps.clone()).enumerate())
+            .filter(|(_, maps)| !maps.is_empty())
+            .collect(),
         open: plan.model.is_open().then(|| {
             describe_open(
                 plan,

@@ -127,6 +127,18 @@ parameters! {
         /// A load that differs from row to row, such as a residual.
         epilogue_load: "instructions",
 
+        /// `wgmma` in a persistent kernel. The rest of this group is also for that kernel, and is fitted
+        /// relative to the groups above.
+        persistent_rate: "multiply-adds per cycle",
+        /// The same when the warpgroups take alternate tiles.
+        ping_pong_rate: "multiply-adds per cycle",
+        /// What each row or column of a stage adds to its step.
+        persistent_line: "cycles",
+        /// Regrouping a result among threads, and storing it.
+        persistent_store: "instructions",
+        persistent_instruction: "cycles per instruction",
+        persistent_start: "cycles",
+
         /// Attention's barriers and rescaling, for one tile of keys.
         attention_tile: "cycles",
         /// A warp's softmax for one key.
@@ -159,6 +171,14 @@ parameters! {
         attention_group_tile: "cycles",
  attention_group_key: "cycles per key",
         attention_result: "cycles per result",
+
+        /// Both warpgroups' turns at one tile of keys in a persistent kernel, relative to the groups above.
+        attention_turn: "cycles",
+        /// What each element of a key or a value adds to that.
+        attention_turn_element: "cycles",
+        /// Starting and storing one tile of queries.
+        attention_round: "cycles",
+        attention_persistent_start: "cycles",
     }
 }
 
@@ -193,6 +213,12 @@ impl GpuCosts {
         epilogue_base: 3.0,
         epilogue_function: 20.0,
         epilogue_load: 8.0,
+        persistent_rate: 2710.0,
+        ping_pong_rate: 2480.0,
+        persistent_line: 0.15,
+        persistent_store: 23.0,
+        persistent_instruction: 0.8,
+        persistent_start: 10600.0,
         attention_tile: 200.0,
         attention_key: 8.0,
         attention_element: 120.0,
@@ -211,6 +237,10 @@ impl GpuCosts {
         attention_group_tile: 440.0,
         attention_group_key: 7.3,
         attention_result: 0.01,
+        attention_turn: 2100.0,
+        attention_turn_element: 6.2,
+        attention_round: 2200.0,
+        attention_persistent_start: 4000.0,
     };
 }
 

@@ -51,6 +51,8 @@ bitflags::bitflags! {
         const WGMMA_I8 = 1 << 21;
         /// `cp.async` takes a hint that L2 should evict its source first.
         const EVICT_FIRST = 1 << 22;
+        /// The tensor memory accelerator copies whole tiles, and tells an `mbarrier` when it has.
+        const TMA = 1 << 23;
     }
 }
 

@@ -22,8 +22,11 @@ pub(super) fn check(function: &Function) -> Result<(), String> {
 /// All of a kernel but the numbering of its values. It is made from the derived `Debug`, so that a
 /// field which the printer forgets still shows.
 fn structure(function: &Function) -> String {
-    let Function { arguments, sizes, launch, directives, values, locals, body } = function;
-    let debug = format!("{arguments} {sizes:?} {launch:?} {directives:?} {locals:?} {body:?}");
+    let Function { arguments, sizes, launch, directives, values, locals, tensor_maps, body } =
+        function;
+    let debug = format!(
+        "{arguments} {sizes:?} {launch:?} {directives:?} {locals:?} {tensor_maps:?} {body:?}"
+    );
     let (mut pieces, mut numbers) = (debug.split("Value("), HashMap::new());
     let mut text = pieces.next().unwrap().to_string();
     for (id, rest) in pieces.map(|piece| piece.split_once(')').unwrap()) {

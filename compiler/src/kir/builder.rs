@@ -8,7 +8,7 @@ use std::ops;
 
 use indexmap::IndexSet;
 use kernym_format::DType;
-use kernym_format::manifest::Launch;
+use kernym_format::manifest::{Launch, TensorMap};
 
 use super::{
     Access, Builtin, Directives, Element, Function, Local, Op, Space, Statement, Type, Value,
@@ -25,6 +25,7 @@ pub(crate) struct Builder {
     locals: RefCell<Vec<Type>>,
     block: RefCell<Vec<Statement>>,
     sizes: RefCell<IndexSet<Size>>,
+    pub(super) tensor_maps: RefCell<Vec<TensorMap>>,
     /// The values that stand in for some builtins.
     overrides: RefCell<Vec<(Builtin, Value)>>,
     /// The line of the program that is being written out, and the last that the block has named.
@@ -107,6 +108,7 @@ impl Builder {
             locals: RefCell::default(),
             block: RefCell::default(),
             sizes: RefCell::default(),
+            tensor_maps: RefCell::default(),
             overrides: RefCell::default(),
             line: Cell::default(),
             named_line: Cell::default(),
@@ -124,6 +126,7 @@ impl Builder {
         Function {
             arguments,
             sizes,
+            tensor_maps: self.tensor_maps.take(),
             launch,
             directives: self.directives.get(),
             values,
@@ -147,8 +150,12 @@ impl Builder {
         if let Some(value) = size.as_int() {
             return self.constant(Scalar::Int(value), Type::INDEX);
         }
-        let position = self.sizes.borrow_mut().insert_full(size).0;
-        self.builtin(Builtin::Size(position))
+        self.builtin(Builtin::Size(self.size_argument(size)))
+    }
+
+    /// The position of an open size among those that the kernel takes.
+    pub(super) fn size_argument(&self, size: Size) -> usize {
+        self.sizes.borrow_mut().insert_full(size).0
     }
 
     pub fn float(&self, value: f64, lanes: usize) -> Val<'_> {
@@ -260,13 +267,13 @@ impl Builder {
         value
     }
 
-    fn value(&self, ty: Type, constant: Option<Scalar>) -> Val<'_> {
+    pub(super) fn value(&self, ty: Type, constant: Option<Scalar>) -> Val<'_> {
         let mut values = self.values.borrow_mut();
         values.push(ValueInfo { ty, constant });
         Val { builder: self, id: Value(values.len() - 1) }
     }
 
-    fn nested(&self, body: impl FnOnce()) -> Vec<Statement> {
+    pub(super) fn nested(&self, body: impl FnOnce()) -> Vec<Statement> {
         let (outer, named_line) = (self.block.take(), self.named_line.take());
         body();
         self.named_line.set(named_line);

@@ -13,12 +13,16 @@ pub(crate) mod hopper;
 pub(crate) mod interpret;
 pub(crate) mod math;
 mod opcode;
+pub(crate) mod pipeline;
 mod problem;
 pub(crate) mod text;
 pub(crate) mod verify;
 
+use std::ops::Range;
+
 use kernym_format::DType;
-use kernym_format::manifest::Launch;
+use kernym_format::manifest::{Launch, TensorMap};
+use pipeline::Pipeline;
 
 pub(crate) use builder::{Builder, Val, Variable};
 pub(crate) use dot::Dot;
@@ -29,8 +33,9 @@ pub(crate) use verify::verify;
 use self::hopper::Hopper;
 use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
 
-/// The threads that the matrix instructions spread their operands over. Templates ask the device.
-const WARP: usize = 32;
+/// The threads that the matrix instructions spread their operands over. Templates that are not
+/// for Hopper alone ask the device.
+pub(crate) const WARP: usize = 32;
 /// The size of an asynchronous copy, and of a row of a matrix fragment.
 pub(crate) const CHUNK_BYTES: usize = 16;
 
@@ -161,6 +166,14 @@ pub(crate) enum Statement {
         body: Vec<Statement>,
     },
     If(Value, Vec<Statement>),
+    /// Only these warps run the body, in which `warp` is each one's number. Consecutive roles run at
+    /// the same time, and use `mbarrier`s to wait for each other.
+    Role {
+        warp: Value,
+        warps: Range<usize>,
+        body: Vec<Statement>,
+    },
+    Pipeline(Pipeline),
     /// Reports a fault by writing its `number` to the last argument, which `word` must be.
     Raise {
         word: Value,
@@ -215,6 +228,7 @@ pub(crate) struct Function {
     /// The sizes that follow the pointers among its arguments. These values, and `launch`, are those
     /// of one launch. Only the interpreter and the verifier use them, and the code does not.
     pub sizes: Vec<i64>,
+    pub tensor_maps: Vec<TensorMap>,
     pub launch: Launch,
     pub directives: Directives,
     pub values: Vec<ValueInfo>,
@@ -292,14 +306,20 @@ impl Op {
 }
 
 impl Statement {
-    /// The nested block of a loop or a branch.
+    /// The nested block of a loop, a branch or a role.
     pub fn body(&self) -> Option<&[Statement]> {
-        if let Self::For { body, .. } | Self::If(_, body) = self { Some(body) } else { None }
+        match self {
+            Self::For { body, .. } | Self::If(_, body) | Self::Role { body, .. } => Some(body),
+            _ => None,
+        }
     }
 
     /// The value that it defines, which for a loop is the counter.
     pub fn result(&self) -> Option<Value> {
-        if let Self::Let(value, _) | Self::For { counter: value, .. } = self {
+        if let Self::Let(value, _)
+        | Self::For { counter: value, .. }
+        | Self::Role { warp: value, .. } = self
+        {
             Some(*value)
         } else {
             None
@@ -328,7 +348,12 @@ impl Statement {
             Self::Raise { word, number } => vec![*word, *number],
             Self::CopyAsync { to, from, valid, .. } => vec![*to, *from, *valid],
             Self::Hopper(instruction) => instruction.operands(),
-            Self::Barrier | Self::CommitCopies | Self::WaitCopies(_) | Self::Line(_) => Vec::new(),
+            Self::Pipeline(instruction) => instruction.operands(),
+            Self::Role { .. }
+            | Self::Barrier
+            | Self::CommitCopies
+            | Self::WaitCopies(_)
+            | Self::Line(_) => Vec::new(),
         }
     }
 }

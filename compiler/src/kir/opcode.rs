@@ -6,6 +6,7 @@
 use std::fmt;
 
 use super::hopper::Hopper;
+use super::pipeline::Pipeline;
 use super::{Builtin, Dot, Op, Statement};
 use crate::dsl::{BinaryOp, UnaryOp};
 
@@ -84,6 +85,12 @@ opcodes! {
     FenceProxyAsync "fence_proxy_async",
     Wgmma "wgmma",
     WgmmaWait "wgmma_wait",
+    Role "role",
+    MbarrierInit "mbarrier_init",
+    MbarrierArrive "mbarrier_arrive",
+    MbarrierExpect "mbarrier_expect",
+    MbarrierWait "mbarrier_wait",
+    CopyTile "copy_tile",
     Line "line",
 }
 
@@ -153,6 +160,12 @@ impl Statement {
             Self::Hopper(Hopper::FenceProxyAsync) => Opcode::FenceProxyAsync,
             Self::Hopper(Hopper::Wgmma(_)) => Opcode::Wgmma,
             Self::Hopper(Hopper::WgmmaWait { .. }) => Opcode::WgmmaWait,
+            Self::Role { .. } => Opcode::Role,
+            Self::Pipeline(Pipeline::Init { .. }) => Opcode::MbarrierInit,
+            Self::Pipeline(Pipeline::Arrive { .. }) => Opcode::MbarrierArrive,
+            Self::Pipeline(Pipeline::Expect { .. }) => Opcode::MbarrierExpect,
+            Self::Pipeline(Pipeline::Wait { .. }) => Opcode::MbarrierWait,
+            Self::Pipeline(Pipeline::CopyTile { .. }) => Opcode::CopyTile,
             Self::Line(_) => Opcode::Line,
         }
     }

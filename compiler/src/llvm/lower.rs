@@ -5,13 +5,13 @@ use std::path::Path;
 use inkwell::attributes::AttributeLoc;
 use inkwell::context::Context;
 use inkwell::module::Module;
-use inkwell::values::{BasicValueEnum, FunctionValue};
+use inkwell::values::{BasicValueEnum, FunctionValue, IntValue};
 use inkwell::{AddressSpace, IntPredicate};
 use kernym_format::manifest::{Launch, PTX_ENTRY};
 
-use super::instrumentation;
 use super::lines::Locations;
 use super::lowering::{Lowered, Lowering, enum_attribute};
+use super::{instrumentation, pipeline};
 use crate::kir::{Builtin, Directives, Function, Op, Statement, Type, Value};
 
 const PTX_KERNEL_CONVENTION: u32 = 71;
@@ -33,6 +33,7 @@ pub(super) fn lower<'c>(
         lowering.locals.push(lowering.builder.build_alloca(lowering.ty(local), "")?);
     }
     if lowering.is_gpu() {
+        lowering.prefetch_tensor_maps()?;
         lowering.begin_kernel()?;
         lowering.block(&function.body)?;
         lowering.end_kernel()?;
@@ -70,7 +71,8 @@ fn declare<'c>(
             let sizes = vec![context.i32_type().into(); function.sizes.len()];
             let [tensors, instruments] =
                 [function.arguments, instrumentation::PARAMETERS].map(|n| vec![pointer(1); n]);
-            (PTX_ENTRY, [tensors, sizes, instruments].concat(), attributes)
+            let maps = vec![pointer(0); function.tensor_maps.len()];
+            (PTX_ENTRY, [tensors, sizes, instruments, maps].concat(), attributes)
         }
     };
     let entry = module.add_function(name, context.void_type().fn_type(&parameters, false), None);
@@ -79,6 +81,7 @@ fn declare<'c>(
     }
     entry.add_attribute(AttributeLoc::Function, enum_attribute(context, "nounwind", 0));
     if matches!(function.launch, Launch::Cuda { .. }) {
+        pipeline::declare_tensor_maps(context, entry, function.tensor_maps.len());
         entry.set_call_conventions(PTX_KERNEL_CONVENTION);
         entry.add_attribute(AttributeLoc::Function, enum_attribute(context, "convergent", 0));
     }
@@ -107,18 +110,14 @@ impl<'c> Lowering<'_, 'c> {
                 self.for_loop(*counter, [*start, *end], body)?
             }
             Statement::If(condition, body) => {
-                let [then, after] =
-                    ["then", "after"].map(|name| self.context.append_basic_block(self.entry, name));
-                self.builder.build_conditional_branch(
-                    self.get(*condition).into_int_value(),
-                    then,
-                    after,
-                )?;
-                self.builder.position_at_end(then);
-                self.block(body)?;
-                self.builder.build_unconditional_branch(after)?;
-                self.builder.position_at_end(after);
+                self.branch(self.get(*condition).into_int_value(), body)?
             }
+            Statement::Role { warp, warps, body } => {
+                let (number, is_among) = self.warp_among(warps)?;
+                self.values[warp.0] = Some(number);
+                self.branch(is_among, body)?
+            }
+            Statement::Pipeline(instruction) => self.pipeline(instruction)?,
             Statement::Raise { word, number } if self.is_gpu() => {
                 self.raise_on_gpu(*word, *number)?
             }
@@ -153,6 +152,17 @@ impl<'c> Lowering<'_, 'c> {
                 self.instruction(&format!("cp.async.wait_group {groups};"), "", &[])?
             }
         }
+        Ok(())
+    }
+
+    fn branch(&mut self, condition: IntValue<'c>, body: &[Statement]) -> Lowered<()> {
+        let [then, after] =
+            ["then", "after"].map(|name| self.context.append_basic_block(self.entry, name));
+        self.builder.build_conditional_branch(condition, then, after)?;
+        self.builder.position_at_end(then);
+        self.block(body)?;
+        self.builder.build_unconditional_branch(after)?;
+        self.builder.position_at_end(after);
         Ok(())
     }
 

@@ -14,6 +14,7 @@ mod lines;
 mod lower;
 mod lowering;
 mod memory;
+mod pipeline;
 mod ptx;
 mod vectors;
 mod x86;

@@ -15,6 +15,7 @@ mod open_tests;
 mod port;
 mod random;
 mod sizes;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -28,6 +29,7 @@ use kernym_naming::Removed;
 pub use open::{Condition, Formula, Open, OpenBody, OpenDim, OpenKernel, SizeId};
 use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
+pub use tensor_map::{Extent, TensorMap};
 
 pub use crate::digest::digest;
 use crate::dtype::DType;
@@ -91,6 +93,9 @@ pub struct Manifest {
     pub buffers: Vec<Buffer>,
     /// The kernels in launch order; each is launched once in a run.
     pub kernels: Vec<Kernel>,
+    /// For each CUDA body that takes tensor maps, those in order.
+    #[serde(default, skip_serializing_if = "indexmap::IndexMap::is_empty")]
+    pub tensor_maps: indexmap::IndexMap<usize, Vec<TensorMap>>,
     /// If some dimensions are open, how the sizes above change with them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub open: Option<Open>,

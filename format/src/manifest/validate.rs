@@ -32,6 +32,7 @@ pub(super) fn validate(manifest: &Manifest) -> Checked {
         ensure!(Arch::parse(arch).is_some(), "{arch:?} is not an architecture such as sm_80");
     }
     check_buffers(&manifest.buffers)?;
+    check_tensor_maps(manifest)?;
 
     let keeps_its_size = |index: usize| {
         manifest.open.as_ref().is_none_or(|open| {
@@ -137,4 +138,22 @@ fn check_accesses(manifest: &Manifest, kernel: &Kernel, filled: &mut [bool]) -> 
 
 fn buffer(manifest: &Manifest, index: usize) -> Checked<&Buffer> {
     manifest.buffers.get(index).ok_or_else(|| format!("there is no buffer {index}"))
+}
+
+fn check_tensor_maps(manifest: &Manifest) -> Checked {
+    for (step, kernel) in manifest.kernels.iter().enumerate() {
+        let bodies = match manifest.open.as_ref().and_then(|open| open.kernels.get(step)) {
+            Some(open) => open.bodies.iter().map(|it| (it.body, it.sizes.len())).collect(),
+            None => vec![(kernel.body, 0)],
+        };
+        for (body, sizes) in bodies {
+            let mut maps = manifest.tensor_maps.get(&body).into_iter().flatten();
+            ensure!(
+                maps.all(|map| map.fits(kernel.reads.len(), sizes)),
+                "a tensor map of body {body} does not fit the arguments of {}",
+                kernel.symbol
+            );
+        }
+    }
+    Ok(())
 }

@@ -242,6 +242,9 @@ impl Backend for CudaBackend {
         if self.graph_epoch != cupti::epoch() {
             (self.graphs, self.graph_epoch) = (Graphs::default(), cupti::epoch());
         }
+        for (call, bodies) in self.calls.iter_mut().zip(&self.code.functions) {
+            call.encode_tensor_maps(&bodies[call.body])?;
+        }
         self.select_graph()?;
         self.is_committed = true;
         Ok(())

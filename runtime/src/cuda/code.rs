@@ -42,12 +42,9 @@ impl CudaCode {
         let load_kernel = |&step: &usize| {
             let _context = device.bind()?;
             let load = |(body, launch)| {
-                let function = Function::load(
-                    &device,
-                    &manifest.kernels[step].symbol,
-                    launch,
-                    &bodies[&body],
-                )?;
+                let maps = manifest.tensor_maps.get(&body).cloned().unwrap_or_default();
+                let kernel = &manifest.kernels[step];
+                let function = Function::load(&device, kernel, launch, &bodies[&body], maps)?;
                 // The driver may put off loading until the function is looked up, and a new size
                 // should not wait for that.
                 if manifest.open.is_some() {

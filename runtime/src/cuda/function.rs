@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{
     self, CUDA_KERNEL_NODE_PARAMS, CUfunc_st, CUfunction, CUfunction_attribute, CUlaunchAttribute,
-    CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig, CUmodule,
+    CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig, CUmodule, CUtensorMap,
 };
-use kernym_format::manifest::Launch;
+use kernym_format::manifest::{Kernel, Launch, TensorMap};
 
 use super::cubin::{Cubin, Placement};
 use super::device::{Device, Owned};
 use super::driver::{During, output};
 use super::once::OnceHandle;
 use super::stream::Stream;
-use super::{assembler, cupti};
+use super::{assembler, cupti, tensor_map};
 use crate::error::{Error, Result};
 use crate::record::Detail;
 
@@ -29,6 +29,9 @@ pub(super) struct Function {
     threads: u32,
     shared_bytes: u32,
     pub(super) placement: Placement,
+    tensor_maps: Vec<TensorMap>,
+    /// How many pointers come before its sizes.
+    pointers: usize,
     handle: OnceHandle<CUfunc_st>,
     module: ManuallyDrop<Owned<CUmodule>>,
     /// The [`cupti::epoch`] in which it was loaded.
@@ -43,7 +46,9 @@ pub(super) struct Call {
     blocks: u32,
     /// A parameter of 32 bits gets the low half of its value, since that comes first in memory.
     values: Vec<u64>,
-    /// The driver takes a pointer to each value.
+    /// They follow the values, from which they are made. There are none until they are encoded.
+    tensor_maps: Vec<CUtensorMap>,
+    /// The driver takes a pointer to each value and each map.
     pointers: Vec<*mut c_void>,
 }
 
@@ -56,6 +61,7 @@ impl Call {
         (self.body, self.blocks) = (body, blocks);
         self.values.clear();
         self.values.extend(values);
+        self.tensor_maps.clear();
         self.point_at_values();
     }
 
@@ -71,6 +77,22 @@ impl Call {
         self.pointers.clear();
         self.pointers
             .extend(self.values.iter().map(|it| ptr::from_ref(it).cast_mut().cast::<c_void>()));
+        self.pointers.extend(self.tensor_maps.iter().map(|it| ptr::from_ref(it).cast_mut().cast()));
+    }
+
+    /// Makes the tensor maps that `function` takes, unless that was done since the call was set.
+    pub(super) fn encode_tensor_maps(&mut self, function: &Function) -> Result<()> {
+        if self.tensor_maps.len() == function.tensor_maps.len() {
+            return Ok(());
+        }
+        let (pointers, sizes) = self.values.split_at(function.pointers);
+        for map in &function.tensor_maps[self.tensor_maps.len()..] {
+            let encoded = tensor_map::encode(map, pointers, sizes);
+            self.tensor_maps
+                .push(encoded.during(format_args!("describe a tensor of {}", function.symbol()))?);
+        }
+        self.point_at_values();
+        Ok(())
     }
 
     pub(super) fn copy_from(&mut self, other: &Self) {
@@ -98,10 +120,14 @@ impl Drop for Function {
 impl Function {
     pub(super) fn load(
         device: &Device,
-        symbol: &str,
+        kernel: &Kernel,
         launch: Launch,
         body: &Cubin,
+        tensor_maps: Vec<TensorMap>,
     ) -> Result<Self> {
+        // The last pointer is to the fault word.
+        let (symbol, pointers) =
+            (kernel.symbol.as_str(), kernel.reads.len() + kernel.writes.len() + 1);
         let Launch::Cuda { threads, shared_bytes, .. } = launch else {
             unreachable!("validation matches launches to the machine");
         };
@@ -122,7 +148,17 @@ impl Function {
         let symbol = CString::new(symbol).expect("a legal symbol has no NUL");
         let (placement, handle) = (body.placement, OnceHandle::new());
         let (module, epoch) = (ManuallyDrop::new(module), cupti::epoch());
-        Ok(Self { symbol, threads, shared_bytes, placement, handle, module, epoch })
+        Ok(Self {
+            symbol,
+            threads,
+            shared_bytes,
+            placement,
+            tensor_maps,
+            pointers,
+            handle,
+            module,
+            epoch,
+        })
     }
 
     pub(super) fn symbol(&self) -> &str {

@@ -22,6 +22,7 @@ pub(crate) mod probe;
 mod recorder;
 mod session_recorder;
 mod stream;
+mod tensor_map;
 mod timer;
 mod timestamps;
 mod timing;

@@ -135,6 +135,7 @@ pub fn assert_recovers_from_faults(session: &mut Session) {
 pub fn empty_manifest(machine: Machine) -> Manifest {
     Manifest {
         takes_unaligned: false,
+        tensor_maps: Default::default(),
         cache: None,
         format: FORMAT,
         machine,

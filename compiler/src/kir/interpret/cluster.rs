@@ -77,6 +77,8 @@ pub(super) struct Cluster<'a> {
     pub grid: &'a Grid,
     pub first_block: usize,
     pub memory: Memory<'a>,
+    /// The threads that are in lockstep: all of them, or those of one agent of a role.
+    pub together: Vec<bool>,
     pub values: Vec<Lanes>,
     pub locals: Vec<Lanes>,
     /// Groups of copies, oldest first. The last group has not been committed.
@@ -103,6 +105,7 @@ impl<'a> Cluster<'a> {
             grid,
             first_block,
             memory,
+            together: vec![true; grid.cluster_threads()],
             values: grid.constants.clone(),
             locals: function.locals.iter().map(|ty| zeros(ty.lanes)).collect(),
             copies: VecDeque::from([Vec::new()]),

@@ -14,10 +14,47 @@ impl Cluster<'_> {
         block: &'f [Statement],
         active: &[bool],
     ) -> Result<(), Problem<'f>> {
-        block.iter().try_for_each(|statement| self.statement(statement, active))
+        let is_role = |it: &Statement| matches!(it, Statement::Role { .. });
+        let mut rest = block;
+        while let Some(first) = rest.first() {
+            let roles =
+                rest.iter().take_while(|it| is_role(it) || matches!(it, Statement::Line(_)));
+            let count = if is_role(first) { roles.count() } else { 1 };
+            match is_role(first) {
+                true => self.run_roles(&rest[..count], active)?,
+                false => self.statement(first, active)?,
+            }
+            rest = &rest[count..];
+        }
+        Ok(())
     }
 
-    fn statement<'f>(
+    /// The threads that run the body of a loop or a branch for the time with this number, if any do.
+    pub fn enter(
+        &mut self,
+        statement: &Statement,
+        step: i64,
+        active: &[bool],
+    ) -> Option<Vec<bool>> {
+        let active = match statement {
+            Statement::For { counter, start, end, .. } => {
+                let (start, end) = (self.get(*start), self.get(*end));
+                let now: Vec<_> =
+                    start.iter().map(|start| Scalar::Int(start.int() + step)).collect();
+                let active = narrow(active, |thread| now[thread].int() < end[thread].int());
+                self.values[counter.0] = Rc::new(now);
+                active
+            }
+            Statement::If(condition, _) if step == 0 => {
+                let condition = self.get(*condition);
+                narrow(active, |thread| condition[thread].int() != 0)
+            }
+            _ => return None,
+        };
+        active.contains(&true).then_some(active)
+    }
+
+    pub fn statement<'f>(
         &mut self,
         statement: &'f Statement,
         active: &[bool],
@@ -47,23 +84,9 @@ impl Cluster<'_> {
                     self.memory.write(thread, word[thread].int(), &bytes).map_err(at)?;
                 }
             }
-            Statement::For { counter, start, end, body } => {
-                let (start, end) = (self.get(*start), self.get(*end));
+            Statement::For { body, .. } | Statement::If(_, body) => {
                 for step in 0.. {
-                    let now: Vec<_> =
-                        start.iter().map(|start| Scalar::Int(start.int() + step)).collect();
-                    let active = narrow(active, |thread| now[thread].int() < end[thread].int());
-                    if !active.contains(&true) {
-                        break;
-                    }
-                    self.values[counter.0] = Rc::new(now);
-                    self.execute(body, &active)?;
-                }
-            }
-            Statement::If(condition, body) => {
-                let condition = self.get(*condition);
-                let active = narrow(active, |thread| condition[thread].int() != 0);
-                if active.contains(&true) {
+                    let Some(active) = self.enter(statement, step, active) else { break };
                     self.execute(body, &active)?;
                 }
             }
@@ -76,8 +99,17 @@ impl Cluster<'_> {
             Statement::Hopper(Hopper::GridDependencyWait { weights }) => {
                 self.memory.grid_dependency_wait(weights).map_err(at)?
             }
+            Statement::Pipeline(instruction) => {
+                self.pipeline(instruction, active).map(drop).map_err(at)?
+            }
+            Statement::Role { .. } => return Err(at("a role is inside another".into())),
+            Statement::Barrier | Statement::Hopper(Hopper::ClusterBarrier)
+                if self.together.contains(&false) =>
+            {
+                return Err(at("only some threads reach this".into()));
+            }
             // The remaining instructions are modelled only for all threads at once.
-            _ if active.contains(&false) => return Err(at("only some threads reach this".into())),
+            _ if active != self.together => return Err(at("only some threads reach this".into())),
             Statement::Barrier => self.memory.barrier(),
             Statement::CommitCopies => self.copies.push_back(Vec::new()),
             Statement::WaitCopies(unfinished) => {
@@ -90,7 +122,7 @@ impl Cluster<'_> {
             Statement::Hopper(Hopper::FenceProxyAsync) => self.memory.proxy_fence(),
             Statement::Hopper(Hopper::Wgmma(product)) => {
                 let mut group = Vec::new();
-                for first_thread in (0..active.len()).step_by(WARPGROUP) {
+                for first_thread in warpgroups(active, self.grid.block_threads).map_err(at)? {
                     for slab in &product.slabs {
                         let (values, memory) = (&self.values, &mut self.memory);
                         let started =
@@ -121,6 +153,17 @@ impl Cluster<'_> {
             self.copies.back_mut().expect("a group is open").push(copy);
         }
         Ok(())
+    }
+}
+
+/// The first thread of each active warpgroup.
+fn warpgroups(active: &[bool], block_threads: usize) -> Result<Vec<usize>, String> {
+    let firsts = (0..active.len())
+        .filter(|&it| active[it] && (it % block_threads).is_multiple_of(WARPGROUP));
+    let firsts = Vec::from_iter(firsts);
+    match firsts.len() * WARPGROUP == active.iter().filter(|&&it| it).count() {
+        true => Ok(firsts),
+        false => Err("only part of a warpgroup reaches this".into()),
     }
 }
 

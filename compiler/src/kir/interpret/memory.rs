@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::ordering::Ordering;
 use crate::kir::CHUNK_BYTES;
 
 /// The high bits of an address number its buffer: scratch memory first, then each argument. A buffer
@@ -36,6 +37,7 @@ struct Accesses {
 }
 
 pub(super) struct Memory<'a> {
+    pub ordering: Ordering,
     arguments: &'a mut [Vec<u8>],
     scratch: Vec<u8>,
     accesses: Vec<Accesses>,
@@ -58,6 +60,7 @@ impl<'a> Memory<'a> {
         // All ones is NaN in every float type, so reading a byte that nothing wrote shows in the result.
         let scratch = vec![0xff; scratch_bytes];
         Self {
+            ordering: Ordering::default(),
             arguments,
             scratch,
             accesses: vec![Accesses::default(); scratch_bytes],
@@ -108,6 +111,11 @@ impl<'a> Memory<'a> {
     }
 
     pub fn read_remote(&mut self, thread: usize, address: i64) -> Result<&[u8], String> {
+        self.access_remotely()?;
+        self.read_chunk(thread, address)
+    }
+
+    pub fn access_remotely(&mut self) -> Result<(), String> {
         if self.written {
             return Err(
                 "another block's memory is read with no cluster barrier since the last write"
@@ -115,13 +123,34 @@ impl<'a> Memory<'a> {
             );
         }
         self.read_remotely = true;
-        self.read_chunk(thread, address)
+        Ok(())
+    }
+
+    /// Checks that the barriers which the roles will use are ready.
+    pub fn begin_roles(&mut self, agents: usize) -> Result<(), String> {
+        if self.accesses.iter().any(|byte| byte.phase == self.phase && byte.writer.is_some()) {
+            return Err("roles begin with no barrier since shared memory was written".into());
+        }
+        self.ordering.begin_roles(agents);
+        Ok(())
+    }
+
+    /// Starts a copy of a tile, which reports to `barrier`. Its bytes appear at once, since
+    /// [`Ordering`] finds any read that does not wait for them.
+    pub fn copy_tile(&mut self, address: i64, bytes: &[u8], barrier: i64) -> Result<(), String> {
+        let range = self.locate(address, bytes.len())?.1;
+        self.scratch[range].copy_from_slice(bytes);
+        let chunks = (address..address + bytes.len() as i64).step_by(CHUNK_BYTES);
+        self.ordering.copy(chunks, barrier, bytes.len())
     }
 
     /// Reads a chunk as `wgmma` does. This counts as a thread of its own, and sees a write only
     /// after a proxy fence and then a barrier.
     pub fn read_by_async_proxy(&mut self, address: i64) -> Result<&[u8], String> {
         let range = self.locate(address, CHUNK_BYTES)?.1;
+        if self.ordering.read(address)? {
+            return Ok(&self.scratch[range]);
+        }
         if self.accesses[range.clone()].iter().any(|byte| byte.fences >= self.fences_before_barrier)
         {
             return Err(format!(
@@ -187,6 +216,9 @@ impl<'a> Memory<'a> {
         if let Some(argument) = argument {
             self.used_early.iter_mut().for_each(|used| used.extend([argument]));
             return Ok(&mut self.arguments[argument][range]);
+        }
+        if self.ordering.read(address - address % CHUNK_BYTES as i64)? && writes {
+            return Err("a thread writes to a stage that tile copies fill".into());
         }
         if writes && self.read_remotely {
             return Err(format!(

@@ -2,12 +2,16 @@
 //!
 //! All threads of a block execute each statement in lockstep. That would hide races, so [`memory`]
 //! reports every access that would race on real hardware, or that is out of bounds or misaligned.
-//! The blocks of a cluster run together in the same way. The kernel must have passed the verifier.
+//! The blocks of a cluster run together in the same way. Warps that have different [`roles`] do not.
+//! The kernel must have passed the verifier.
 
 mod cluster;
 mod evaluate;
 mod execute;
 mod memory;
+mod ordering;
+mod pipeline;
+mod roles;
 mod warp;
 mod wgmma;
 

@@ -26,6 +26,8 @@
 //! - After `arguments`, a kernel has one `size=N` for each size that it takes at run time.
 //! - A GPU kernel starts with `kernel cuda arguments=2 blocks=4 threads=32 shared_bytes=0`, which
 //!   `cluster=2`, `min_blocks=2` and `nounroll` may follow, in that order.
+//! - Tensor maps are declared before the locals, as in
+//!   `tensor_map argument=0 rows=size 1 columns=64 pitch=64 box_rows=128`.
 //!
 //! Parsing the printed text gives the same kernel, apart from how its values are numbered.
 

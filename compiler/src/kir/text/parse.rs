@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::iter::Enumerate;
 use std::str::Lines;
 
-use kernym_format::manifest::Launch;
+use kernym_format::manifest::{Extent, Launch, TensorMap};
 
 use super::tokens::{Result, Tokens};
 use crate::kir::hopper::{Hopper, Left, ProductForm, Slab, TILE_DEPTH, TileProduct};
+use crate::kir::pipeline::Pipeline;
 use crate::kir::{
     Access, Builtin, Directives, Dot, Function, Local, Op, Opcode, Statement, Type, Value,
     ValueInfo,
@@ -60,6 +61,7 @@ struct Kernel<'t> {
     value_names: HashMap<&'t str, Value>,
     locals: Vec<Type>,
     local_names: HashMap<String, Local>,
+    tensor_maps: Vec<TensorMap>,
     lines: Vec<usize>,
 }
 
@@ -103,8 +105,9 @@ impl<'t> Parser<'t> {
         };
         let body = self.block()?;
         self.tokens.expect_end()?;
-        let Kernel { values, locals, lines, .. } = std::mem::take(&mut self.kernel);
-        let function = Function { arguments, sizes, launch, directives, values, locals, body };
+        let Kernel { values, locals, tensor_maps, lines, .. } = std::mem::take(&mut self.kernel);
+        let function =
+            Function { arguments, sizes, tensor_maps, launch, directives, values, locals, body };
         Ok(Parsed { function, header_line, lines })
     }
 
@@ -121,11 +124,29 @@ impl<'t> Parser<'t> {
                 return Ok(block);
             } else if self.tokens.eat("local") {
                 self.declare_locals()?;
+            } else if self.tokens.eat("tensor_map") {
+                self.declare_tensor_map()?;
             } else {
                 self.kernel.lines.push(self.line);
                 block.push(self.statement()?);
             }
         }
+    }
+
+    fn declare_tensor_map(&mut self) -> Result<()> {
+        let argument = self.tokens.setting("argument")?;
+        let mut extent = |key| {
+            let tokens = &mut self.after(key)?.after("=")?.tokens;
+            if tokens.eat("size") {
+                tokens.number().map(Extent::Size)
+            } else {
+                tokens.number().map(Extent::Fixed)
+            }
+        };
+        let (rows, columns, pitch) = (extent("rows")?, extent("columns")?, extent("pitch")?);
+        let box_rows = self.tokens.setting("box_rows")?;
+        self.kernel.tensor_maps.push(TensorMap { argument, rows, columns, pitch, box_rows });
+        Ok(())
     }
 
     fn declare_locals(&mut self) -> Result<()> {
@@ -170,6 +191,7 @@ impl<'t> Parser<'t> {
         use Instruction::{WithResult, WithoutResult};
         let builtin = |builtin| WithResult(Op::Builtin(builtin));
         let hopper = |instruction| WithoutResult(Statement::Hopper(instruction));
+        let pipeline = |instruction| WithoutResult(Statement::Pipeline(instruction));
         let dot_add = |dot, [a, b, sum]: [Value; 3]| WithResult(Op::DotAdd(dot, a, b, sum));
         Ok(match opcode {
             Opcode::Argument => builtin(Builtin::Argument(self.tokens.number()?)),
@@ -253,6 +275,34 @@ impl<'t> Parser<'t> {
                 unfinished: self.tokens.number()?,
                 sums: self.after(",")?.locals()?,
             }),
+            Opcode::Role => {
+                let name = self.tokens.name('%')?;
+                let warps =
+                    self.after("in")?.tokens.number()?..self.after("to")?.tokens.number()?;
+                let warp = self.define(name, Type::INDEX)?;
+                WithoutResult(Statement::Role { warp, warps, body: self.block()? })
+            }
+            Opcode::MbarrierInit => pipeline(Pipeline::Init {
+                barrier: self.value()?,
+                arrivals: self.after("arrivals")?.tokens.number()?,
+            }),
+            Opcode::MbarrierArrive => pipeline(Pipeline::Arrive {
+                barrier: self.value()?,
+                rank: self.tokens.eat(",").then(|| self.value()).transpose()?,
+            }),
+            Opcode::MbarrierExpect => pipeline(Pipeline::Expect {
+                barrier: self.value()?,
+                bytes: self.after("bytes")?.tokens.number()?,
+            }),
+            Opcode::MbarrierWait => {
+                pipeline(self.values().map(|[barrier, parity]| Pipeline::Wait { barrier, parity })?)
+            }
+            Opcode::CopyTile => {
+                let [to, barrier, coordinates @ ..] = self.values::<5>()?;
+                let (map, is_multicast) =
+                    (self.after("map")?.tokens.number()?, self.tokens.eat("multicast"));
+                pipeline(Pipeline::CopyTile { map, to, barrier, coordinates, is_multicast })
+            }
             Opcode::Line => WithoutResult(Statement::Line(self.tokens.number()?)),
         })
     }

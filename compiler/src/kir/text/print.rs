@@ -3,10 +3,11 @@
 use std::fmt::{self, Display, Formatter};
 
 use kernym_format::DType;
-use kernym_format::manifest::Launch;
+use kernym_format::manifest::{Extent, Launch, TensorMap};
 
 use crate::dsl::Scalar;
 use crate::kir::hopper::{Hopper, Left, ProductForm, Slab, TILE_DEPTH, TileProduct};
+use crate::kir::pipeline::Pipeline;
 use crate::kir::{
     Access, Builtin, Directives, Element, Function, Local, Op, Space, Statement, Type, Value,
 };
@@ -27,6 +28,14 @@ impl Display for Function {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let printer = Printer::new(self);
         writeln!(f, "{} {{", printer.header())?;
+        for TensorMap { argument, rows, columns, pitch, box_rows } in &self.tensor_maps {
+            let [rows, columns, pitch] = [rows, columns, pitch].map(|extent| match extent {
+                Extent::Fixed(number) => number.to_string(),
+                Extent::Size(position) => format!("size {position}"),
+            });
+            let shape = format!("rows={rows} columns={columns} pitch={pitch}");
+            writeln!(f, "  tensor_map argument={argument} {shape} box_rows={box_rows}")?;
+        }
         let mut first = 0;
         for same_type in self.locals.chunk_by(|a, b| a == b) {
             let last = first + same_type.len() - 1;
@@ -143,6 +152,20 @@ impl<'f> Printer<'f> {
             }
             Statement::CopyAsync { evict_first, .. } => {
                 self.values(&statement.operands()) + flag(*evict_first, " evict_first")
+            }
+            Statement::Role { warp, warps, .. } => {
+                format!("{} in {} to {}", self.value(*warp), warps.start, warps.end)
+            }
+            Statement::Pipeline(instruction) => {
+                let values = self.values(&instruction.operands());
+                match *instruction {
+                    Pipeline::Init { arrivals, .. } => format!("{values} arrivals {arrivals}"),
+                    Pipeline::Expect { bytes, .. } => format!("{values} bytes {bytes}"),
+                    Pipeline::CopyTile { map, is_multicast, .. } => {
+                        format!("{values} map {map}{}", flag(is_multicast, " multicast"))
+                    }
+                    Pipeline::Arrive { .. } | Pipeline::Wait { .. } => values,
+                }
             }
             Statement::WaitCopies(groups) => groups.to_string(),
             Statement::Line(line) => line.to_string(),

@@ -27,7 +27,8 @@ pub(super) fn check(function: &Function, statement: &Statement, device: &Device)
         | Statement::Raise { .. }
         | Statement::Prefetch(_)
         | Statement::Line(_) => Features::empty(),
-        Statement::Barrier => Features::THREAD_BLOCKS,
+        Statement::Barrier | Statement::Role { .. } => Features::THREAD_BLOCKS,
+        Statement::Pipeline(_) => Features::TMA,
         Statement::CopyAsync { evict_first: true, .. } => Features::EVICT_FIRST,
         Statement::CopyAsync { .. } | Statement::CommitCopies | Statement::WaitCopies(_) => {
             Features::ASYNC_COPY

@@ -60,6 +60,9 @@ fn check_launch(function: &Function, device: &Device) -> Check {
                 shared_bytes as usize <= room,
                 "a block has at most {room} bytes of shared memory"
             );
+            let (arguments, sizes) = (function.arguments, function.sizes.len());
+            let maps_fit = function.tensor_maps.iter().all(|map| map.fits(arguments, sizes));
+            require!(maps_fit, "a tensor map does not fit the kernel's arguments");
             require!(resident != Some(0), "`min_blocks` must be at least 1");
             if let Some(size) = cluster {
                 features::available(device, Features::CLUSTERS)?;

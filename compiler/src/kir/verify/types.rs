@@ -13,6 +13,7 @@ use crate::kir::hopper::{
     Hopper, INSTRUCTION_DEPTH, Left, ProductForm, SWIZZLED_ROW_BYTES, TILE_DEPTH, TileProduct,
     WARPGROUP,
 };
+use crate::kir::pipeline::Pipeline;
 use crate::kir::{
     Access, Builtin, Dot, Element, Function, Local, Op, Opcode, Space, Statement, Type, Value,
     ValueInfo, WARP, matrix_types,
@@ -82,6 +83,13 @@ impl Rules<'_> {
                 self.is("the address", *word, GLOBAL)?;
                 self.is("the fault", *number, Type::data(DType::U32, 1))
             }
+            Statement::Role { warps, .. } => {
+                self.whole_groups(WARP)?;
+                let has_them = matches!(self.0.launch, Launch::Cuda { threads, .. } if warps.end * WARP <= threads as usize);
+                require!(has_them && !warps.is_empty(), "the block has no such warps");
+                Ok(())
+            }
+            Statement::Pipeline(instruction) => self.pipeline(instruction),
             Statement::Prefetch(pointer) => self.is("the address", *pointer, GLOBAL),
             Statement::CopyAsync { to, from, valid, .. } => {
                 self.is("the destination", *to, SHARED)?;
@@ -266,10 +274,31 @@ impl Rules<'_> {
         Ok(self.0.ty(sum))
     }
 
+    fn pipeline(&self, instruction: &Pipeline) -> Check {
+        let mut addresses = 1;
+        if let Pipeline::CopyTile { map, is_multicast, .. } = *instruction {
+            require!(map < self.0.tensor_maps.len(), "there is no tensor map {map}");
+            require!(
+                !is_multicast || self.0.directives.cluster.is_some(),
+                "a multicast needs a cluster"
+            );
+            addresses = 2;
+        }
+        instruction.operands().into_iter().enumerate().try_for_each(|(position, operand)| {
+            match position < addresses {
+                true => self.is("an address", operand, SHARED),
+                false => self.is("a number", operand, Type::INDEX),
+            }
+        })
+    }
+
     fn wgmma(&self, product: &TileProduct) -> Check {
         let TileProduct { slabs, right, form: ProductForm { dtype, depth, transposed, .. } } =
             product;
-        self.whole_groups(WARPGROUP)?;
+        // The interpreter checks that a role is made of whole warpgroups.
+        if !self.0.statements().any(|it| matches!(it, Statement::Role { .. })) {
+            self.whole_groups(WARPGROUP)?;
+        }
         require!(Features::wgmma(*dtype).is_some(), "`wgmma` does not take {dtype}");
         let line = SWIZZLED_ROW_BYTES / dtype.size();
         require!(

@@ -10,7 +10,7 @@ use kernym_format::DType;
 use crate::dsl::{BinaryOp, Expr, Reduce, TensorId, Var};
 use crate::kir::{Builtin, Type, Val};
 use crate::schedule::structure::space::{
-    Assignment, COLUMN, DEPTH, ROW, Strip, fixed_stride, flatten, in_memory_order, lanes_for,
+    Assignment, COLUMN, DEPTH, LANE, ROW, Strip, fixed_stride, flatten, in_memory_order, lanes_for,
     main_offset,
 };
 use crate::schedule::structure::{self, Declined, decline};
@@ -62,9 +62,11 @@ fn terms(reduce: &Reduce) -> (Var, Expr) {
 
 /// Whether `term` reads adjacent elements along `depth`. In a product, neither factor may be strided.
 fn is_contiguous(term: &Expr, depth: Var) -> bool {
+    // A row that is read through a view may be made of several runs, so only each run is tested.
+    let (term, lane) = (&Strip::new(depth, MIN_LENGTH).apply(term), Var::new(LANE, MIN_LENGTH));
     let factors = term.as_binary(BinaryOp::Mul).map_or([term; 2], |(a, b)| [a, b]);
     let strides =
-        factors.map(|factor| main_offset(factor, &[depth]).map(|at| fixed_stride(at, DEPTH)));
+        factors.map(|factor| main_offset(factor, &[lane]).map(|at| fixed_stride(at, LANE)));
     strides.contains(&Some(Some(1))) && strides.iter().flatten().all(|s| matches!(s, Some(0 | 1)))
 }
 

@@ -4,8 +4,10 @@ mod attention;
 mod cluster;
 mod map;
 mod product;
+mod quad;
 mod rows;
 mod stage;
+mod tma;
 mod warp;
 
 use super::common::scan::{recurrence, running};

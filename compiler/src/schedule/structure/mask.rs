@@ -3,8 +3,7 @@
 //!
 //! The mask may be spelled in any way. Each comparison in the score that is linear in the key is
 //! assumed to be true and then false, and constants are propagated. If the score then becomes minus
-//! infinity, that comparison bounds the visible keys. A large finite number does not hide a key, since
-//! a row that has nothing else still gives that key some weight.
+//! infinity, or the lowest number of a type, that comparison bounds the visible keys.
 
 use std::collections::HashMap;
 
@@ -20,19 +19,49 @@ pub(crate) struct Mask {
     pub bounds: [Expr; 2],
     /// The score of a visible key.
     pub visible_score: Expr,
+    /// Whether a hidden key's score may be finite. A row with no visible key then attends to all of them.
+    pub is_finite: bool,
+}
+
+/// Which scores hide a key.
+#[derive(Clone, Copy, PartialEq)]
+enum Hiding {
+    MinusInfinity,
+    /// Also a type's lowest number, which exporters write where they mean minus infinity.
+    Lowest,
+}
+
+impl Hiding {
+    fn hides(self, score: f64) -> bool {
+        let is_lowest = score == half::f16::MIN.to_f64() || score <= -1e30;
+        score == f64::NEG_INFINITY || (self == Self::Lowest && is_lowest)
+    }
 }
 
 impl Mask {
     pub(super) fn find(score: &Expr, key: Var) -> Option<Self> {
+        // Another mask, read from memory, could make the visible keys as low as the hidden ones.
+        let stands_out = |mask: &Self| {
+            let visible = &mask.visible_score;
+            visible.loads().next().is_none()
+                && !propagate(visible, HashMap::new(), Hiding::Lowest).contains_key(visible)
+        };
+        let [infinite, finite] =
+            [Hiding::MinusInfinity, Hiding::Lowest].map(|it| Self::with(score, key, it));
+        let hides_more = |mask: &Self| infinite.as_ref().is_none_or(|it| it.bounds != mask.bounds);
+        finite.filter(|mask| stands_out(mask) && hides_more(mask)).or(infinite)
+    }
+
+    fn with(score: &Expr, key: Var, hiding: Hiding) -> Option<Self> {
         let [zero, keys] = [Size::ZERO, key.extent].map(|end| Expr::from(Index::from(end)));
         let (mut first, mut end, mut visible) = (zero.clone(), keys.clone(), HashMap::new());
         for comparison in score.parts() {
             let Some((threshold, below)) = threshold(comparison, key) else { continue };
             let hides = |value: bool| {
                 let assumed = HashMap::from([(comparison, Scalar::Int(value.into()))]);
-                propagate(score, assumed)
+                propagate(score, assumed, hiding)
                     .get(score)
-                    .is_some_and(|it| it.float() == f64::NEG_INFINITY)
+                    .is_some_and(|it| hiding.hides(it.float()))
             };
             if hides(below) {
                 first = first.max(threshold);
@@ -45,12 +74,13 @@ impl Mask {
         if visible.is_empty() {
             return None;
         }
-        let known = propagate(score, visible).into_iter();
+        let known = propagate(score, visible, Hiding::MinusInfinity).into_iter();
         let mut constants =
             known.map(|(part, value)| (part.clone(), Expr::scalar(value, part.dtype()))).collect();
         Some(Self {
             bounds: [first.min(keys), end.max(zero)],
             visible_score: score.replace(&mut constants),
+            is_finite: hiding == Hiding::Lowest,
         })
     }
 }
@@ -86,16 +116,16 @@ pub(crate) fn slope(expr: &Expr, key: Var) -> Option<i64> {
     }
 }
 
-/// Adds to `known` the value of every part of `expr` that follows from it. A sum with minus infinity
-/// counts as minus infinity, although it is NaN if the other term is NaN or plus infinity.
+/// Adds to `known` the value of every part of `expr` that follows from it. A sum with a term that
+/// hides a key counts as that term, although the other may be NaN, or large enough to cancel it.
 fn propagate<'a>(
     expr: &'a Expr,
     mut known: HashMap<&'a Expr, Scalar>,
+    hiding: Hiding,
 ) -> HashMap<&'a Expr, Scalar> {
     for part in expr.parts() {
         let get = |operand: &Expr| known.get(operand).copied();
-        let is_hidden =
-            |value: &Scalar| part.dtype().is_float() && value.float() == f64::NEG_INFINITY;
+        let is_hidden = |value: &Scalar| part.dtype().is_float() && hiding.hides(value.float());
         let is_bool = |wanted: i64| {
             move |value: &Scalar| part.dtype() == DType::Bool && value.int() == wanted
         };

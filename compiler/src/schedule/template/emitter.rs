@@ -105,6 +105,11 @@ impl<'b> Emitter<'b> {
         self.find(tensor).0
     }
 
+    /// The number of the argument that `tensor` is.
+    pub fn position(&self, tensor: TensorId) -> usize {
+        self.operands.iter().position(|it| it.tensor == tensor).expect("the template reads it")
+    }
+
     pub fn dtype(&self, tensor: TensorId) -> DType {
         self.operand(tensor).dtype
     }

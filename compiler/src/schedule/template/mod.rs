@@ -6,6 +6,7 @@
 
 mod body;
 mod choice;
+mod either;
 mod emitter;
 pub(crate) mod launch;
 mod problem;
@@ -18,6 +19,7 @@ mod tensors;
 pub(crate) use body::{Body, Lowered, Template, tensors_of};
 pub(crate) use choice::Chooser;
 pub use choice::{Choices, Decision};
+pub(crate) use either::Either;
 pub(crate) use emitter::{Emitter, Operand, is_positive_when};
 pub(crate) use problem::Problem;
 pub(crate) use request::{Built, Entry, Layout, Output, Request};

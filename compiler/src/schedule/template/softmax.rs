@@ -44,7 +44,12 @@ impl<'b> VisibleKeys<'b> {
                 [Size::ZERO, attention.key.extent].map(|key| scope.is_live().builder.index(key))
             }
         };
-        Self { to_any: range, to_all: range }
+        if attention.mask.as_ref().is_none_or(|mask| !mask.is_finite) {
+            return Self { to_any: range, to_all: range };
+        }
+        let ([first, end], sees_some) = (range, range[0].lt(range[1]));
+        let to_any = [sees_some.select(first, 0), sees_some.select(end, attention.key.extent)];
+        Self { to_any, to_all: range }
     }
 
     /// For the rows of both.

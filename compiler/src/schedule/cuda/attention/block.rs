@@ -3,9 +3,10 @@
 
 use kernym_format::DType;
 
-use super::tiling::AttentionTiling;
+use super::tiling::{AttentionTiling, Engine};
 use crate::dsl::{Expr, Var};
 use crate::kir::{Builder, Builtin, Element, Val, Variable, math};
+use crate::schedule::cuda::quad;
 use crate::schedule::cuda::stage::{Source, TileShape};
 use crate::schedule::cuda::warp::FRAGMENT;
 use crate::schedule::structure::Attention;
@@ -17,6 +18,8 @@ use crate::size::Size;
 
 /// The threads that hold one row of a fragment.
 pub(super) const QUAD: usize = 4;
+/// This many blocks that read the same keys at once keep attention within the memory's bandwidth.
+const MIN_SHARING_BLOCKS: usize = 4;
 
 pub(super) struct Block<'a, 'b> {
     pub builder: &'b Builder,
@@ -30,7 +33,7 @@ pub(super) struct Block<'a, 'b> {
     kernel: &'b Emitter<'b>,
     result: &'a Assignment,
     /// It has the batch.
-    scope: Scope<'b>,
+    pub scope: Scope<'b>,
 }
 
 /// The softmax so far for one row.
@@ -42,20 +45,33 @@ pub(super) struct OnlineSoftmax<'b> {
 }
 
 impl<'a, 'b> Block<'a, 'b> {
-    pub fn new(
+    /// For a launch with a block for each tile of queries. It waits for the inputs.
+    pub fn of_launch(
         kernel: &'b Emitter<'b>,
         shape: &'a Attention,
         result: &'a Assignment,
         tiling: &'a AttentionTiling,
     ) -> Self {
-        let (builder, warp_size) = (kernel.builder, tiling.warp_size);
-        let [block, thread] = [Builtin::Block, Builtin::Thread].map(|name| builder.builtin(name));
-        let (batch, down) = locate(block / tiling.split, shape, tiling);
+        let (batch, down) =
+            locate(kernel.builder.builtin(Builtin::Block) / tiling.split, shape, tiling);
         let scope = kernel.scope().with(shape.batch, batch);
         if tiling.split > 1 {
             prefetch(kernel, &scope, shape, tiling);
         }
         kernel.await_inputs();
+        Self::new(kernel, shape, result, tiling, (batch, down))
+    }
+
+    pub fn new(
+        kernel: &'b Emitter<'b>,
+        shape: &'a Attention,
+        result: &'a Assignment,
+        tiling: &'a AttentionTiling,
+        (batch, down): (Val<'b>, Val<'b>),
+    ) -> Self {
+        let (builder, warp_size) = (kernel.builder, tiling.warp_size);
+        let (thread, scope) =
+            (builder.builtin(Builtin::Thread), kernel.scope().with(shape.batch, batch));
         let (first_row, lane) = (down * tiling.rows(), thread % warp_size);
         let rows = [0, 8].map(|half: usize| {
             let row =
@@ -160,6 +176,23 @@ impl<'a, 'b> Block<'a, 'b> {
             row.scope.at_vector(strip, step, Size::of(limit / 2)).finish(&result, value);
         }
     }
+
+    /// Stores all the fragments of a warp's weighted sums. Each thread takes its pairs from two at once.
+    pub fn finish_all(&self, sums: &[Val<'b>]) {
+        let (strip, totals) = (Strip::new(self.shape.column, 4), self.totals());
+        let result = self.result.map(|expr| strip.apply(expr));
+        let count = self.shape.column.extent.get().div_ceil(QUAD * strip.lanes);
+        for (number, two) in sums.chunks(8).take(count).enumerate() {
+            let step = quad::position(self.builder, strip.lanes) + number * QUAD;
+            for (half, (row, total)) in self.rows.iter().zip(totals).enumerate() {
+                let pairs = [0, 4].map(|first| [two[first + 2 * half], two[first + 2 * half + 1]]);
+                let value = softmax::normalise(self.shape, quad::regroup(&pairs), total);
+                row.scope
+                    .at_vector(strip, step, Size::of((number + 1) * QUAD))
+                    .finish(&result, value);
+            }
+        }
+    }
 }
 
 /// Has L2 fetch a block's first keys and values while earlier kernels still run. Keys that are split
@@ -192,20 +225,34 @@ fn prefetch<'b>(
 ///
 /// Under a causal mask, later queries see more keys. They start first, so that short blocks fill the
 /// end of the launch. That order runs over as many heads at a time as keep their keys and values in L2.
-fn locate<'b>(number: Val<'b>, shape: &Attention, tiling: &AttentionTiling) -> (Val<'b>, Val<'b>) {
+/// Persistent blocks move through the keys together, so it is enough that a few of them share each head.
+pub(super) fn locate<'b>(
+    number: Val<'b>,
+    shape: &Attention,
+    tiling: &AttentionTiling,
+) -> (Val<'b>, Val<'b>) {
     let tiles = tiling.row_tiles(shape);
     if !shape.is_masked_by_row() {
         return (number / tiles, number % tiles);
     }
     let head_bytes = (shape.key.extent * (shape.depth.extent + shape.column.extent)).example()
         * tiling.arithmetic.dtype().size();
-    let most = (number.builder.device.l2_bytes / 3 / head_bytes.max(1))
-        .clamp(1, shape.batch.extent.example().max(1));
+    let (device, is_persistent) =
+        (&number.builder.device, matches!(tiling.engine, Engine::Persistent { .. }));
+    let most = if is_persistent {
+        device.cores / MIN_SHARING_BLOCKS
+    } else {
+        device.l2_bytes / 3 / head_bytes.max(1)
+    };
+    let most = most.clamp(1, shape.batch.extent.example().max(1));
     let heads = (1..=most).rfind(|&heads| shape.batch.extent.is_multiple_of(heads)).unwrap_or(1);
-    (
-        number / (tiles * heads) * heads + number % heads,
-        number.like(tiles - 1) - number / heads % tiles,
-    )
+    let (section, rank) = (number / (tiles * heads), number / heads % tiles);
+    let mut down = number.like(tiles - 1) - rank;
+    if is_persistent {
+        // Every other section counts up, so that lengths never jump. The last counts down.
+        down = ((number.like(shape.batch.extent / heads) - section) % 2).eq(0).select(rank, down);
+    }
+    (section * heads + number % heads, down)
 }
 
 impl<'b> OnlineSoftmax<'b> {

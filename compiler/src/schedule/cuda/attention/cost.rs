@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 use kernym_format::DType;
 
+use super::persistent;
 use super::tiling::{AttentionTiling, Engine};
 use crate::device::{Device, Features};
 use crate::kir::hopper::{SLAB_ROWS, WARPGROUP};
@@ -31,6 +32,11 @@ const FOR_WARPS: [([usize; 2], usize); 12] = [
 /// Warpgroups in a block, and the keys of a tile.
 const FOR_WARPGROUPS: [(usize, usize); 6] =
     [(2, 128), (2, 64), (3, 128), (3, 64), (1, 128), (1, 64)];
+/// The same for a persistent block, which has one more warp for its producer. Smaller tiles, a third
+/// warpgroup and a softmax that overlaps the group's own products were no faster on an H200.
+const PERSISTENT: (usize, usize) = (2, 128);
+/// Stages of queries, and of keys and values. The first that fits is taken.
+const PERSISTENT_STAGES: [[usize; 2]; 4] = [[2, 4], [2, 3], [2, 2], [1, 2]];
 /// About how many registers a thread of a warpgroup needs beside its scores, weights and outputs.
 const SPARE_REGISTERS: usize = 32;
 const MAX_REGISTERS: usize = 255;
@@ -46,6 +52,8 @@ pub(super) struct AttentionProblem {
     pub arithmetic: Arithmetic,
     /// Whether there is always at least one key.
     pub has_keys: bool,
+    /// Whether the queries, the keys and the values are stored in the type that is multiplied.
+    pub is_stored: bool,
 }
 
 impl Problem for AttentionProblem {
@@ -62,7 +70,11 @@ impl Problem for AttentionProblem {
     fn candidates(&self, device: &Device) -> Vec<AttentionTiling> {
         let fits =
             |it: &AttentionTiling| it.shared_bytes(&self.shape) <= device.shared_bytes_per_block(1);
-        let all = self.for_warps(device).into_iter().chain(self.for_warpgroups(device));
+        let all = self
+            .for_warps(device)
+            .into_iter()
+            .chain(self.for_warpgroups(device))
+            .chain(self.persistent(device));
         all.filter(fits).collect::<IndexSet<_>>().into_iter().collect()
     }
 
@@ -73,6 +85,7 @@ impl Problem for AttentionProblem {
             Engine::Warpgroups { overlaps, resident } => {
                 self.cost_in_warpgroups(tiling, overlaps, resident, device)
             }
+            Engine::Persistent { .. } => self.persistent_cost(tiling, device),
         }
         .floor()
     }
@@ -131,10 +144,7 @@ impl AttentionProblem {
                 split: 1,
                 warp_size,
             };
-            // Weights are halves. Unless they overlap the next scores, they take the place of their own.
-            let scores = keys_per_warp * if overlaps { 3 } else { 2 } / 2;
-            let registers =
-                (scores + tiling.tiles(shape)[2].width) * SLAB_ROWS / WARPGROUP + SPARE_REGISTERS;
+            let registers = self.registers(&tiling, overlaps);
             let fit = |&blocks: &usize| {
                 registers <= MAX_REGISTERS.min(device.registers / (blocks * tiling.threads()))
                     && tiling.shared_bytes(shape) <= device.shared_bytes_per_block(blocks)
@@ -147,6 +157,49 @@ impl AttentionProblem {
             .flat_map(|size| [true, false].map(|overlaps| tiling(size, overlaps)))
             .flatten()
             .collect()
+    }
+
+    /// What a thread of a warpgroup needs.
+    fn registers(&self, tiling: &AttentionTiling, overlaps: bool) -> usize {
+        // Weights are halves. Unless they overlap the next scores, they take the place of their own.
+        let scores = tiling.keys() * if overlaps { 3 } else { 2 } / 2;
+        (scores + tiling.tiles(&self.shape)[2].width) * SLAB_ROWS / WARPGROUP + SPARE_REGISTERS
+    }
+
+    fn persistent(&self, device: &Device) -> Option<AttentionTiling> {
+        let (&Self { ref shape, arithmetic, .. }, (groups, keys_per_warp)) = (self, PERSISTENT);
+        if !(device.has(Features::TMA) && self.is_stored && self.has_keys)
+            || shape.depth.extent == 0
+        {
+            return None;
+        }
+        persistent::matrices(shape, keys_per_warp)?;
+        let with = |stages| AttentionTiling {
+            engine: Engine::Persistent { stages },
+            arithmetic,
+            row_warps: groups * SLAB_ROWS / FRAGMENT,
+            key_warps: 1,
+            keys_per_warp,
+            split: 1,
+            warp_size: device.warp_size,
+        };
+        // Registers are given out by warpgroup, so the producer's warp counts as a whole one.
+        let most = device.registers / ((groups + 1) * WARPGROUP);
+        PERSISTENT_STAGES.into_iter().map(with).find(|it| {
+            it.shared_bytes(shape) <= device.shared_bytes_per_block(1)
+                && self.registers(it, false) <= most
+        })
+    }
+
+    fn persistent_cost(&self, tiling: &AttentionTiling, device: &Device) -> f64 {
+        let (costs, [queries, keys, values]) = (device.costs.gpu(), tiling.tiles(&self.shape));
+        let loads = (self.shape.visible_score().loads().count() * queries.rows * keys.rows) as f64;
+        let step = costs.attention_turn
+            + costs.attention_turn_element * (keys.width + values.width) as f64
+            + costs.attention_score_load * loads;
+        let rounds = self.blocks(tiling).div_ceil(device.cores) as f64;
+        costs.attention_persistent_start
+            + rounds * (costs.attention_round + self.average_steps(tiling) * step)
     }
 
     /// The tiles of keys that an average block takes. A mask that depends on the row is taken to be

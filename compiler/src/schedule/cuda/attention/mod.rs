@@ -4,10 +4,11 @@
 //! online softmax keeps a running maximum and sum, so the scores never leave their registers. Tiles
 //! that a mask hides from all of a block's queries are skipped.
 //!
-//! The products use `mma.sync` in [`warps`], and `wgmma` in [`warpgroups`].
+//! The products use `mma.sync` in [`warps`], and `wgmma` in [`warpgroups`] and [`persistent`].
 
 mod block;
 mod cost;
+mod persistent;
 mod tiling;
 mod warpgroups;
 mod warps;
@@ -16,6 +17,7 @@ use std::fmt;
 
 use kernym_format::DType;
 
+use super::tma;
 use super::warp::Arithmetic;
 use crate::dsl::TensorId;
 use crate::schedule::structure;
@@ -50,8 +52,15 @@ pub(super) fn build(request: &mut Request) -> Built {
     let result = request.product_result(formula, &shape.memory_order, &shape.axes, &shape.epilogue);
     let has_keys = is_positive_when(shape.key.extent, request.shape().iter().product());
     let sample = shape.extents_at(&Size::example);
-    let tiling =
-        request.choose(AttentionProblem { shape: shape.clone(), sample, arithmetic, has_keys });
+    let is_stored = |source| tma::is_stored_as(source, arithmetic.dtype(), request.tensors);
+    let is_stored = persistent::sources(&shape).iter().all(is_stored);
+    let tiling = request.choose(AttentionProblem {
+        shape: shape.clone(),
+        sample,
+        arithmetic,
+        has_keys,
+        is_stored,
+    });
     Ok(Box::new(Attention { shape, result, tiling }))
 }
 
@@ -67,18 +76,19 @@ impl Template for Attention {
 
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let Self { shape, result, tiling } = self;
-        let block = Block::new(kernel, shape, result, tiling);
+        let block = || Block::of_launch(kernel, shape, result, tiling);
+        let mut blocks = tiling.blocks(shape);
         match tiling.engine {
-            Engine::Warps => warps::emit(&block),
+            Engine::Warps => warps::emit(&block()),
             Engine::Warpgroups { overlaps, resident } => {
-                warpgroups::emit(&block, overlaps, resident)
+                warpgroups::emit(&block(), overlaps, resident)
+            }
+            Engine::Persistent { stages } => {
+                persistent::emit(kernel, self, stages);
+                blocks = blocks.min(kernel.builder.device.cores);
             }
         }
-        Launch::Cuda {
-            blocks: tiling.blocks(shape),
-            threads: tiling.threads(),
-            shared_bytes: tiling.shared_bytes(shape),
-        }
+        Launch::Cuda { blocks, threads: tiling.threads(), shared_bytes: tiling.shared_bytes(shape) }
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::kir::hopper::TILE_DEPTH;
 use crate::schedule::cuda::stage::TileShape;
+use crate::schedule::cuda::tma::BARRIER_BYTES;
 use crate::schedule::cuda::warp::{Arithmetic, FRAGMENT};
 use crate::schedule::structure::Attention;
 use crate::size::Size;
@@ -30,11 +31,16 @@ pub(super) enum Engine {
         /// How many blocks a multiprocessor holds at once.
         resident: usize,
     },
+    Persistent {
+        /// Of the queries, and of the keys and the values.
+        stages: [usize; 2],
+    },
 }
 
 impl AttentionTiling {
     pub fn threads(&self) -> usize {
-        self.row_warps * self.key_warps * self.warp_size
+        let producers = usize::from(matches!(self.engine, Engine::Persistent { .. }));
+        (self.row_warps * self.key_warps + producers) * self.warp_size
     }
 
     /// The queries of one block.
@@ -96,6 +102,11 @@ impl AttentionTiling {
 
     pub fn shared_bytes(&self, shape: &Attention) -> usize {
         let [queries, keys, values] = self.tiles(shape);
+        if let Engine::Persistent { stages: [of_queries, stages] } = self.engine {
+            return of_queries * queries.bytes()
+                + stages * (keys.bytes() + values.bytes())
+                + BARRIER_BYTES;
+        }
         // To merge, each thread stores its sums, and its two rows' maxima and totals.
         let merged =
             self.threads() * (FRAGMENT * values.width / self.warp_size + 4) * size_of::<f32>();
@@ -114,6 +125,9 @@ impl fmt::Display for AttentionTiling {
             Engine::Warpgroups { overlaps, resident } => {
                 let order = if overlaps { "overlapped" } else { "in sequence" };
                 write!(f, "warpgroups {order}, {resident} resident")?
+            }
+            Engine::Persistent { stages: [_, stages] } => {
+                write!(f, "persistent ping-pong, {stages} stages by TMA")?
             }
         }
         if *split > 1 { write!(f, ", keys split {split} ways") } else { Ok(()) }

@@ -17,7 +17,7 @@ use crate::schedule::structure::space::Strip;
 
 /// A warpgroup's registers. In both lists, element `4f + 2h + c` is column `c` of the thread's pair, in
 /// its row `h` of fragment `f`.
-struct Group<'a, 'b> {
+pub(super) struct Group<'a, 'b> {
     block: &'a Block<'a, 'b>,
     queries: Val<'b>,
     scores: Vec<Variable<'b>>,
@@ -25,7 +25,7 @@ struct Group<'a, 'b> {
 }
 
 /// The softmax of one tile.
-struct Weights<'b> {
+pub(super) struct Weights<'b> {
     /// Pairs of them, for each of the thread's two rows.
     rows: [Vec<Val<'b>>; 2],
     rescales: [Val<'b>; 2],
@@ -34,7 +34,7 @@ struct Weights<'b> {
 pub(super) fn emit<'b>(block: &Block<'_, 'b>, overlaps: bool, resident: usize) {
     let &Block { builder, shape, tiling, .. } = block;
     builder.directives.set(Directives { cluster: None, no_unroll: true, resident: Some(resident) });
-    let [query_tile, key_tile, value_tile] = tiling.tiles(shape);
+    let [query_tile, key_tile, _] = tiling.tiles(shape);
     // Each warpgroup's queries are a tile of their own, since `wgmma` takes panels of 64 rows.
     let (groups, slab) = (query_tile.rows / SLAB_ROWS, TileShape { rows: SLAB_ROWS, ..query_tile });
     let slab_at =
@@ -42,31 +42,48 @@ pub(super) fn emit<'b>(block: &Block<'_, 'b>, overlaps: bool, resident: usize) {
     for group in 0..groups {
         block.fetch_queries(slab, block.down * groups + group, slab_at(builder.index(group)));
     }
-    let zeros = |columns: usize| {
-        (0..SLAB_ROWS * columns / WARPGROUP)
-            .map(|_| builder.variable(builder.float(0.0, 1)))
-            .collect()
-    };
-    let queries = slab_at(builder.builtin(Builtin::Thread) / WARPGROUP);
-    let group =
-        Group { block, queries, scores: zeros(key_tile.rows), outputs: zeros(value_tile.width) };
+    let group = Group::new(block, slab_at(builder.builtin(Builtin::Thread) / WARPGROUP));
     let tiles = block.visible.tiles(key_tile.rows, tiling.key_tiles(shape));
     if overlaps {
         group.overlapped(tiles)
     } else {
         group.in_sequence(tiles)
     }
+    group.finish();
+}
 
-    let totals = block.totals();
-    for (column, sums) in
-        (0..shape.column.extent.get()).step_by(FRAGMENT_COLUMNS).zip(group.outputs.chunks(4))
-    {
-        let fragment = builder.pack(&sums.iter().map(|sum| sum.get()).collect::<Vec<_>>());
-        block.finish(builder.index(column), column + FRAGMENT_COLUMNS, fragment, totals);
+impl Weights<'_> {
+    /// Keeps LLVM from sinking the exponentials below the wait that they are meant to overlap.
+    fn pinned(mut self) -> Self {
+        self.rows.iter_mut().flatten().for_each(|pair| *pair = pair.optimization_barrier());
+        self
     }
 }
 
-impl<'b> Group<'_, 'b> {
+impl<'a, 'b> Group<'a, 'b> {
+    pub fn new(block: &'a Block<'a, 'b>, queries: Val<'b>) -> Self {
+        let (builder, [_, keys, values]) = (block.builder, block.tiling.tiles(block.shape));
+        let zeros = |columns: usize| {
+            (0..SLAB_ROWS * columns / WARPGROUP)
+                .map(|_| builder.variable(builder.float(0.0, 1)))
+                .collect()
+        };
+        Self { block, queries, scores: zeros(keys.rows), outputs: zeros(values.width) }
+    }
+
+    pub fn finish(&self) {
+        self.block.finish_all(&Vec::from_iter(self.outputs.iter().map(|sum| sum.get())));
+    }
+
+    /// Waits until at most so many later products are `unfinished`.
+    pub fn wait_scores(&self, unfinished: usize) {
+        self.block.builder.wait_products(unfinished, &self.scores);
+    }
+
+    pub fn wait_outputs(&self) {
+        self.block.builder.wait_products(0, &self.outputs);
+    }
+
     /// Each product is waited for at once. This takes fewer registers, so that a second block can use
     /// the tensor cores during this one's softmax.
     fn in_sequence(&self, [first, end]: [Val<'b>; 2]) {
@@ -80,14 +97,14 @@ impl<'b> Group<'_, 'b> {
         builder.commit_copies();
         builder.for_range(first, end, |tile| {
             self.await_copies();
-            self.start_scores(tile);
+            self.start_scores(block.stage(tile)[0]);
             builder.when((tile + 1).lt(end), || fetch(tile + 1));
             builder.commit_copies();
-            builder.wait_products(0, &self.scores);
+            self.wait_scores(0);
             let weights = self.softmax(tile);
             self.rescale(&weights);
-            self.start_outputs(tile, self.fragments(&weights));
-            builder.wait_products(0, &self.outputs);
+            self.start_outputs(block.stage(tile)[1], self.fragments(&weights));
+            self.wait_outputs();
         });
     }
 
@@ -106,8 +123,8 @@ impl<'b> Group<'_, 'b> {
         builder.wait_copies(1);
         builder.hopper(Hopper::FenceProxyAsync);
         builder.barrier();
-        self.start_scores(first);
-        builder.wait_products(0, &self.scores);
+        self.start_scores(block.stage(first)[0]);
+        self.wait_scores(0);
         let fragments = self.fragments(&self.softmax(first));
         let previous: Vec<_> =
             fragments.into_iter().map(|fragment| builder.variable(fragment)).collect();
@@ -115,14 +132,12 @@ impl<'b> Group<'_, 'b> {
 
         builder.for_range(first + 1, end, |tile| {
             self.await_copies();
-            self.start_scores(tile);
-            self.start_outputs(tile - 1, previous_fragments());
+            self.start_scores(block.stage(tile)[0]);
+            self.start_outputs(block.stage(tile - 1)[1], previous_fragments());
             fetch_after(tile);
-            builder.wait_products(1, &self.scores);
-            let mut weights = self.softmax(tile);
-            // Without this, LLVM sinks the exponentials below the wait.
-            weights.rows.iter_mut().flatten().for_each(|pair| *pair = pair.optimization_barrier());
-            builder.wait_products(0, &self.outputs);
+            self.wait_scores(1);
+            let weights = self.softmax(tile).pinned();
+            self.wait_outputs();
             self.rescale(&weights);
             previous
                 .iter()
@@ -130,8 +145,8 @@ impl<'b> Group<'_, 'b> {
                 .for_each(|(to, fragment)| to.set(fragment));
         });
         self.await_copies();
-        self.start_outputs(end - 1, previous_fragments());
-        builder.wait_products(0, &self.outputs);
+        self.start_outputs(block.stage(end - 1)[1], previous_fragments());
+        self.wait_outputs();
     }
 
     /// After this, every warp can read all that was fetched, and none still reads what came before it.
@@ -142,7 +157,8 @@ impl<'b> Group<'_, 'b> {
         builder.barrier();
     }
 
-    fn start_scores(&self, tile: Val<'b>) {
+    /// `tile` is the address of the keys.
+    pub fn start_scores(&self, tile: Val<'b>) {
         let [_, keys, _] = self.block.tiling.tiles(self.block.shape);
         let form = ProductForm {
             dtype: keys.dtype,
@@ -151,10 +167,11 @@ impl<'b> Group<'_, 'b> {
             overwrites: true,
         };
         let slab = (Left::Shared(self.queries), &self.scores[..]);
-        self.block.builder.multiply_tiles([slab], self.block.stage(tile)[0], form);
+        self.block.builder.multiply_tiles([slab], tile, form);
     }
 
-    fn start_outputs(&self, tile: Val<'b>, weights: Vec<Val<'b>>) {
+    /// `tile` is the address of the values.
+    pub fn start_outputs(&self, tile: Val<'b>, weights: Vec<Val<'b>>) {
         let [.., values] = self.block.tiling.tiles(self.block.shape);
         let form = ProductForm {
             dtype: values.dtype,
@@ -163,7 +180,7 @@ impl<'b> Group<'_, 'b> {
             overwrites: false,
         };
         let slab = (Left::Registers(weights), &self.outputs[..]);
-        self.block.builder.multiply_tiles([slab], self.block.stage(tile)[1], form);
+        self.block.builder.multiply_tiles([slab], tile, form);
     }
 
     /// The thread's pairs of scores in one of its rows.
@@ -173,7 +190,7 @@ impl<'b> Group<'_, 'b> {
 
     /// The mask is computed only for a tile that it cuts through. If the score of a visible key is just
     /// a multiple of the product, that factor is left for the exponential, where it is free.
-    fn softmax(&self, tile: Val<'b>) -> Weights<'b> {
+    pub fn softmax(&self, tile: Val<'b>) -> Weights<'b> {
         let &Block { builder, shape, tiling, ref rows, visible, .. } = self.block;
         let (scale, keys) = (shape.scale(), tiling.keys_per_warp);
         let is_whole = match shape.mask.is_none() && shape.key.extent.is_multiple_of(keys) {
@@ -214,14 +231,14 @@ impl<'b> Group<'_, 'b> {
         }
     }
 
-    fn rescale(&self, weights: &Weights<'b>) {
+    pub fn rescale(&self, weights: &Weights<'b>) {
         for (n, sum) in self.outputs.iter().enumerate() {
             sum.set(sum.get() * weights.rescales[n % 4 / 2]);
         }
     }
 
     /// Two fragments of sums are laid out exactly as one of a left factor.
-    fn fragments(&self, Weights { rows: [upper, lower], .. }: &Weights<'b>) -> Vec<Val<'b>> {
+    pub fn fragments(&self, Weights { rows: [upper, lower], .. }: &Weights<'b>) -> Vec<Val<'b>> {
         let (builder, dtype) = (self.block.builder, self.block.tiling.arithmetic.dtype());
         let pairs: Vec<_> = upper.iter().zip(lower).flat_map(|(a, b)| [a, b]).collect();
         let fragment = |pairs: &[&Val<'b>]| {

@@ -92,7 +92,7 @@ pub(super) struct ProductProblem {
 /// The operations that each result takes after its sum.
 #[derive(Clone, Copy, Default, Hash)]
 pub(super) struct EpilogueWork {
-    functions: usize,
+    pub functions: usize,
     row_loads: usize,
     others: usize,
 }
@@ -111,6 +111,14 @@ impl EpilogueWork {
             }
         }
         work
+    }
+
+    /// For one result.
+    pub fn instructions(self, costs: &GpuCosts) -> f64 {
+        costs.epilogue_base
+            + costs.epilogue_function * self.functions as f64
+            + costs.epilogue_load * self.row_loads as f64
+            + self.others as f64
     }
 }
 
@@ -191,11 +199,7 @@ impl Problem for ProductProblem {
         let work = steps as f64 * step_work
             + costs.store_result * own_results
             + costs.exchange_result * exchanged;
-        let EpilogueWork { functions, row_loads, others } = self.epilogue;
-        let instructions = costs.epilogue_base
-            + costs.epilogue_function * functions as f64
-            + costs.epilogue_load * row_loads as f64
-            + others as f64;
+        let instructions = self.epilogue.instructions(costs);
         let start = costs.block_start + costs.thread_start * threads;
         let finish = costs.epilogue_instruction * own_results / threads * instructions;
         let latency =

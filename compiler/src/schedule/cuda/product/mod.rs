@@ -13,6 +13,7 @@ mod epilogue;
 mod integers;
 mod levels;
 mod packing;
+mod persistent;
 mod streaming;
 mod swapped;
 mod tiling;
@@ -23,6 +24,7 @@ use std::fmt;
 use kernym_format::DType;
 
 use super::stage::Source;
+use super::tma;
 use super::warp::{Accumulators, Arithmetic, Factor};
 use crate::device::Features;
 use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var, compute_type};
@@ -32,13 +34,16 @@ use crate::kir::{Builtin, CHUNK_BYTES, Directives, Val};
 use crate::schedule::structure::space::Assignment;
 use crate::schedule::structure::{self, Declined, decline};
 use crate::schedule::template::launch::Launch;
-use crate::schedule::template::{Built, Emitter, Request, Scope, Template, Tensors, tensors_of};
+use crate::schedule::template::{
+    Built, Either, Emitter, Request, Scope, Template, Tensors, is_positive_when, tensors_of,
+};
 use crate::size::Size;
 use bytes::Bytes;
 use cost::{EpilogueWork, ProductProblem};
 use epilogue::Epilogue;
 use integers::{IntegerAccumulators, is_exact_in_halves};
 use levels::Levels;
+use persistent::{Persistent, PersistentProblem};
 use swapped::SwappedAccumulators;
 use tiling::{Engine, Position, Tiling};
 use warpgroup::GroupAccumulators;
@@ -125,11 +130,28 @@ pub(super) fn build(request: &mut Request) -> Built {
         result_lanes: CHUNK_BYTES / request.output.product_dtype.size().max(2),
         epilogue: EpilogueWork::of(&shape),
     };
-    let tiling = request.choose(problem);
-    if let Right::Plain(source) = right {
-        right = Right::Plain(source.read_once(tiling.streams_right(&shape)));
-    }
-    Ok(Box::new(Product { shape, result, left, right, has_weights, tiling }))
+    let has_depth = is_positive_when(shape.depth.extent, request.shape().iter().product());
+    let factors = match &right {
+        Right::Plain(right) if has_depth && !shape.is_integer() => {
+            Some([left.clone(), right.clone()])
+        }
+        _ => None,
+    };
+    let factors =
+        factors.filter(|it| it.iter().all(|it| tma::is_stored_as(it, dtype, request.tensors)));
+    let persistent = PersistentProblem { tiled: problem.clone(), factors: factors.clone() };
+    Ok(match request.choose((problem, persistent)) {
+        Either::First(tiling) => {
+            if let Right::Plain(source) = right {
+                right = Right::Plain(source.read_once(tiling.streams_right(&shape)));
+            }
+            Box::new(Product { shape, result, left, right, has_weights, tiling })
+        }
+        Either::Second(tiling) => {
+            let factors = factors.expect("the tiling was offered");
+            Box::new(Persistent { shape, result, factors, tiling })
+        }
+    })
 }
 
 /// Packs a constant right factor. It stays quantised if it can.
