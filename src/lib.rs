@@ -35,6 +35,7 @@ mod read_files;
 mod request;
 mod setting;
 mod snapshot;
+mod threads;
 mod tune;
 
 pub use cache::Cache;
@@ -71,11 +72,12 @@ pub mod dsl {
 /// What the command line, the Python package and the benchmarks share. This is not a stable API.
 #[doc(hidden)]
 pub mod client {
-    pub use kernym_compiler::AtenGraph;
+    pub use kernym_compiler::{AtenGraph, Error as CompileError, onnx};
 
     pub use crate::read_files::ReadFiles;
     pub use crate::request::{EXPORT_READER, parse};
     pub use crate::snapshot::{Change, Snapshot};
+    pub use crate::threads::on_new_threads;
     pub use crate::tune::Sample;
 }
 

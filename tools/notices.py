@@ -82,8 +82,15 @@ def conda_licences(prefix: Path, package: str) -> list[Path]:
     return [file for folder in folders for file in sorted(folder.glob("info/licenses/**/*"))]
 
 
+def llvm_prefix() -> Path | None:
+    """Where the user or scripts/setup put LLVM, unless it is the system's."""
+    if given := os.environ.get("LLVM_SYS_221_PREFIX"):
+        return Path(given)
+    return next(ROOT.glob(".toolchain/llvm"), None)
+
+
 def libraries() -> Iterator[Work]:
-    prefix = Path(os.environ.get("LLVM_SYS_221_PREFIX", ROOT / ".toolchain" / "llvm"))
+    prefix = llvm_prefix() or Path("/usr")
     is_conda = (prefix / "conda-meta").is_dir()
     for name, licence, debian, conda in LIBRARIES:
         if package := conda if is_conda else debian:

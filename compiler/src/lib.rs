@@ -40,6 +40,8 @@ pub use device::{Arch, Device, GpuResources, Isa, Target};
 #[doc(hidden)]
 pub use device::{Costs, Parameter};
 pub use error::Error;
+#[doc(hidden)]
+pub use import::hosted as onnx;
 pub use import::{CacheSettings, Dimensions, Note, Quantization};
 pub use model::Model;
 pub use name::KernelInfo;

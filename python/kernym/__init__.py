@@ -11,6 +11,7 @@ For PyTorch, it is also `torch.compile(model, backend="kernym")`.
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
+from . import onnxruntime
 from ._monitor import LayerTimes, Monitor
 from ._native import Error, InternalError, __version__
 from ._trace import Trace, trace
@@ -51,6 +52,7 @@ __all__ = [
     "Trace",
     "__version__",
     "compile",
+    "onnxruntime",
     "operator",
     "trace",
 ]

@@ -5,6 +5,7 @@ from typing import TypeAlias, final
 
 __all__ = [
     "ALIGNMENT",
+    "PROVIDER_NAME",
     "Cache",
     "Call",
     "Description",
@@ -32,6 +33,7 @@ __all__ = [
 ]
 __version__: str
 ALIGNMENT: int
+PROVIDER_NAME: str
 
 # A DLPack capsule.
 _Capsule: TypeAlias = object

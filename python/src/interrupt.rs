@@ -3,18 +3,15 @@
 //! When a signal arrives, Python only sets a flag. The handler runs when the main thread next checks
 //! that flag, so long work has to check it now and then.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
-use crate::error::{guard, raise, refuse};
+use crate::error::{guard, raise};
 
 /// Checking takes the GIL, which a busy thread gives up only after 5 ms.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// As much as the command's main thread has.
-const STACK_BYTES: usize = 8 << 20;
 
 /// Runs Python's signal handlers now and then, and keeps the exception that one raises.
 #[derive(Default)]
@@ -53,32 +50,13 @@ impl Signals {
 }
 
 /// Runs `work` without the GIL, and sets `interrupt` if a signal's handler raises meanwhile.
-///
-/// The threads are new, since rayon's global ones would be gone in a process that has forked.
 pub fn on_new_threads<T: Send>(
     py: Python<'_>,
     interrupt: &AtomicBool,
     work: impl FnOnce() -> Result<T, kernym::Error> + Send,
 ) -> PyResult<T> {
     let mut signals = Signals::default();
-    let run = || {
-        let pool =
-            rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).build().map_err(refuse)?;
-        let (working, finished) = mpsc::channel::<()>();
-        let mut result = None;
-        pool.in_place_scope(|scope| {
-            scope.spawn(|_| {
-                // Dropping it ends the wait below, after a panic too.
-                let _working = working;
-                result = Some(work());
-            });
-            while finished.recv_timeout(INTERVAL / 2) == Err(RecvTimeoutError::Timeout) {
-                interrupt.store(signals.is_interrupted(), Ordering::Relaxed);
-            }
-        });
-        Ok(result.expect("the scope has waited for the work"))
-    };
-    // The scope passes on a panic from any of the pool's threads.
-    let result = guard(|| py.detach(run))?;
+    let run = || kernym::client::on_new_threads(interrupt, || signals.is_interrupted(), work);
+    let result = guard(|| Ok(py.detach(run)))?;
     signals.finish(result)
 }

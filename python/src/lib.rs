@@ -1,6 +1,8 @@
 //! `kernym._native`: the compiler, the runtime and the command, for the Python package.
 //!
 //! It is a thin client of [`kernym::Request`]. Any call that takes long releases the GIL.
+//!
+//! The same library is the provider for ONNX Runtime, so that the wheel holds LLVM once.
 
 mod aten;
 mod call;
@@ -77,6 +79,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     kernym::client::EXPORT_READER.get_or_init(|| aten::read_export);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("ALIGNMENT", kernym_runtime::Address::ALIGNMENT)?;
+    module.add("PROVIDER_NAME", kernym_provider::NAME.to_string_lossy())?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("SizeError", module.py().get_type::<SizeError>())?;
     module.add("InternalError", module.py().get_type::<InternalError>())?;

@@ -1,6 +1,7 @@
 //! Traces, and the reports on them.
 
 use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 
 use kernym::Trace;
 use kernym_report::{Options, Profile, Report, Style};
@@ -10,18 +11,22 @@ use pyo3::prelude::*;
 
 use crate::error::{guard, raise, refuse};
 
-/// Records the runs that it is passed to.
+/// Records the runs that it is passed to, and those of the provider for ONNX Runtime.
 #[pyclass(frozen, module = "kernym._native")]
-pub struct Tracer(pub SharedTracer);
+pub struct Tracer(pub Arc<SharedTracer>);
 
 #[pymethods]
 impl Tracer {
     #[new]
     fn new(is_alone: bool) -> Self {
-        Self(if is_alone { SharedTracer::start_alone() } else { SharedTracer::start() })
+        let start = if is_alone { SharedTracer::start_alone } else { SharedTracer::start };
+        let tracer = Arc::new(start());
+        kernym_provider::set_tracer(Arc::downgrade(&tracer));
+        Self(tracer)
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<Recorded> {
+        kernym_provider::set_tracer(Weak::new());
         let (trace, manifests) = guard(|| py.detach(|| self.0.stop()).map_err(raise))?;
         Ok(Recorded { trace, manifests })
     }

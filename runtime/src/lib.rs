@@ -58,6 +58,8 @@ mod weights;
 
 pub use artifact::Artifact;
 pub use cuda::Gpu;
+#[doc(hidden)]
+pub use cuda::GpuAllocator;
 pub use error::{Error, Result};
 pub use input::{Conversion, accept_input};
 pub use kernym_format::{DType, Element, SizeMismatch, Tensor, manifest};

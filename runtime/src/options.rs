@@ -29,6 +29,9 @@ pub struct SessionOptions {
     /// CUDA: makes a fault fail a device-side assertion, as PyTorch's own kernels do, so that a run
     /// need not wait to learn of one. The next wait then fails, and the GPU's context is lost.
     pub asserts: bool,
+    /// CPU: starts no threads, so a run has only those that
+    /// [`Session::with_threads`](crate::Session::with_threads) brings, up to `threads`.
+    pub borrows_threads: bool,
 }
 
 impl Default for SessionOptions {
@@ -42,6 +45,7 @@ impl Default for SessionOptions {
             gpu: 0,
             real_run: false,
             asserts: false,
+            borrows_threads: false,
         }
     }
 }

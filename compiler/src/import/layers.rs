@@ -19,7 +19,9 @@ pub(super) fn assign(graph: &GraphProto, order: &[usize]) -> Vec<Layer> {
     number_dynamo_calls(graph, order, &scopes, &weights, &mut layers);
     number_legacy_calls(graph, &scopes, &weights, &mut layers);
     for ((node, scope), layer) in graph.node.iter().zip(scopes).zip(&mut layers) {
-        if layer.is_none() {
+        if let Some(recorded) = recorded(node) {
+            *layer = Some(recorded);
+        } else if layer.is_none() {
             let path = scope.map(Scope::into_path).or_else(|| weights.own_module(node));
             *layer = path.map(Layer::new);
         }
@@ -30,6 +32,14 @@ pub(super) fn assign(graph: &GraphProto, order: &[usize]) -> Vec<Layer> {
         layer.unwrap_or_else(|| Layer::new(names.find(|n| !n.is_empty()).unwrap_or(&node.op_type)))
     };
     layers.into_iter().zip(&graph.node).map(or_own_name).collect()
+}
+
+/// The keys of a node's metadata that hold a layer which was assigned before its graph was cut up.
+pub(super) const RECORDED: [&str; 2] = ["kernym.layer", "kernym.call"];
+
+fn recorded(node: &NodeProto) -> Option<Layer> {
+    let [path, call] = RECORDED.map(|key| lookup(&node.metadata_props, key));
+    Some(Layer { path: path?.into(), call: call?.parse().ok()? })
 }
 
 /// The initializers of a graph and their transposes, by name.

@@ -10,6 +10,7 @@ mod decode;
 mod dimensions;
 mod file;
 mod float_weights;
+pub mod hosted;
 mod layers;
 mod nibbles;
 mod node;

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use kernym_format::manifest::Launch;
 use library::{KernelFn, Library};
+pub(crate) use pool::Guests;
 use pool::Pool;
 use queue::KernelCall;
 use recorder::Recorder;
@@ -34,6 +35,7 @@ pub(crate) struct CpuCode {
     kernels: Vec<KernelFn>,
     weights: Vec<HostWeights>,
     threads: Option<usize>,
+    borrows_threads: bool,
     /// Each session takes a copy.
     meter: Meter,
     /// Keeps `kernels` loaded. A model with no kernels needs none.
@@ -77,7 +79,8 @@ impl CpuCode {
         }
         let threads = options.threads.map(usize::from);
         let meter = Meter::new(artifact.manifest());
-        Ok(Self { kernels, weights, threads, meter, _library: library })
+        let borrows_threads = options.borrows_threads;
+        Ok(Self { kernels, weights, threads, borrows_threads, meter, _library: library })
     }
 }
 
@@ -98,9 +101,14 @@ impl Code for CpuCode {
 impl CpuBackend {
     fn new(code: Arc<CpuCode>) -> Result<Self> {
         let step = |&function| Step { function, arguments: Vec::new(), units: 0, scratch_bytes: 0 };
-        let (steps, pool) = (code.kernels.iter().map(step).collect(), Pool::new(code.threads)?);
+        let new_pool = if code.borrows_threads { Pool::for_guests } else { Pool::new };
+        let (steps, pool) = (code.kernels.iter().map(step).collect(), new_pool(code.threads)?);
         let (arena, meter) = (Region::new(0)?, code.meter.clone());
         Ok(Self { steps, pool, arena, recorder: None, meter, is_metered: false, code })
+    }
+
+    pub(crate) fn guests(&self) -> Option<Guests> {
+        self.pool.guests()
     }
 
     fn pointer(&self, place: Place) -> *mut u8 {

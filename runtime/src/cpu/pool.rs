@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io};
@@ -42,6 +42,8 @@ struct Shared {
     /// between launches, so publishing work orders them too.
     scratch: AtomicPtr<u8>,
     scratch_stride: AtomicU64,
+    /// How many workers there are, the caller included. With guests, it may count some too many.
+    present: AtomicUsize,
     spin: Duration,
     shutting_down: AtomicBool,
 }
@@ -54,6 +56,20 @@ struct Unfinished(AtomicU64);
 impl Pool {
     /// Starts a pool of `threads`, or of one for each core. It has no scratch memory yet.
     pub(super) fn new(threads: Option<usize>) -> Result<Self> {
+        let mut pool = Self::for_guests(threads)?;
+        let threads = pool.shared.queues.len();
+        for worker in 1..threads {
+            let shared = Arc::clone(&pool.shared);
+            let builder = thread::Builder::new().name(format!("kernym-{worker}"));
+            let spawned = builder.stack_size(STACK_BYTES).spawn(move || shared.worker_loop(worker));
+            pool.workers.push(spawned.map_err(|error| Error::Threads { threads, error })?);
+        }
+        pool.shared.present.store(threads, Relaxed);
+        Ok(pool)
+    }
+
+    /// A pool that starts no threads, and has room for as many [`Guests`] instead.
+    pub(super) fn for_guests(threads: Option<usize>) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = threads.unwrap_or(cores);
         let cannot_start = |error| Error::Threads { threads, error };
@@ -66,18 +82,17 @@ impl Pool {
             unfinished: Unfinished(AtomicU64::new(0)),
             scratch: AtomicPtr::default(),
             scratch_stride: AtomicU64::new(0),
+            present: AtomicUsize::new(1),
             spin: if threads <= cores { SPIN_TIME } else { Duration::ZERO },
             shutting_down: AtomicBool::new(false),
         };
         let (shared, scratch) = (Arc::new(shared), Region::new(0)?);
-        let mut pool = Self { shared, workers: Vec::new(), launches: 0, scratch };
-        for worker in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            let builder = thread::Builder::new().name(format!("kernym-{worker}"));
-            let spawned = builder.stack_size(STACK_BYTES).spawn(move || shared.worker_loop(worker));
-            pool.workers.push(spawned.map_err(cannot_start)?);
-        }
-        Ok(pool)
+        Ok(Self { shared, workers: Vec::new(), launches: 0, scratch })
+    }
+
+    /// The way in for other threads, unless the pool has its own.
+    pub(super) fn guests(&self) -> Option<Guests> {
+        self.workers.is_empty().then(|| Guests(Arc::clone(&self.shared)))
     }
 
     /// Gives each thread at least `bytes` of scratch memory. It at least doubles when it grows, so
@@ -103,7 +118,7 @@ impl Pool {
     pub(super) unsafe fn launch(&mut self, call: KernelCall, units: u64) {
         self.launches += 1;
         let (shared, launch) = (&*self.shared, self.launches);
-        let active = units.min(shared.queues.len() as u64);
+        let active = units.min(shared.present.load(Relaxed).min(shared.queues.len()) as u64);
         if active <= 1 {
             // SAFETY: the caller's promise.
             return unsafe { shared.compute(0, Chunk { call, launch, units: 0..units }) };
@@ -127,6 +142,36 @@ impl Pool {
 
         shared.work(0);
         shared.wait(Duration::MAX, || shared.unfinished.0.load(Acquire) == 0);
+    }
+}
+
+/// Lets threads that belong to another pool work in this one for a while.
+pub(crate) struct Guests(Arc<Shared>);
+
+impl Guests {
+    /// The most threads that can work at once, with the one that launches.
+    pub(crate) fn room(&self) -> usize {
+        self.0.queues.len()
+    }
+
+    /// Polls until `ready` or for `timeout`, and says whether it was ready.
+    pub(crate) fn wait(&self, timeout: Duration, ready: impl Fn() -> bool) -> bool {
+        self.0.wait(timeout, ready)
+    }
+
+    /// Works on launches until `is_done`, if there is room.
+    pub(crate) fn work_until(&self, is_done: impl Fn() -> bool) {
+        let worker = self.0.present.fetch_add(1, Relaxed);
+        let Some(queue) = self.0.queues.get(worker) else { return };
+        while !is_done() {
+            self.0.wait(Duration::MAX, || queue.has_work() || is_done());
+            self.0.work(worker);
+        }
+    }
+
+    /// Frees the places of the guests, all of whom have left.
+    pub(crate) fn reset(&mut self) {
+        self.0.present.store(1, Relaxed);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The CUDA target. It needs the driver alone, which is loaded when it is first used.
 
+mod allocator;
 mod assembler;
 mod backend;
 mod buffer;
@@ -34,6 +35,7 @@ mod sync {
     pub(super) use std::sync::atomic::AtomicPtr;
 }
 
+pub use allocator::GpuAllocator;
 pub(crate) use capture::Capture;
 pub(crate) use code::CudaCode;
 pub use device::Gpu;

@@ -3,6 +3,7 @@
 mod arena;
 mod binding;
 mod capture;
+mod guests;
 mod inputs;
 mod launches;
 mod model;
