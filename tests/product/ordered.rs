@@ -334,3 +334,38 @@ fn a_row_too_long_for_shared_memory_is_sorted() {
         check_with(&model, &inputs, &tuned(target), 0.0);
     }
 }
+
+fn first_ranks(keys: Tensor, axis: usize, count: usize) -> (Model, Tensors) {
+    let mut case = Case::new("rank");
+    let keys = case.input("keys", keys);
+    let [least, most] = [("least", Ascending), ("most", Descending)].map(|(name, order)| {
+        case.task.top_k(name, keys.shape(), axis, count, order, |i| keys.at(i))
+    });
+    case.finish(&[&least, &most])
+}
+
+#[test]
+fn top_k_is_stable_and_takes_nan_for_the_greatest() {
+    let keys = [0.0, NAN, f32::INFINITY, -0.0, -2.0, -NAN, f32::NEG_INFINITY, 0.0];
+    for dtype in [DType::F32, DType::F64, DType::F16] {
+        let keys = convert(&Tensor::from_slice(&[8], &keys).unwrap(), dtype);
+        check_values(first_ranks(keys, 0, 3), &[&[6.0, 4.0, 0.0], &[1.0, 5.0, 2.0]]);
+    }
+    let mut task = TaskBuilder::new("demo");
+    let out = task.top_k("s", &[4], 0, 5, Ascending, zero);
+    assert!(task.finish(&[&out]).unwrap_err().to_string().contains("a row of 4 has no 5 keys"));
+}
+
+#[test]
+fn top_k_of_short_rows() {
+    for (keys, axis, count) in [
+        (random(&[2, 101, 3], 0), 1, 7),
+        (random(&[3, 64], 1), 1, 1),
+        (random(&[3, 9], 2), 1, 0),
+        (positions(&[2, 77], -2..2, 3), 1, 30),
+        (Tensor::from_slice(&[40], &[NAN; 40]).unwrap(), 0, 19),
+    ] {
+        let (model, inputs) = first_ranks(keys, axis, count);
+        check(&model, &inputs);
+    }
+}

@@ -106,7 +106,7 @@ impl Printer<'_> {
         match ordered {
             Ordered::Previous(initial) => format!("initially({})", self.expr(initial, 0)),
             Ordered::Scan(Scan { axis, order, next, .. }) => along("scan", axis, order, next),
-            Ordered::Sort(Sort { axis, order, nan_first, key }) => {
+            Ordered::Sort(Sort { axis, order, nan_first, key, .. }) => {
                 along(if *nan_first { "sort_nan_first" } else { "sort" }, axis, order, key)
             }
             Ordered::Scatter(scatter @ Scatter { base, combine, target, update, .. }) => {

@@ -51,10 +51,10 @@ pub(super) fn sort(call: &mut Call, is_descending: bool) -> Result<Vec<ValueId>>
     let x = call.vector(0)?;
     let (shape, axis) = (call.shape(x), call.axis("dim", x)?);
     let order = if is_descending { Order::Descending } else { Order::Ascending };
-    let ranking = call.define("top_k", Class::Ordered, &[x], |task, x| {
-        Ok(task.sort_with_nan("ranking", &shape, axis, order, is_descending, |i| x[0].at(i)))
-    })?;
     let count = call.result().shape.get(axis).copied().unwrap_or(shape[axis]);
+    let ranking = call.define("top_k", Class::Ordered, &[x], |task, x| {
+        Ok(task.top_k("ranking", &shape, axis, count, order, |i| x[0].at(i)))
+    })?;
     let indices = call.add(Op::Slice(SliceAxis::along(&shape, axis, 0, count)), &[ranking])?;
     let values = call.define("gather", Class::Indexing, &[x, indices], |task, x| {
         gather::elements(task, &x[0], &x[1], axis)

@@ -132,24 +132,42 @@ impl<S: Extent> TaskBuilder<S> {
         order: Order,
         key: impl FnOnce(&[Index]) -> Expr,
     ) -> TensorRef<S> {
-        self.sort_with_nan(name, shape, axis, order, false, key)
+        self.ranking(name, shape, (axis, None), order, false, key)
     }
 
-    /// Like [`sort`](Self::sort), with NaN first if `nan_first`.
-    pub(crate) fn sort_with_nan(
+    /// Like [`sort`](Self::sort), but with only the first `count` positions of each row. As in
+    /// PyTorch and ONNX Runtime, NaN counts as the greatest key. `shape` is that of the keys.
+    pub fn top_k(
         &mut self,
         name: &str,
         shape: &[S],
         axis: usize,
+        count: S,
+        order: Order,
+        key: impl FnOnce(&[Index]) -> Expr,
+    ) -> TensorRef<S> {
+        self.ranking(name, shape, (axis, Some(count)), order, order == Order::Descending, key)
+    }
+
+    fn ranking(
+        &mut self,
+        name: &str,
+        shape: &[S],
+        (axis, count): (usize, Option<S>),
         order: Order,
         nan_first: bool,
         key: impl FnOnce(&[Index]) -> Expr,
     ) -> TensorRef<S> {
-        if let Err(error) = self.check_axis(shape, axis) {
+        if let Err(error) =
+            self.check_axis(shape, axis).and_then(|()| check_count(count, shape[axis]))
+        {
             return self.push_mistake(name, DType::I64, shape, error.to_string());
         }
-        let sort = Sort { axis, order, nan_first, key: key(&indices(shape)).with_default_type() };
-        self.push(name, TensorType::new(DType::I64, shape), Some(Ordered::Sort(sort).into()))
+        let (length, key) = (shape[axis].into(), key(&indices(shape)).with_default_type());
+        let mut ranks = shape.to_vec();
+        ranks[axis] = count.unwrap_or(shape[axis]);
+        let sort = Sort { axis, order, nan_first, length, key };
+        self.push(name, TensorType::new(DType::I64, &ranks), Some(Ordered::Sort(sort).into()))
     }
 
     /// An argmax or argmin as two reductions: one finds the extreme value, and one its first
@@ -211,6 +229,14 @@ impl Expr {
             }
             _ => unify("scatter", self.clone(), update).1,
         }
+    }
+}
+
+fn check_count<S: Extent>(count: Option<S>, length: S) -> Result<()> {
+    let length: Size = length.into();
+    match count.map(Into::<Size>::into) {
+        Some(count) if !count.at_most(length)? => refuse!("a row of {length} has no {count} keys"),
+        _ => Ok(()),
     }
 }
 

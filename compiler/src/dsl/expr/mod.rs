@@ -456,6 +456,7 @@ impl Expr {
             Kind::Ordered(ordered) if let Ordered::Scatter(scatter) = &**ordered => {
                 scatter.extents.iter().copied().find_map(open)
             }
+            Kind::Ordered(ordered) if let Ordered::Sort(sort) = &**ordered => open(sort.length),
             _ => None,
         })
     }

@@ -63,6 +63,8 @@ pub(crate) struct Sort {
     pub order: Order,
     /// Whether NaN comes before every number, and not after.
     pub nan_first: bool,
+    /// How many keys a row has. The node may be shorter, and then holds only the first ranks.
+    pub length: Size,
     pub key: Expr,
 }
 
@@ -81,7 +83,8 @@ impl Ordered {
     /// For each operand, the variables that it may use. `ty` is the type of the node.
     pub(in crate::dsl) fn scopes(&self, ty: &TensorType) -> Vec<Vec<Var>> {
         match self {
-            Self::Previous(_) | Self::Sort(_) => vec![ty.axes()],
+            Self::Previous(_) => vec![ty.axes()],
+            Self::Sort(sort) => vec![Var::sequence(0, &sort.key_shape(ty))],
             Self::Scan(scan) => vec![Var::sequence(0, &scan.state_shape(ty))],
             Self::Scatter(scatter) => {
                 [vec![ty.axes()], vec![scatter.axes(); 1 + scatter.target.len()]].concat()
@@ -97,7 +100,9 @@ impl Ordered {
         match self {
             Self::Previous(initial) => Self::Previous(operand(initial)),
             Self::Scan(scan) => Self::Scan(Scan { next: operand(&scan.next), ..*scan }),
-            Self::Sort(sort) => Self::Sort(Sort { key: operand(&sort.key), ..*sort }),
+            Self::Sort(sort) => {
+                Self::Sort(Sort { key: operand(&sort.key), length: size(sort.length), ..*sort })
+            }
             Self::Scatter(scatter) => Self::Scatter(Scatter {
                 base: operand(&scatter.base),
                 update: operand(&scatter.update),
@@ -131,6 +136,12 @@ impl Scan {
     /// The positions in the task of the nodes of its step. `id` is the scan's own node.
     pub fn step_nodes(&self, id: TensorId) -> Range<usize> {
         id.0 - self.nodes..id.0
+    }
+}
+
+impl Sort {
+    pub fn key_shape(&self, ty: &TensorType) -> Vec<Size> {
+        [&ty.shape[..self.axis], &[self.length], &ty.shape[self.axis + 1..]].concat()
     }
 }
 

@@ -65,16 +65,17 @@ fn scatter(scatter: &Scatter, ty: &TensorType, tensors: &[Tensor]) -> Result<Ten
 
 fn sort(sort: &Sort, ty: &TensorType, tensors: &[Tensor]) -> Result<Tensor> {
     let dtype = sort.key.dtype();
-    let keys = evaluate_node(&sort.key, &TensorType::new(dtype, &ty.shape), tensors, 0)?;
+    let keys = evaluate_node(&sort.key, &TensorType::new(dtype, &sort.key_shape(ty)), tensors, 0)?;
     let keys: Vec<_> = elements(&keys).collect();
-    let (length, inner) = along(ty, sort.axis);
-    let mut bytes = vec![0; keys.len() * ty.dtype.size()];
+    let (length, (count, inner)) = (sort.length.get(), along(ty, sort.axis));
+    let mut bytes = vec![0; ty.bytes().get()];
     for row in 0..keys.len() / length.max(1) {
         let offset = |position: usize| (row / inner * length + position) * inner + row % inner;
         let mut positions: Vec<_> = (0..length).collect();
         positions.sort_by(|&a, &b| compare(keys[offset(a)], keys[offset(b)], sort));
-        for (rank, &position) in positions.iter().enumerate() {
-            Scalar::Int(position as i64).write(&mut bytes, offset(rank), ty.dtype);
+        for (rank, &position) in positions[..count].iter().enumerate() {
+            let place = (row / inner * count + rank) * inner + row % inner;
+            Scalar::Int(position as i64).write(&mut bytes, place, ty.dtype);
         }
     }
     tensor_of(ty, bytes)

@@ -91,10 +91,9 @@ pub(super) fn top_k(node: &mut Node) -> Result<Vec<ValueId>> {
     let largest = node.attributes.flag("largest", true)?;
     node.attributes.ignore(&["sorted"]);
     let ranking = node.define("top_k", Class::Ordered, &[x], |task, x| {
-        // ONNX Runtime and PyTorch treat NaN as the largest number.
-        let order = descending_if(largest);
-        Ok(task.sort_with_nan("ranking", &shape, axis, order, largest, |i| x[0].at(i)))
+        Ok(task.top_k("ranking", &shape, axis, count, descending_if(largest), |i| x[0].at(i)))
     })?;
+    // The slice takes every rank. Snapshots of names have its kernel where the indices are an output.
     let indices = node.add(Op::Slice(SliceAxis::along(&shape, axis, 0, count)), &[ranking])?;
     let values = node.define("gather", Class::Indexing, &[x, indices], |task, x| {
         gather::elements(task, &x[0], &x[1], axis)

@@ -10,6 +10,7 @@ mod requantise;
 mod rows;
 mod scratch;
 mod tile;
+mod top_k;
 mod transpose;
 
 use super::common::scan::{recurrence, running};
@@ -21,7 +22,8 @@ pub(super) const TEMPLATES: &[Entry] = &[
     Entry::basic(running::build),
     Entry::basic(recurrence::build),
     Entry::basic(scatter::build),
-    Entry::basic(sort::build),
+    Entry::tuned(top_k::build),
+    Entry::basic(sort::whole::build),
     Entry::tuned(attention::build),
     Entry::tuned(product::build),
     Entry::tuned(rows::build),

@@ -19,7 +19,7 @@ pub(super) const TEMPLATES: &[Entry] = &[
     Entry::basic(running::build),
     Entry::basic(recurrence::build),
     Entry::basic(scatter::build),
-    Entry::basic(sort::build),
+    Entry::basic(sort::whole::build),
     Entry::tuned(attention::build),
     Entry::tuned(product::build),
     Entry::tuned(rows::build),

@@ -54,6 +54,9 @@ impl Work {
                         Kind::Ordered(ordered) if let Ordered::Scan(scan) = &**ordered => {
                             steps[id.0 - scan.nodes..id.0].fill(tensor.ty.shape[scan.axis]);
                         }
+                        Kind::Ordered(ordered) if let Ordered::Sort(sort) = &**ordered => {
+                            times = sort.key_shape(&tensor.ty).into_iter().product();
+                        }
                         _ => {}
                     }
                     flops += times * operations(value);

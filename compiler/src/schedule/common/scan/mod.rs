@@ -2,4 +2,4 @@
 
 pub(crate) mod recurrence;
 pub(crate) mod running;
-mod step;
+pub(crate) mod step;

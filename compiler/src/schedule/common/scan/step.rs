@@ -18,13 +18,13 @@ use crate::size::Size;
 
 /// A scan's steps, in the order that they are taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Steps {
+pub(crate) struct Steps {
     pub var: Var,
     order: Order,
 }
 
 /// A tensor of which each entry keeps its own part.
-pub(super) struct Kept {
+pub(crate) struct Kept {
     pub operand: Operand,
     /// The axes of that part.
     pub axes: Vec<Var>,
@@ -36,7 +36,7 @@ pub(super) struct Kept {
     strides: Vec<Size>,
 }
 
-pub(super) struct Step {
+pub(crate) struct Step {
     pub steps: Steps,
     /// The axes of the state that tell entries apart.
     pub batch: Vec<Var>,

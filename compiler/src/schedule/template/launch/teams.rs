@@ -108,6 +108,18 @@ impl Teams {
 }
 
 impl<'b> Team<'b> {
+    /// The same as [`Team::share`], for a count that the kernel has computed.
+    pub fn share_computed(self, items: Val<'b>, body: impl FnOnce(Val<'b>)) {
+        let builder = self.member.builder;
+        builder.for_range(builder.index(0), (items + (self.size - 1)) / self.size, |round| {
+            let item = round * self.size + self.member;
+            builder.when(item.lt(items), || body(item));
+        });
+        if self.size > 1 {
+            builder.barrier();
+        }
+    }
+
     /// Shares `items` out among the members, and waits until all have been done.
     pub fn share(self, items: Size, mut body: impl FnMut(Val<'b>)) {
         let builder = self.member.builder;
