@@ -1,5 +1,6 @@
 //! The templates for scans.
 
+pub(crate) mod memory;
 pub(crate) mod recurrence;
 pub(crate) mod running;
 pub(crate) mod step;

@@ -1,26 +1,22 @@
 //! The template for any scan: a team takes one entry of the batch through all its steps.
 //!
 //! A step is a few stages with a barrier after each: one for each node that the kernel keeps, then
-//! one that writes the next state. The state has two buffers, which swap at every step.
+//! one that writes the next state.
 
 use std::fmt;
 
-use kernym_format::DType;
-
+use super::memory::Memory;
 use super::step::{Kept, Step, Steps};
 use crate::dsl::{Atom, Expr, Index, STEP, TensorId, TensorType, Var};
-use crate::kir::Val;
 use crate::schedule::common::ordered::{self, indices};
 use crate::schedule::structure::space::{COLUMN, ROW, Strip, fixed_stride, flatten};
 use crate::schedule::template::launch::Launch;
-use crate::schedule::template::launch::{ALIGNMENT, Team, Teams, threads};
+use crate::schedule::template::launch::{Team, Teams, threads};
 use crate::schedule::template::{
-    Built, Emitter, Operand, Request, Scope, Template, Tensors, tensors_of,
+    Built, Emitter, Request, Scope, Template, Tensors, tensors_of,
 };
 use crate::size::Size;
 
-/// Stands for the buffer that the next state is written to.
-const NEXT: TensorId = TensorId(usize::MAX - 1);
 /// With vectors, this many independent accumulators hide the latency of the additions.
 const ACCUMULATORS: usize = 4;
 
@@ -28,8 +24,7 @@ const ACCUMULATORS: usize = 4;
 struct Recurrence {
     entry: Var,
     steps: Steps,
-    state: Operand,
-    nodes: Vec<Operand>,
+    memory: Memory,
     start: Stage,
     stages: Vec<Stage>,
     teams: Teams,
@@ -47,7 +42,7 @@ struct Stage {
 pub(crate) fn build(request: &mut Request) -> Built {
     let step = &Step::new(request)?;
     let Step { state, nodes, .. } = step;
-    let next = state.place.rename_tensors(&|_| NEXT);
+    let next = Memory::next_place(step);
     let mut stage = |kept: &Kept, places: &[&Expr], value: &Expr| {
         let value = match kept.axes.last().filter(|_| request.is_tuned()) {
             Some(&column) => with_weights_along(column, value, request.tensors),
@@ -60,16 +55,14 @@ pub(crate) fn build(request: &mut Request) -> Built {
         nodes.iter().map(|kept| stage(kept, &[&kept.place], &kept.value)).collect();
     stages.push(stage(state, &[&next, &step.place], &step.next));
 
-    let nodes: Vec<_> = nodes.iter().map(|kept| kept.operand).collect();
-    let bytes = nodes.iter().chain([&state.operand; 2]).map(bytes).sum::<Size>();
+    let memory = Memory::new(step);
     let width = stages.iter().map(Stage::vectors).fold(Size::ONE, Size::max);
     let entry = step.entries(state).0;
-    let teams = Teams::new(&request.device, entry.extent, width, bytes);
+    let teams = Teams::new(&request.device, entry.extent, width, memory.bytes());
     Ok(Box::new(Recurrence {
         entry,
         steps: step.steps,
-        state: state.operand,
-        nodes,
+        memory,
         start,
         stages,
         teams,
@@ -78,9 +71,7 @@ pub(crate) fn build(request: &mut Request) -> Built {
 
 impl Template for Recurrence {
     fn reads(&self) -> Vec<TensorId> {
-        let is_kept =
-            |id: &TensorId| self.nodes.iter().chain([&self.state]).any(|kept| kept.tensor == *id);
-        tensors_of(self.values()).into_iter().filter(|id| !is_kept(id)).collect()
+        tensors_of(self.values()).into_iter().filter(|&id| !self.memory.holds(id)).collect()
     }
 
     fn values(&self) -> Vec<&Expr> {
@@ -96,20 +87,11 @@ impl Template for Recurrence {
             |stage: &Stage| threads::work(&stage.value).saturating_mul(stage.vectors().example());
         let work = self.stages.iter().map(work).fold(0, usize::saturating_add);
         self.teams.launch(kernel, work.saturating_mul(self.steps.var.extent.example()), |team| {
-            let mut used = bytes(&self.state) * 2;
-            for &kept in &self.nodes {
-                kernel.bind(kept, team.memory.offset(used, DType::U8));
-                used += bytes(&kept);
-            }
-            let buffer =
-                |count: Val<'b>| team.memory.offset(count % 2 * bytes(&self.state), DType::U8);
-            let next = Operand { tensor: NEXT, ..self.state };
             let scope = kernel.scope().with(self.entry, team.item);
-            kernel.bind(next, team.memory);
+            self.memory.bind(kernel, team.memory, kernel.builder.index(1));
             self.start.emit(&scope, team);
             kernel.builder.repeat(self.steps.var.extent, 0, |count| {
-                kernel.bind(self.state, buffer(count));
-                kernel.bind(next, buffer(count + 1));
+                self.memory.bind(kernel, team.memory, count);
                 let scope = scope.with(self.steps.var, self.steps.position(count));
                 self.stages.iter().for_each(|stage| stage.emit(&scope, team));
             });
@@ -145,10 +127,6 @@ impl Stage {
             self.places.iter().for_each(|place| scope.store(place, value));
         });
     }
-}
-
-fn bytes(kept: &Operand) -> Size {
-    (kept.elements * kept.dtype.size()).next_multiple_of(ALIGNMENT)
 }
 
 /// Repacks each weight that every step would otherwise read with a stride along `column`.
