@@ -28,10 +28,10 @@ def processor() -> str:
     return f"{fields['model name']} (family {fields['cpu family']}), {cores} cores"
 
 
-def median_us(run: Peer) -> float:
+def median_us(run: Peer, seconds: float = ROUND_SECONDS) -> float:
     """Times single runs, as `kernym bench` does."""
     times: list[float] = []
-    for duration in (WARM_UP_SECONDS, ROUND_SECONDS):
+    for duration in (min(WARM_UP_SECONDS, seconds), seconds):
         times, first = [], time.perf_counter()
         while time.perf_counter() - first < duration:
             start = time.perf_counter()

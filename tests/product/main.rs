@@ -23,6 +23,7 @@ mod ordered;
 mod persistent;
 mod products;
 mod ranges;
+mod recurrent;
 mod reductions;
 mod remarks;
 mod request;

@@ -246,6 +246,16 @@ fn self_attention_takes_any_length() {
 }
 
 #[test]
+fn a_recurrent_layer() {
+    let program = "task layer(x: f32[s, b, 20], w: f32[20, 20]) -> h {
+        scan h[t, a, j] = tanh(x[t, a, j] + mixed[a, j]) from 0.0 where {
+            mixed[a, j] = sum[k](h[t - 1, a, k] * w[k, j])
+        }
+    }";
+    check_sizes(program, "recurrence", ["s", "b"], &[[3, 11], [1, 1], [0, 2], [2, 0]]);
+}
+
+#[test]
 fn scans_scatters_and_sorts() {
     let program = "task ordered(x: f32[b, s, n], w: f32[n, n], ids: i64[b, s]) -> along, across, h, counts, order {
         scan across[a, t, j] = across[a, t - 1, j] + x[a, t, j] from 0.0
