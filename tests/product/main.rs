@@ -24,6 +24,7 @@ mod persistent;
 mod products;
 mod ranges;
 mod recurrent;
+mod recurrent_clusters;
 mod reductions;
 mod remarks;
 mod request;

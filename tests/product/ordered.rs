@@ -369,3 +369,24 @@ fn top_k_of_short_rows() {
         check(&model, &inputs);
     }
 }
+
+#[test]
+fn top_k_of_long_rows() {
+    // The greatest keys are in only half of the GPU's groups, so the candidates overflow shared memory.
+    let bunched = |n: usize| if n % 1024 < 500 { (n * 7919 % 1009) as f32 } else { -1.0 };
+    let bunched: Vec<_> = (0..9300).map(bunched).collect();
+    for (keys, count) in [
+        (random(&[2, 9001], 0), 10),
+        (positions(&[1, 2500], -3..3, 1), 600),
+        (Tensor::from_slice(&[1, 9300], &bunched).unwrap(), 510),
+    ] {
+        let mut case = Case::new("rank");
+        let keys = case.input("keys", keys);
+        let most = case.task.top_k("most", keys.shape(), 1, count, Descending, |i| keys.at(i));
+        let (model, inputs) = case.finish(&[&most]);
+        assert_template(&model, "top-k");
+        for target in [Target::default(), HOPPER] {
+            check_with(&model, &inputs, &tuned(target), 0.0);
+        }
+    }
+}

@@ -27,6 +27,9 @@ pub(crate) enum Hopper {
     /// A barrier for the whole cluster. No block may leave until one has followed the last read
     /// of its shared memory.
     ClusterBarrier,
+    /// Writes an `f32` to this place in the shared memory of every block of the cluster. Cluster
+    /// barriers must separate it from their start, their end and their other uses of the place.
+    StoreCluster { pointer: Value, value: Value },
     /// Shows the thread's writes to shared memory to the products that follow the next barrier.
     FenceProxyAsync,
     /// Starts a product. Its sums and its factors must be left alone until it is waited for.
@@ -79,6 +82,7 @@ impl Hopper {
             Self::Wgmma(TileProduct { slabs, right, .. }) => {
                 slabs.iter().flat_map(|slab| slab.left.values()).chain([right]).copied().collect()
             }
+            Self::StoreCluster { pointer, value } => vec![*value, *pointer],
             _ => Vec::new(),
         }
     }
@@ -133,6 +137,11 @@ impl Val<'_> {
     /// Reads four words at this place in the shared memory of block `peer` of the cluster.
     pub fn read_cluster(self, dtype: DType, peer: usize) -> Self {
         self.builder.define(Type::data(dtype, 4), Op::LoadCluster(self.id, peer))
+    }
+
+    /// Writes `value` to this place in the shared memory of every block of the cluster.
+    pub fn write_cluster(self, value: Self) {
+        self.builder.hopper(Hopper::StoreCluster { pointer: self.id, value: value.id });
     }
 }
 

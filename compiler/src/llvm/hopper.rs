@@ -37,6 +37,7 @@ impl<'c> Lowering<'_, 'c> {
             Hopper::ClusterBarrier => {
                 "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
             }
+            Hopper::StoreCluster { pointer, value } => return self.store_cluster(*pointer, *value),
             Hopper::FenceProxyAsync => "fence.proxy.async.shared::cta;",
             Hopper::Wgmma(product) => return self.wgmma(product),
             Hopper::WgmmaWait { unfinished, sums } => {
@@ -45,6 +46,17 @@ impl<'c> Lowering<'_, 'c> {
             }
         };
         self.instruction(text, "", &[])
+    }
+
+    fn store_cluster(&self, pointer: Value, value: Value) -> Lowered<()> {
+        let operands = [self.shared_address(pointer)?, self.get(value)];
+        (0..self.function.directives.cluster.unwrap_or(1)).try_for_each(|rank| {
+            let text = format!(
+                "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $0, {rank}; \
+                 st.shared::cluster.f32 [remote], $1; }}"
+            );
+            self.instruction(&text, "r,f,", &operands)
+        })
     }
 
     pub fn load_cluster(

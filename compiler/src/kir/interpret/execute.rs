@@ -77,6 +77,18 @@ impl Cluster<'_> {
                     self.memory.write(thread, address, &bytes[..dtype.size()]).map_err(at)?;
                 }
             }
+            Statement::Hopper(Hopper::StoreCluster { pointer, value }) => {
+                let (pointers, values, grid) = (self.get(*pointer), self.get(*value), self.grid);
+                for thread in (0..active.len()).filter(|&thread| active[thread]) {
+                    let bytes = (values[thread].float() as f32).to_le_bytes();
+                    for rank in 0..grid.cluster_blocks as i64 {
+                        let distance = rank - (thread / grid.block_threads) as i64;
+                        let address =
+                            pointers[thread].int() + distance * grid.scratch_stride() as i64;
+                        self.memory.write_remote(address, &bytes).map_err(at)?;
+                    }
+                }
+            }
             Statement::Raise { word, number } => {
                 let (word, number) = (self.get(*word), self.get(*number));
                 for thread in (0..active.len()).filter(|&thread| active[thread]) {

@@ -34,6 +34,9 @@ struct Accesses {
     copy_in_flight: bool,
     /// The number of proxy fences before the last write.
     fences: u32,
+    /// The number of cluster barriers before the last access, and whether that was a write by
+    /// [`Memory::write_remote`].
+    in_cluster: (u32, bool),
 }
 
 pub(super) struct Memory<'a> {
@@ -47,6 +50,8 @@ pub(super) struct Memory<'a> {
     fences: u32,
     /// The number of proxy fences before the last barrier. Only these hold for all threads.
     fences_before_barrier: u32,
+    /// The number of cluster barriers so far.
+    cluster_phase: u32,
     /// Whether scratch memory has been written since the last cluster barrier.
     written: bool,
     /// Whether one block has read another's shared memory since the last cluster barrier.
@@ -67,6 +72,7 @@ impl<'a> Memory<'a> {
             phase: 0,
             fences: 0,
             fences_before_barrier: 0,
+            cluster_phase: 0,
             written: false,
             read_remotely: false,
             used_early: Some(BTreeSet::new()),
@@ -85,6 +91,7 @@ impl<'a> Memory<'a> {
 
     pub fn cluster_barrier(&mut self) {
         (self.written, self.read_remotely) = (false, false);
+        self.cluster_phase += 1;
         self.barrier();
     }
 
@@ -105,6 +112,8 @@ impl<'a> Memory<'a> {
     pub fn exit(&self) -> Result<(), String> {
         if self.read_remotely {
             Err("a block exits while another may read its shared memory".into())
+        } else if self.accesses.iter().any(|byte| byte.in_cluster == (self.cluster_phase, true)) {
+            Err("a block exits while another may write its shared memory".into())
         } else {
             Ok(())
         }
@@ -113,6 +122,23 @@ impl<'a> Memory<'a> {
     pub fn read_remote(&mut self, thread: usize, address: i64) -> Result<&[u8], String> {
         self.access_remotely()?;
         self.read_chunk(thread, address)
+    }
+
+    pub fn write_remote(&mut self, address: i64, bytes: &[u8]) -> Result<(), String> {
+        let range = self.locate(aligned(address, bytes.len())?, bytes.len())?.1;
+        if self.cluster_phase == 0 {
+            return Err(
+                "another block's memory is written before that block is known to run".into()
+            );
+        }
+        for byte in &mut self.accesses[range.clone()] {
+            if byte.in_cluster.0 == self.cluster_phase {
+                return Err(format!("blocks race on shared byte {}", range.start));
+            }
+            byte.in_cluster = (self.cluster_phase, true);
+        }
+        self.scratch[range].copy_from_slice(bytes);
+        Ok(())
     }
 
     pub fn access_remotely(&mut self) -> Result<(), String> {
@@ -235,9 +261,13 @@ impl<'a> Memory<'a> {
                     range.start
                 ));
             }
+            if byte.in_cluster == (self.cluster_phase, true) {
+                return Err(format!("blocks race on shared byte {}", range.start));
+            }
             if byte.phase != self.phase {
                 *byte = Accesses { phase: self.phase, fences: byte.fences, ..Accesses::default() };
             }
+            byte.in_cluster = (self.cluster_phase, false);
             if other(byte.writer) || (writes && (byte.many_readers || other(byte.reader))) {
                 return Err(format!("threads race on shared byte {}", range.start));
             }

@@ -269,6 +269,10 @@ impl<'t> Parser<'t> {
             }
             Opcode::LaunchDependents => hopper(Hopper::LaunchDependents),
             Opcode::ClusterBarrier => hopper(Hopper::ClusterBarrier),
+            Opcode::StoreCluster => {
+                let value = self.value()?;
+                hopper(Hopper::StoreCluster { pointer: self.after("to")?.value()?, value })
+            }
             Opcode::FenceProxyAsync => hopper(Hopper::FenceProxyAsync),
             Opcode::Wgmma => hopper(Hopper::Wgmma(self.wgmma()?)),
             Opcode::WgmmaWait => hopper(Hopper::WgmmaWait {

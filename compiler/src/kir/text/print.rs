@@ -172,6 +172,9 @@ impl<'f> Printer<'f> {
             Statement::Hopper(Hopper::GridDependencyWait { weights }) => {
                 format!("weights {weights:?}")
             }
+            Statement::Hopper(Hopper::StoreCluster { pointer, value }) => {
+                format!("{} to {}", self.value(*value), self.value(*pointer))
+            }
             Statement::Hopper(Hopper::Wgmma(product)) => self.wgmma_operands(product),
             Statement::Hopper(Hopper::WgmmaWait { unfinished, sums }) => {
                 format!("{unfinished}, {}", local_list(sums))

@@ -33,7 +33,9 @@ pub(super) fn check(function: &Function, statement: &Statement, device: &Device)
         Statement::CopyAsync { .. } | Statement::CommitCopies | Statement::WaitCopies(_) => {
             Features::ASYNC_COPY
         }
-        Statement::Hopper(Hopper::ClusterBarrier) => Features::CLUSTERS,
+        Statement::Hopper(Hopper::ClusterBarrier | Hopper::StoreCluster { .. }) => {
+            Features::CLUSTERS
+        }
         Statement::Hopper(Hopper::GridDependencyWait { .. } | Hopper::LaunchDependents) => {
             Features::DEPENDENT_LAUNCH
         }

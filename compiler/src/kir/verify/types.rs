@@ -99,6 +99,10 @@ impl Rules<'_> {
             Statement::Hopper(Hopper::GridDependencyWait { weights }) => {
                 weights.iter().try_for_each(|&position| self.argument(position))
             }
+            Statement::Hopper(Hopper::StoreCluster { pointer, value }) => {
+                self.is("the address", *pointer, SHARED)?;
+                self.is("the value", *value, Type::data(DType::F32, 1))
+            }
             Statement::Hopper(Hopper::Wgmma(product)) => self.wgmma(product),
             Statement::Hopper(Hopper::WgmmaWait { sums, .. }) => {
                 let are_integers =

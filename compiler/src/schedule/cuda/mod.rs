@@ -5,20 +5,24 @@ mod cluster;
 mod map;
 mod product;
 mod quad;
+mod recurrence;
 mod rows;
 mod stage;
 mod tma;
+mod top_k;
 mod warp;
 
-use super::common::scan::{recurrence, running};
-use super::common::{scatter, sort};
+use super::common::scan::running;
+use super::common::{scan, scatter, sort};
 use super::template::Entry;
 
 /// The first that accepts a node computes it.
 pub(super) const TEMPLATES: &[Entry] = &[
     Entry::basic(running::build),
-    Entry::basic(recurrence::build),
+    Entry::tuned(recurrence::build),
+    Entry::basic(scan::recurrence::build),
     Entry::basic(scatter::build),
+    Entry::tuned(top_k::build),
     Entry::basic(sort::whole::build),
     Entry::tuned(attention::build),
     Entry::tuned(product::build),

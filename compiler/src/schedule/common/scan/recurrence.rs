@@ -12,9 +12,7 @@ use crate::schedule::common::ordered::{self, indices};
 use crate::schedule::structure::space::{COLUMN, ROW, Strip, fixed_stride, flatten};
 use crate::schedule::template::launch::Launch;
 use crate::schedule::template::launch::{Team, Teams, threads};
-use crate::schedule::template::{
-    Built, Emitter, Request, Scope, Template, Tensors, tensors_of,
-};
+use crate::schedule::template::{Built, Emitter, Request, Scope, Template, Tensors, tensors_of};
 use crate::size::Size;
 
 /// With vectors, this many independent accumulators hide the latency of the additions.
@@ -59,14 +57,7 @@ pub(crate) fn build(request: &mut Request) -> Built {
     let width = stages.iter().map(Stage::vectors).fold(Size::ONE, Size::max);
     let entry = step.entries(state).0;
     let teams = Teams::new(&request.device, entry.extent, width, memory.bytes());
-    Ok(Box::new(Recurrence {
-        entry,
-        steps: step.steps,
-        memory,
-        start,
-        stages,
-        teams,
-    }))
+    Ok(Box::new(Recurrence { entry, steps: step.steps, memory, start, stages, teams }))
 }
 
 impl Template for Recurrence {

@@ -8,4 +8,4 @@ mod list;
 pub(crate) mod whole;
 
 pub(crate) use keys::Keys;
-pub(crate) use list::entry;
+pub(crate) use list::{List, choose, entry, precedes};

@@ -108,6 +108,13 @@ impl Teams {
 }
 
 impl<'b> Team<'b> {
+    /// A block of `size` threads with its shared memory, whose item is its position in the grid.
+    pub fn of_block(builder: &'b Builder, size: usize) -> Self {
+        let [item, memory, member] =
+            [Builtin::Block, Builtin::Scratch, Builtin::Thread].map(|it| builder.builtin(it));
+        Self { item, memory, member, size }
+    }
+
     /// The same as [`Team::share`], for a count that the kernel has computed.
     pub fn share_computed(self, items: Val<'b>, body: impl FnOnce(Val<'b>)) {
         let builder = self.member.builder;
