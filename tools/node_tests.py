@@ -16,6 +16,13 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
+# An .npz file cannot name the types of ml_dtypes, so it holds their values in wider ones.
+WIDENED = {"int4": "int8", "int2": "int8", "uint4": "uint8", "uint2": "uint8"} | dict.fromkeys(
+    ["bfloat16", "float4_e2m1fn"]
+    + [f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")],
+    "float32",
+)
+
 
 def as_array(value: object) -> np.ndarray | None:
     """Converts a value for an .npz file. Gives None for a type that kernym does not support."""
@@ -24,8 +31,8 @@ def as_array(value: object) -> np.ndarray | None:
     if not isinstance(value, (np.ndarray, np.generic, int, float)):
         return None
     array = np.asarray(value)
-    if array.dtype.name == "bfloat16":
-        return array.astype(np.float32)
+    if array.dtype.name in WIDENED:
+        return array.astype(WIDENED[array.dtype.name])
     return array if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 else None
 
 

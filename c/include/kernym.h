@@ -61,7 +61,8 @@ typedef struct kernym_monitor kernym_monitor;
 // turns, so give each its own to run at once.
 typedef struct kernym_session kernym_session;
 
-// The type of a tensor's elements. The numbers are those of ONNX.
+// The type of a tensor's elements. The numbers are those of ONNX. An element of 4 or 2 bits has a
+// byte to itself, and is in its low bits.
 typedef uint32_t kernym_dtype;
 
 // A dense, row-major tensor in the caller's memory.
@@ -205,6 +206,26 @@ typedef struct kernym_call {
 #define KERNYM_U64 13
 
 #define KERNYM_BF16 16
+
+#define KERNYM_F8E4M3FN 17
+
+#define KERNYM_F8E4M3FNUZ 18
+
+#define KERNYM_F8E5M2 19
+
+#define KERNYM_F8E5M2FNUZ 20
+
+#define KERNYM_U4 21
+
+#define KERNYM_I4 22
+
+#define KERNYM_F4E2M1 23
+
+#define KERNYM_F8E8M0 24
+
+#define KERNYM_U2 25
+
+#define KERNYM_I2 26
 
 #ifdef __cplusplus
 extern "C" {

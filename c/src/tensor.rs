@@ -10,7 +10,8 @@ use crate::status::{Failure, Result, invalid, kernym_status};
 /// The most axes that an input or an output can have.
 pub const KERNYM_MAX_RANK: usize = 16;
 
-/// The type of a tensor's elements. The numbers are those of ONNX.
+/// The type of a tensor's elements. The numbers are those of ONNX. An element of 4 or 2 bits has a
+/// byte to itself, and is in its low bits.
 pub type kernym_dtype = u32;
 pub const KERNYM_F32: kernym_dtype = 1;
 pub const KERNYM_U8: kernym_dtype = 2;
@@ -25,6 +26,16 @@ pub const KERNYM_F64: kernym_dtype = 11;
 pub const KERNYM_U32: kernym_dtype = 12;
 pub const KERNYM_U64: kernym_dtype = 13;
 pub const KERNYM_BF16: kernym_dtype = 16;
+pub const KERNYM_F8E4M3FN: kernym_dtype = 17;
+pub const KERNYM_F8E4M3FNUZ: kernym_dtype = 18;
+pub const KERNYM_F8E5M2: kernym_dtype = 19;
+pub const KERNYM_F8E5M2FNUZ: kernym_dtype = 20;
+pub const KERNYM_U4: kernym_dtype = 21;
+pub const KERNYM_I4: kernym_dtype = 22;
+pub const KERNYM_F4E2M1: kernym_dtype = 23;
+pub const KERNYM_F8E8M0: kernym_dtype = 24;
+pub const KERNYM_U2: kernym_dtype = 25;
+pub const KERNYM_I2: kernym_dtype = 26;
 
 /// A dense, row-major tensor in the caller's memory.
 #[repr(C)]
@@ -58,6 +69,16 @@ pub(crate) fn dtype_code(dtype: DType) -> kernym_dtype {
         DType::U32 => KERNYM_U32,
         DType::U64 => KERNYM_U64,
         DType::Bf16 => KERNYM_BF16,
+        DType::F8E4M3Fn => KERNYM_F8E4M3FN,
+        DType::F8E4M3Fnuz => KERNYM_F8E4M3FNUZ,
+        DType::F8E5M2 => KERNYM_F8E5M2,
+        DType::F8E5M2Fnuz => KERNYM_F8E5M2FNUZ,
+        DType::U4 => KERNYM_U4,
+        DType::I4 => KERNYM_I4,
+        DType::F4E2M1 => KERNYM_F4E2M1,
+        DType::F8E8M0 => KERNYM_F8E8M0,
+        DType::U2 => KERNYM_U2,
+        DType::I2 => KERNYM_I2,
     }
 }
 

@@ -155,7 +155,7 @@ impl Plan<'_> {
         let computes_floats = fused.task.tensors.iter().any(|tensor| tensor.ty.dtype.is_float());
         // A narrow type is allowed four roundings: two operands, an intermediate and the result.
         match self.options.precision {
-            _ if !result.is_float() => {
+            _ if !result.is_float() || result.is_narrow() => {
                 if computes_floats {
                     TIES_TOLERANCE
                 } else {
@@ -210,8 +210,9 @@ fn distance(got: &Tensor, expected: &Tensor) -> f64 {
     let (dtype, count) = (expected.dtype(), expected.shape().iter().product::<usize>());
     let pairs =
         (0..count).map(|n| [got, expected].map(|tensor| Scalar::read(tensor.bytes(), n, dtype)));
-    if !dtype.is_float() {
-        return pairs.filter(|[a, b]| a != b).count() as f64 / count.max(1) as f64;
+    if !dtype.is_float() || dtype.is_narrow() {
+        let differ = |[a, b]: &[Scalar; 2]| a != b && !(a.float().is_nan() && b.float().is_nan());
+        return pairs.filter(differ).count() as f64 / count.max(1) as f64;
     }
     let (mut difference, mut largest) = (0f64, f64::MIN_POSITIVE);
     for [a, b] in pairs.map(|pair| pair.map(Scalar::float)) {

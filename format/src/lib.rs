@@ -28,6 +28,7 @@ mod error;
 #[doc(hidden)]
 pub mod files;
 pub mod manifest;
+mod narrow;
 mod tensor;
 mod weak_map;
 
@@ -35,6 +36,9 @@ pub use arch::Arch;
 pub use dtype::DType;
 pub use element::Element;
 pub use error::Error;
+pub use narrow::Inexact;
+#[doc(hidden)]
+pub use narrow::Minifloat;
 pub use tensor::{SizeMismatch, Tensor};
 #[doc(hidden)]
 pub use weak_map::WeakMap;

@@ -50,11 +50,10 @@ pub fn all_for(positions: &[usize], reason: &str) -> Reasons {
 
 /// What rules a node out, whichever part it would be in.
 fn objection(graph: &Graph, node: &Node) -> Option<String> {
-    const FOUR_BITS: [i32; 2] = [21, 22];
+    // The types of 4 and 2 bits. Only a constant can have one, since kernym unpacks it.
+    const PACKED: [i32; 5] = [21, 22, 23, 25, 26];
     let unsupported_type = |name: &String| match graph.constants.get(name) {
-        Some(it)
-            if FOUR_BITS.contains(&it.data_type) && node.proto.op_type == "DequantizeLinear" =>
-        {
+        Some(it) if PACKED.contains(&it.data_type) && node.proto.op_type == "DequantizeLinear" => {
             None
         }
         Some(constant) => onnx::dtype(constant.data_type).err(),

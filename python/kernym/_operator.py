@@ -11,7 +11,7 @@ from typing import Any
 
 from . import _model, _native
 from ._source import is_program_text, request
-from ._tensors import TYPES
+from ._tensors import ALL_TYPES
 
 # The path and the text of the task behind each operator.
 TASKS: dict[Any, tuple[str, str]] = {}
@@ -55,7 +55,7 @@ def operator(task: str | os.PathLike[str]) -> Callable[..., Any]:
         sizes = _check(name, opened.inputs, inputs, tensors)
         results = tuple(
             tensors[0].new_empty(
-                [_size(it, sizes) for it in shape], dtype=getattr(torch, TYPES[dtype])
+                [_size(it, sizes) for it in shape], dtype=getattr(torch, ALL_TYPES[dtype])
             )
             for dtype, shape in outputs
         )
@@ -79,7 +79,7 @@ def _check(task: str, names: Any, types: Any, tensors: Any) -> dict[str, Any]:
     """Gives the size of each dimension, after checking the tensors' types and ranks."""
     sizes: dict[str, Any] = {}
     for (name, _), (dtype, shape), tensor in zip(names, types, tensors, strict=True):
-        if str(tensor.dtype) != f"torch.{TYPES[dtype]}" or tensor.dim() != len(shape):
+        if str(tensor.dtype) != f"torch.{ALL_TYPES[dtype]}" or tensor.dim() != len(shape):
             raise _native.Error(
                 f"`{task}` takes {name}: {dtype} with {len(shape)} axes, "
                 f"not {tensor.dtype} {list(tensor.shape)}"

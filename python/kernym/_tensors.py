@@ -1,5 +1,6 @@
 """NumPy arrays and PyTorch tensors, as the kernels take them. PyTorch is never imported here."""
 
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -19,8 +20,26 @@ TYPES = {"bool": "bool", "bf16": "bfloat16"} | {
     for kind in ("int", "uint", "float")
     for bits in (8, 16, 32, 64)
 }
+# What ml_dtypes calls the narrow types. PyTorch has those of 8 bits, by the same names.
+NARROW = {
+    "f8e4m3fn": "float8_e4m3fn",
+    "f8e4m3fnuz": "float8_e4m3fnuz",
+    "f8e5m2": "float8_e5m2",
+    "f8e5m2fnuz": "float8_e5m2fnuz",
+    "f8e8m0": "float8_e8m0fnu",
+    "f4e2m1": "float4_e2m1fn",
+    "i4": "int4",
+    "u4": "uint4",
+    "i2": "int2",
+    "u2": "uint2",
+}
+ALL_TYPES = TYPES | NARROW
+# NumPy has these only through ml_dtypes, and cannot export them.
+_EXTENDED = {name: ours for ours, name in NARROW.items()} | {"bfloat16": "bf16"}
 # NumPy makes these unasked, so the command converts them too.
 CONVERTED = {"i64": "int32", "f32": "float64"}
+# The `isbuiltin` of a type that a package adds to NumPy.
+_USER_DEFINED = 2
 
 
 def is_torch(value: object) -> bool:
@@ -37,6 +56,10 @@ def as_array(value: object, wanted: str | None = None) -> Array:
         return array
     if wanted == "bf16" and array.dtype.kind in "iuf" and (torch := sys.modules.get("torch")):
         return torch.from_numpy(array).to(torch.bfloat16)
+    if wanted in NARROW and array.dtype.kind in "iuf":
+        converted = array.astype(_numpy_type(wanted))
+        is_exact = np.array_equal(converted.astype(np.float64), array, equal_nan=True)
+        return converted if is_exact else array
     if wanted.startswith("f") and array.dtype.kind in "iuf":
         return array.astype(TYPES[wanted])
     if wanted.startswith(("i", "u")) and array.dtype.kind in "iu":
@@ -67,6 +90,10 @@ def _numpy_capsule(array: Array, wanted: str | None) -> object:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if wanted in CONVERTED and array.dtype == CONVERTED[wanted]:
         array = array.astype(TYPES[wanted])
+    if array.dtype.isbuiltin == _USER_DEFINED and array.dtype.name in _EXTENDED:
+        bits = _numpy_capsule(array.view(f"u{array.itemsize}"), None)
+        _native.retype(bits, _EXTENDED[array.dtype.name])
+        return bits
     if array.flags.writeable:
         return array.__dlpack__()
     try:
@@ -88,10 +115,23 @@ def allocator(dtype: str, shape: Sequence[int], like: Array) -> Callable[[], Arr
     """Makes outputs of the library, and on the device, that `like` has."""
     if is_torch(like):
         torch = sys.modules["torch"]
-        return partial(torch.empty, shape, dtype=getattr(torch, TYPES[dtype]), device=like.device)
-    if dtype == "bf16":
-        raise _native.Error("an output is bf16, which NumPy lacks; pass PyTorch tensors")
-    return partial(_aligned, np.dtype(TYPES[dtype]), shape)
+        name = ALL_TYPES[dtype]
+        if dtype in NARROW and not (name.startswith("float8") and hasattr(torch, name)):
+            raise _native.Error(f"an output is {dtype}, which PyTorch lacks; pass NumPy arrays")
+        return partial(torch.empty, shape, dtype=getattr(torch, name), device=like.device)
+    return partial(_aligned, _numpy_type(dtype), shape)
+
+
+def _numpy_type(dtype: str) -> np.dtype[Any]:
+    name = ALL_TYPES[dtype]
+    if name not in _EXTENDED:
+        return np.dtype(name)
+    try:
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    except (ImportError, AttributeError):
+        raise _native.Error(
+            f"the model has a tensor of {dtype}, which NumPy lacks; install or upgrade ml_dtypes"
+        ) from None
 
 
 def _aligned(dtype: np.dtype[Any], shape: Sequence[int]) -> Array:

@@ -1,9 +1,11 @@
 //! Tensors in DLPack capsules.
 //!
-//! A capsule is only read, never consumed: its tensor lives for as long as the caller holds it.
+//! A capsule is never consumed: its tensor lives for as long as the caller holds it.
 
 use std::ffi::c_void;
-use std::{ptr, slice};
+use std::mem::offset_of;
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use bytes::Bytes;
 use kernym::{DType, Tensor};
@@ -57,17 +59,9 @@ impl View {
     /// Reads the capsule that was given for the port called `name`.
     pub fn new(name: &str, capsule: &Bound<'_, PyCapsule>) -> PyResult<Self> {
         let refuse = |problem: &str| Error::new_err(format!("input {name:?} {problem}"));
-        // SAFETY: DLPack gives capsules of these names these contents, with `rank` sizes and strides.
+        // SAFETY: the capsule keeps its tensor alive, and that has `rank` sizes and strides.
         let (raw, sizes, strides) = unsafe {
-            let raw = if capsule.is_valid_checked(Some(c"dltensor")) {
-                capsule.pointer_checked(Some(c"dltensor"))?.cast::<Raw>().as_ref()
-            } else {
-                let versioned = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
-                match versioned.cast::<Versioned>().as_ref() {
-                    Versioned { major: 1, tensor, .. } => tensor,
-                    _ => return Err(refuse("comes in a newer DLPack than version 1")),
-                }
-            };
+            let raw = raw_tensor(name, capsule)?.as_ref();
             let list = |first: *const i64| {
                 if first.is_null() { &[] } else { slice::from_raw_parts(first, raw.rank as usize) }
             };
@@ -149,22 +143,56 @@ impl AsRef<[u8]> for HostBytes {
     }
 }
 
+/// Each type with DLPack's code for its kind.
+const TYPE_CODES: [(u8, &[DType]); 11] = [
+    (0, &[DType::I2, DType::I4, DType::I8, DType::I16, DType::I32, DType::I64]),
+    (1, &[DType::U2, DType::U4, DType::U8, DType::U16, DType::U32, DType::U64]),
+    (2, &[DType::F16, DType::F32, DType::F64]),
+    (4, &[DType::Bf16]),
+    (6, &[DType::Bool]),
+    (10, &[DType::F8E4M3Fn]),
+    (11, &[DType::F8E4M3Fnuz]),
+    (12, &[DType::F8E5M2]),
+    (13, &[DType::F8E5M2Fnuz]),
+    (14, &[DType::F8E8M0]),
+    (17, &[DType::F4E2M1]),
+];
+
+/// An element of fewer than 8 bits has a byte to itself, since only [`retype`] gives such a type.
 fn dtype(raw: &Raw) -> Option<DType> {
-    const INT: u8 = 0;
-    const UNSIGNED: u8 = 1;
-    const FLOAT: u8 = 2;
-    const BFLOAT: u8 = 4;
-    const BOOL: u8 = 6;
-    let candidates: &[DType] = match raw.type_code {
-        INT => &[DType::I8, DType::I16, DType::I32, DType::I64],
-        UNSIGNED => &[DType::U8, DType::U16, DType::U32, DType::U64],
-        FLOAT => &[DType::F16, DType::F32, DType::F64],
-        BFLOAT => &[DType::Bf16],
-        BOOL => &[DType::Bool],
-        _ => &[],
+    let (_, types) = TYPE_CODES.iter().find(|(code, _)| *code == raw.type_code)?;
+    types.iter().copied().find(|dtype| raw.lanes == 1 && dtype.bits() == usize::from(raw.bits))
+}
+
+/// Gives the integers in `capsule` the type called `name`, which NumPy cannot export by itself.
+#[pyfunction]
+pub fn retype(capsule: &Bound<'_, PyCapsule>, name: &str) -> PyResult<()> {
+    let size = View::new(name, capsule)?.dtype.size();
+    let mut all =
+        TYPE_CODES.iter().flat_map(|(code, types)| types.iter().map(move |it| (*code, *it)));
+    let Some((code, dtype)) = all.find(|(_, it)| it.size() == size && it.to_string() == name)
+    else {
+        return Err(Error::new_err(format!("elements of {size} bytes cannot be {name}")));
     };
-    candidates
-        .iter()
-        .copied()
-        .find(|dtype| raw.lanes == 1 && dtype.size() * 8 == usize::from(raw.bits))
+    // SAFETY: the package made this capsule for one call, so nothing else reads it now. The size of
+    // an element stays the same.
+    let raw = unsafe { raw_tensor(name, capsule)?.as_mut() };
+    (raw.type_code, raw.bits) = (code, dtype.bits() as u8);
+    Ok(())
+}
+
+fn raw_tensor(name: &str, capsule: &Bound<'_, PyCapsule>) -> PyResult<NonNull<Raw>> {
+    if capsule.is_valid_checked(Some(c"dltensor")) {
+        return Ok(capsule.pointer_checked(Some(c"dltensor"))?.cast());
+    }
+    let versioned = capsule.pointer_checked(Some(c"dltensor_versioned"))?.cast::<Versioned>();
+    // SAFETY: DLPack gives a capsule of this name these contents, of which `major` comes first in
+    // every version.
+    unsafe {
+        if (*versioned.as_ptr()).major != 1 {
+            let problem = format!("input {name:?} comes in a newer DLPack than version 1");
+            return Err(Error::new_err(problem));
+        }
+        Ok(versioned.byte_add(offset_of!(Versioned, tensor)).cast())
+    }
 }

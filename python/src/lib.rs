@@ -86,6 +86,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(aten::has_operator, module)?)?;
     module.add_function(wrap_pyfunction!(aten::refusal, module)?)?;
     module.add_function(wrap_pyfunction!(call::any_overlap, module)?)?;
+    module.add_function(wrap_pyfunction!(dlpack::retype, module)?)?;
     module.add_function(wrap_pyfunction!(check_options, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(check_snapshot, module)?)?;

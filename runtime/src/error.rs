@@ -59,6 +59,9 @@ pub enum Error {
     #[error("input {name:?} has type {found}, but the model takes {expected}")]
     InputType { name: String, expected: DType, found: DType },
 
+    #[error("input {name:?} cannot be converted: {reason}")]
+    InexactInput { name: String, reason: kernym_format::Inexact },
+
     #[error("input {name:?} differs from the values that were compiled in; compile it with these")]
     InputValue { name: String },
 

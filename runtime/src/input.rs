@@ -27,7 +27,8 @@ impl fmt::Display for Conversion {
 
 /// Checks that `tensor` has a type that suits the input `port`, and gives it in that type.
 ///
-/// `i32` is converted to `i64` and `f64` to `f32`, since NumPy uses those types by default. An
+/// `i32` is converted to `i64` and `f64` to `f32`, since NumPy uses those types by default. A narrow
+/// input also takes its [widened](DType::widened) type, if no value has to be rounded. An
 /// input whose values were compiled in accepts only those.
 pub fn accept_input(port: &Port, tensor: &Tensor) -> Result<(Tensor, Option<Conversion>)> {
     let (from, to) = (tensor.dtype(), port.dtype);
@@ -35,6 +36,8 @@ pub fn accept_input(port: &Port, tensor: &Tensor) -> Result<(Tensor, Option<Conv
         _ if from == to => tensor.clone(),
         (DType::I32, DType::I64) => tensor.map(|value: i32| i64::from(value)),
         (DType::F64, DType::F32) => tensor.map(|value: f64| value as f32),
+        _ if from == to.widened() => (tensor.narrowed(to))
+            .map_err(|reason| Error::InexactInput { name: port.name.clone(), reason })?,
         _ => {
             return Err(Error::InputType { name: port.name.clone(), expected: to, found: from });
         }

@@ -2,6 +2,7 @@
 //!
 //! Reading takes either byte order, C or Fortran order, and plain or compressed archives. NumPy
 //! has no bfloat16, so such a tensor is written as `float32`, which holds every value exactly.
+//! A narrow type is written as `float32`, `int8` or `uint8` in the same way.
 //! A write that fails leaves the file as it was.
 
 use std::fs::File;
@@ -126,6 +127,12 @@ fn read_header(reader: &mut impl Read) -> io::Result<NpyHeader> {
     // parsed as a whole word, so one in another base or with a suffix is refused rather than read
     // as a smaller one.
     let text = String::from_utf8_lossy(&header[start..]);
+    // This is how NumPy saves the narrow arrays of ml_dtypes.
+    if ["V1'", "f1'"].iter().any(|name| text.contains(name)) {
+        let problem =
+            "it does not say which type its bytes have; save it as float32, int8 or uint8";
+        return Err(io::Error::other(problem));
+    }
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let mut numbers = words.filter(|word| word.starts_with(|c: char| c.is_ascii_digit()));
     numbers
@@ -161,7 +168,7 @@ fn to_row_major(bytes: &[u8], shape: &[usize], strides: &[u64], size: usize) -> 
 }
 
 fn encode(tensor: &Tensor, writer: impl Write) -> io::Result<()> {
-    let mut writer = BufWriter::new(writer);
+    let (tensor, mut writer) = (&tensor.widened(), BufWriter::new(writer));
     match tensor.dtype() {
         DType::Bool => encode_as::<bool>(tensor, &mut writer),
         DType::I8 => encode_as::<i8>(tensor, &mut writer),
@@ -176,6 +183,7 @@ fn encode(tensor: &Tensor, writer: impl Write) -> io::Result<()> {
         DType::Bf16 => encode_as::<f32>(&tensor.map(bf16::to_f32), &mut writer),
         DType::F32 => encode_as::<f32>(tensor, &mut writer),
         DType::F64 => encode_as::<f64>(tensor, &mut writer),
+        narrow => unreachable!("{narrow} was widened"),
     }?;
     writer.flush()
 }

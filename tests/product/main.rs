@@ -18,6 +18,7 @@ mod key_value_cache;
 mod language;
 mod masks;
 mod models;
+mod narrow;
 mod open_sizes;
 mod ordered;
 mod persistent;

@@ -100,7 +100,7 @@ def nibbles(name, kind, values):
 
 
 @pytest.mark.parametrize("block", [0, 16])
-@pytest.mark.parametrize("kind", ["INT4", "UINT4", "INT8", "UINT8"])
+@pytest.mark.parametrize("kind", ["INT2", "UINT2", "INT4", "UINT4", "INT8", "UINT8"])
 def test_dequantize_linear_before_a_product(harness, kind, block):
     bits, code = int(kind[-1]), getattr(TensorProto, kind)
     lowest = 0 if kind.startswith("U") else -(1 << bits - 1)
@@ -125,11 +125,12 @@ def test_dequantize_linear_before_a_product(harness, kind, block):
     assert f"weights of {bits} bits" in schedule
 
 
-def test_four_bits_are_refused_where_they_would_be_taken_for_eight(cpu):
+def test_four_bits_are_not_taken_for_eight(cpu):
     zero = nibbles("zero", TensorProto.INT4, np.array(0))
     node = helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["y"])
-    with pytest.raises(RuntimeError, match="int4 is not supported"):
-        cpu.run([node], {"x": random(4)}, {"scale": np.float32(0.01), "zero": zero})
+    x = np.array([-1, -0.03, 0.06, 1], np.float32)
+    levels = cpu.run([node], {"x": x}, {"scale": np.float32(0.01), "zero": zero})
+    assert levels.tolist() == [-8, -3, 6, 7]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

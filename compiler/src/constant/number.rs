@@ -120,6 +120,7 @@ impl Number {
         };
         let bits = match dtype {
             DType::I64 => return Ok(self),
+            _ if dtype.is_narrow() => return Err(fraction.question()),
             DType::F64 => 53,
             DType::F32 => 24,
             DType::F16 => 11,

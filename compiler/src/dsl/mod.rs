@@ -4,7 +4,8 @@
 //! [`Expr`] of its [`Index`]es, or is a scan, a scatter or a sort of such elements. Every operator
 //! is defined this way, so [`Task::evaluate`] is the reference for all of them.
 //!
-//! Arithmetic on `f16` and `bf16` tensors is done in `f32` and rounded when a node is stored.
+//! Arithmetic on `f16` and `bf16` tensors is done in `f32` and rounded when a node is stored. There is
+//! none on the [narrow](kernym_format::DType::is_narrow) types, which must be cast first.
 
 mod builder;
 mod expr;

@@ -80,6 +80,7 @@ pub(crate) fn compute_type(dtype: DType) -> DType {
 impl UnaryOp {
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
+            _ if dtype.is_narrow() => false,
             Self::Neg | Self::Abs => dtype != DType::Bool,
             Self::Not => !dtype.is_float(),
             _ => dtype.is_float(),
@@ -90,6 +91,7 @@ impl UnaryOp {
 impl BinaryOp {
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
+            _ if dtype.is_narrow() => false,
             Self::And | Self::Or | Self::Xor => !dtype.is_float(),
             Self::Shl | Self::Shr => !dtype.is_float() && dtype != DType::Bool,
             Self::Max | Self::Min | Self::Eq | Self::Lt | Self::Le => true,
@@ -152,23 +154,30 @@ impl Scalar {
     #[inline]
     pub fn bits(self, dtype: DType) -> u64 {
         match dtype {
+            DType::F16 | DType::Bf16 | DType::F32 if self.float().is_nan() => {
+                nan_bits(self.float(), dtype)
+            }
             DType::F16 => f16::from_f32(self.float() as f32).to_bits().into(),
             DType::Bf16 => bf16::from_f32(self.float() as f32).to_bits().into(),
             DType::F32 => (self.float() as f32).to_bits().into(),
             DType::F64 => self.float().to_bits(),
-            _ => self.int() as u64 & (u64::MAX >> (64 - 8 * dtype.size())),
+            _ if dtype.is_float() => dtype.encode_narrow(self.float()).into(),
+            _ => self.int() as u64 & (u64::MAX >> (64 - dtype.bits())),
         }
     }
 
     #[inline]
     pub fn from_bits(bits: u64, dtype: DType) -> Self {
-        let spare = 64 - 8 * dtype.size();
+        let spare = 64 - dtype.bits();
+        let widened =
+            |value: f64| Self::Float(if value.is_nan() { nan(bits, dtype) } else { value });
         match dtype {
-            DType::F16 => Self::Float(f16::from_bits(bits as u16).into()),
-            DType::Bf16 => Self::Float(bf16::from_bits(bits as u16).into()),
-            DType::F32 => Self::Float(f32::from_bits(bits as u32).into()),
+            DType::F16 => widened(f16::from_bits(bits as u16).into()),
+            DType::Bf16 => widened(bf16::from_bits(bits as u16).into()),
+            DType::F32 => widened(f32::from_bits(bits as u32).into()),
             DType::F64 => Self::Float(f64::from_bits(bits)),
             DType::Bool => Self::Int((bits as u8 != 0).into()),
+            _ if dtype.is_float() => Self::Float(dtype.decode_narrow(bits as u8)),
             _ if dtype.is_signed() => Self::Int((bits << spare) as i64 >> spare),
             _ => Self::Int((bits << spare >> spare) as i64),
         }
@@ -199,9 +208,15 @@ impl Scalar {
 
     /// A float that is cast to an integer truncates and saturates. An integer wraps.
     pub fn cast(self, from: DType, to: DType) -> Self {
-        let width = 8 * to.size() as u32;
+        let width = to.bits() as u32;
         match self {
             _ if to == DType::Bool => Self::Int((self.float() != 0.0).into()),
+            Self::Int(_) if to.is_float() && to.is_narrow() => self.cast(from, DType::F32).fit(to),
+            Self::Float(value)
+                if value.is_nan() && to.is_float() && (from.is_narrow() || to.is_narrow()) =>
+            {
+                Self::Float(f64::NAN.copysign(value)).fit(to)
+            }
             Self::Int(value) if to.is_float() && from == DType::U64 => {
                 Self::Float(value as u64 as f64).fit(to)
             }
@@ -213,6 +228,11 @@ impl Scalar {
             }
             _ => self.fit(to),
         }
+    }
+
+    /// The value of type `to` that has the bits of this one as a `from`.
+    pub fn bitcast(self, from: DType, to: DType) -> Self {
+        Self::from_bits(self.bits(from), to)
     }
 
     /// Applies `op` to a value of `dtype`. A float result is not yet rounded to `dtype`.
@@ -259,6 +279,32 @@ impl Scalar {
             }
         }
     }
+}
+
+/// How many more bits the fraction of an `f64` has than that of `dtype`, an `f32` or a half.
+fn missing_fraction_bits(dtype: DType) -> u32 {
+    f64::MANTISSA_DIGITS
+        - match dtype {
+            DType::F16 => f16::MANTISSA_DIGITS,
+            DType::Bf16 => bf16::MANTISSA_DIGITS,
+            _ => f32::MANTISSA_DIGITS,
+        }
+}
+
+/// The NaN that has these bits in `dtype`. A conversion would make it quiet, which a bitcast shows.
+fn nan(bits: u64, dtype: DType) -> f64 {
+    let sign = bits >> (dtype.bits() - 1) << 63;
+    let payload = (bits << missing_fraction_bits(dtype)) & (u64::MAX >> 1);
+    f64::from_bits(sign | f64::INFINITY.to_bits() | payload)
+}
+
+/// The inverse of [`nan`].
+fn nan_bits(value: f64, dtype: DType) -> u64 {
+    let (missing, sign) = (missing_fraction_bits(dtype), 1 << (dtype.bits() - 1));
+    let infinity = Scalar::Float(f64::INFINITY).bits(dtype);
+    let magnitude = |value: f64| (value.to_bits() >> missing) & (sign - 1);
+    let kept = if magnitude(value) == infinity { f64::NAN } else { value };
+    magnitude(kept) | if value.is_sign_negative() { sign } else { 0 }
 }
 
 #[inline]

@@ -148,6 +148,7 @@ impl Printer<'_> {
             },
             Kind::Select(condition, a, b) => call(&"select", &[condition, a, b]),
             Kind::Cast(to, a) => call(to, &[a]),
+            Kind::Bitcast { to, value, .. } => call(&format!("bitcast[{to}]"), &[value]),
             Kind::Checked { value, .. } => call(&"checked", &[value]),
             Kind::Reduce(reduce) => {
                 call(&format!("{}[{}]", reduce.op, ranges(&reduce.vars)), &[&reduce.body])

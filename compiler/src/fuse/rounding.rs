@@ -41,7 +41,8 @@ fn is_discontinuous(graph: &Graph, value: ValueId) -> Result<bool> {
     let jumps = |part: &Expr| match part.kind() {
         Kind::Unary(op, _) => matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round),
         Kind::Binary(op, a, _) => a.dtype().is_float() && (op.compares() || *op == BinaryOp::Rem),
-        Kind::Cast(to, a) => a.dtype().is_float() && !to.is_float(),
+        Kind::Cast(to, a) => a.dtype().is_float() && (!to.is_float() || to.is_narrow()),
+        Kind::Bitcast { .. } => true,
         Kind::Ordered(ordered) => matches!(**ordered, Ordered::Sort(_)),
         _ => false,
     };

@@ -10,11 +10,15 @@ pub use super::proto::{
     OpsetProto, ShapeProto, TensorProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
 use super::{ModelFile, decode, layers, operators, order, tensors};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
 
-/// The element type for a value of ONNX's `TensorProto.DataType`.
+/// The element type for a value of ONNX's `TensorProto.DataType`, if the other runtime's tensors of
+/// that type are laid out as ours are. It packs elements of under 8 bits, which have a byte each here.
 pub fn dtype(code: i32) -> Result<DType> {
-    tensors::dtype(code.into())
+    match tensors::dtype(code.into())? {
+        dtype if dtype.bits() < 8 => refuse!("a packed tensor of {dtype} cannot be passed"),
+        dtype => Ok(dtype),
+    }
 }
 
 /// Whether the operator of `node` can be imported, at least with some attributes and operands.

@@ -11,6 +11,7 @@ use kernym_format::{DType, Tensor};
 
 use super::decode::SMALL_BYTES;
 use super::file::ModelFile;
+use super::packed;
 use super::proto::{ModelProto, TensorProto, lookup};
 use crate::constant::{Constant, Source, SourcesBy};
 use crate::dsl::TensorType;
@@ -38,12 +39,19 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
         12 => return Ok(DType::U32),
         13 => return Ok(DType::U64),
         16 => return Ok(DType::Bf16),
+        17 => return Ok(DType::F8E4M3Fn),
+        18 => return Ok(DType::F8E4M3Fnuz),
+        19 => return Ok(DType::F8E5M2),
+        20 => return Ok(DType::F8E5M2Fnuz),
+        21 => return Ok(DType::U4),
+        22 => return Ok(DType::I4),
+        23 => return Ok(DType::F4E2M1),
+        24 => return Ok(DType::F8E8M0),
+        25 => return Ok(DType::U2),
+        26 => return Ok(DType::I2),
         8 => "string",
         14 | 15 => "complex",
-        17..=20 | 24 => "float8",
-        21 | 22 => "int4",
-        23 => "float4",
-        25 | 26 => "int2",
+        27 | 28 => "float6",
         _ => refuse!("the element type numbered {code} is not supported"),
     };
     refuse!("the element type {name} is not supported")
@@ -71,6 +79,13 @@ impl TensorReader {
         }
         let ty = TensorType::new(dtype(proto.data_type.into())?, &proto.dims);
         ty.check()?;
+        match ty.dtype.bits() {
+            8.. => self.read_as(proto, ty),
+            _ => packed::unpack(self.read_as(proto, packed::bytes_type(&ty))?, &ty),
+        }
+    }
+
+    fn read_as(&mut self, proto: &TensorProto, ty: TensorType) -> Result<Constant> {
         let needed = ty.bytes().get();
         let (file, range) = match proto.raw_range[..] {
             _ if proto.is_external => self.external_range(proto, needed)?,

@@ -18,8 +18,6 @@ use crate::constant::Constant;
 use crate::error::{Result, refuse};
 use crate::graph::{Build, Graph, Layer, Origins, Removal, SourceId};
 
-/// Earlier opsets broadcast by other rules.
-const OLDEST_OPSET: i64 = 7;
 /// How deeply functions and branches may nest.
 const MAX_NESTING: usize = 32;
 /// How many nodes a model may expand to. Functions that call each other twice grow exponentially.
@@ -52,7 +50,7 @@ pub(super) fn import_model(
     let functions = model.functions.iter().map(|f| ((&*f.domain, &*f.name, &*f.overload), f));
     let functions = functions.collect();
     refuse_unsupported(main, &functions)?;
-    let opset = required(standard_opset(&model.opset_import)?, "opset_import")?;
+    let opset = required(standard_opset(&model.opset_import), "opset_import")?;
 
     // An input with an initializer is a constant, unless the user feeds it.
     let stored: HashSet<_> = main.initializer.iter().map(|tensor| &tensor.name).collect();
@@ -114,22 +112,13 @@ fn read_initializers(graph: &GraphProto, tensors: &mut TensorReader) -> Result<V
     if !graph.sparse_initializer.is_empty() {
         refuse!("sparse initializers are not supported");
     }
-    let read = |proto| {
-        let narrow = super::nibbles::read(graph, proto, tensors).transpose();
-        narrow
-            .unwrap_or_else(|| tensors.read(proto))
-            .map_err(|error| error.within(format!("tensor `{}`", proto.name)))
-    };
-    graph.initializer.iter().map(read).collect()
+    let all = graph.initializer.iter();
+    all.map(|it| tensors.read(it).map_err(|error| error.within(format!("tensor `{}`", it.name))))
+        .collect()
 }
 
-fn standard_opset(opsets: &[OpsetProto]) -> Result<Option<i64>> {
-    match opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version) {
-        Some(version) if version < OLDEST_OPSET => refuse!(
-            "opset {version} is older than {OLDEST_OPSET}; upgrade it with onnx.version_converter"
-        ),
-        version => Ok(version),
-    }
+fn standard_opset(opsets: &[OpsetProto]) -> Option<i64> {
+    opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version)
 }
 
 fn callee<'m>(functions: &Functions<'m>, node: &'m NodeProto) -> Option<&'m FunctionProto> {
@@ -268,6 +257,8 @@ impl<'m> Walker<'m> {
         let inputs = values.into_iter().zip(&proto.input).map(tensor).collect::<Result<_>>()?;
         let (builder, outputs, opset) = (&mut self.builder, &proto.output[..], frame.opset);
         let mut node = Node { builder, attributes, inputs, outputs, opset, origins };
+        operators::check_opset(&proto.op_type, opset)?;
+        operators::admit_narrow(&mut node, &proto.op_type)?;
         let one = |tensor| vec![Value::Tensor(tensor)];
         let results = match importer {
             Importer::Function(function) => one(node.apply(function, &node.operands()?)?),
@@ -305,7 +296,7 @@ impl<'m> Walker<'m> {
         let mut frame = Frame {
             values: function.input.iter().map(String::as_str).zip(arguments).collect(),
             call: attributes.with_defaults(&function.attribute_proto),
-            opset: standard_opset(&function.opset_import)?.unwrap_or(opset),
+            opset: standard_opset(&function.opset_import).unwrap_or(opset),
         };
         if function.node.is_empty() {
             self.builder.graph.remove(&origins.sources, Removal::Identity);

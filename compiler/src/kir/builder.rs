@@ -4,6 +4,7 @@
 //! lanes of a vector that it meets.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::ops;
 
 use indexmap::IndexSet;
@@ -26,6 +27,8 @@ pub(crate) struct Builder {
     block: RefCell<Vec<Statement>>,
     sizes: RefCell<IndexSet<Size>>,
     pub(super) tensor_maps: RefCell<Vec<TensorMap>>,
+    /// What each half was decoded from, by the number of the decoded value and the half's type.
+    pub(super) decoded: RefCell<HashMap<(usize, DType), Value>>,
     /// The values that stand in for some builtins.
     overrides: RefCell<Vec<(Builtin, Value)>>,
     /// The line of the program that is being written out, and the last that the block has named.
@@ -109,6 +112,7 @@ impl Builder {
             block: RefCell::default(),
             sizes: RefCell::default(),
             tensor_maps: RefCell::default(),
+            decoded: RefCell::default(),
             overrides: RefCell::default(),
             line: Cell::default(),
             named_line: Cell::default(),
@@ -122,6 +126,7 @@ impl Builder {
 
     pub fn finish(&self, arguments: usize, launch: Launch) -> Function {
         let (values, locals, body) = (self.values.take(), self.locals.take(), self.block.take());
+        self.decoded.take();
         let sizes = self.sizes().iter().map(|size| size.at_example()).collect();
         Function {
             arguments,
@@ -423,10 +428,6 @@ impl<'b> Val<'b> {
     pub fn cast(self, element: Element) -> Self {
         let ty = Type { element, ..self.ty() };
         if ty == self.ty() { self } else { self.builder.define(ty, Op::Cast(self.id)) }
-    }
-
-    pub fn to(self, dtype: DType) -> Self {
-        self.cast(Element::Data(dtype))
     }
 
     pub fn bitcast(self, dtype: DType) -> Self {

@@ -5,7 +5,8 @@
 
 use kernym_format::DType;
 
-use super::{Builder, Val};
+use super::narrow::{self, round_off};
+use super::{Builder, Element, Val};
 use crate::device::Features;
 use crate::dsl::compute_type;
 
@@ -22,23 +23,45 @@ impl Builder {
 }
 
 impl Val<'_> {
+    pub fn to(self, dtype: DType) -> Self {
+        match self.dtype() {
+            own if own != dtype && own.is_narrow() => narrow::widen(self).to(dtype),
+            own if own != dtype && dtype.is_narrow() => narrow::narrow(self, dtype),
+            _ => self.cast(Element::Data(dtype)),
+        }
+    }
+
     /// From a stored `dtype` to the type that it is computed in.
     pub fn decode(self, dtype: DType) -> Self {
-        match (dtype, self.dtype()) {
+        let value = match (dtype, self.dtype()) {
             (DType::Bf16, DType::U16) => (self.to(DType::U32) << 16).bitcast(DType::F32),
             (DType::F16, DType::U16) => decode_f16(self.to(DType::U32)),
             _ => self.to(compute_type(dtype)),
+        };
+        if compute_type(dtype) != dtype && self.dtype() == self.builder.storage_type(dtype) {
+            self.builder.decoded.borrow_mut().insert((value.id.0, dtype), self.id);
         }
+        value
     }
 
     /// Converts to `dtype`, as it is stored.
     pub fn encode(self, dtype: DType) -> Self {
+        // A half that was only moved keeps its bits. Converting it back could change a NaN's.
+        if let Some(&id) = self.builder.decoded.borrow().get(&(self.id.0, dtype)) {
+            return Self { id, ..self };
+        }
         let value = self.to(compute_type(dtype));
         match (dtype, self.builder.storage_type(dtype)) {
             (DType::Bf16, DType::U16) => encode_bf16(value).to(DType::U16),
             (DType::F16, DType::U16) => encode_f16(value).to(DType::U16),
             (_, stored) => value.to(stored),
         }
+    }
+
+    /// Takes the bits of a `from` for a `to`. Both values are as they are computed.
+    pub fn reinterpret(self, from: DType, to: DType) -> Self {
+        let (bits, stored) = (self.encode(from), self.builder.storage_type(to));
+        if bits.dtype() == stored { bits } else { bits.bitcast(stored) }.decode(to)
     }
 
     /// Converts to `dtype`, as it is computed.
@@ -69,10 +92,6 @@ fn encode_f16(value: Val) -> Val {
 }
 
 fn encode_bf16(value: Val) -> Val {
-    value.eq(value).select(round_off(value.bitcast(DType::U32), 16), 0x7fc0)
-}
-
-/// Drops the low `count` bits, rounding to nearest and ties to even.
-fn round_off(bits: Val, count: usize) -> Val {
-    (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
+    let bits = value.bitcast(DType::U32);
+    value.eq(value).select(round_off(bits, 16), (bits >> 16) | 0x40)
 }

@@ -12,6 +12,7 @@ mod dot;
 pub(crate) mod hopper;
 pub(crate) mod interpret;
 pub(crate) mod math;
+mod narrow;
 mod opcode;
 pub(crate) mod pipeline;
 mod problem;

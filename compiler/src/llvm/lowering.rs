@@ -48,12 +48,13 @@ impl<'c> Lowering<'_, 'c> {
             Element::Index | Element::Data(DType::I64 | DType::U64) => context.i64_type().into(),
             Element::Data(DType::I32 | DType::U32) => context.i32_type().into(),
             Element::Data(DType::I16 | DType::U16) => context.i16_type().into(),
-            Element::Data(DType::I8 | DType::U8) => context.i8_type().into(),
             Element::Data(DType::Bool) => context.bool_type().into(),
             Element::Data(DType::F16) => context.f16_type().into(),
             Element::Data(DType::Bf16) => context.bf16_type().into(),
             Element::Data(DType::F32) => context.f32_type().into(),
             Element::Data(DType::F64) => context.f64_type().into(),
+            // Bytes and the narrow types.
+            Element::Data(_) => context.i8_type().into(),
         };
         match scalar {
             BasicTypeEnum::IntType(int) if ty.lanes > 1 => int.vec_type(ty.lanes as u32).into(),
@@ -75,6 +76,9 @@ impl<'c> Lowering<'_, 'c> {
     pub fn constant(&self, value: Scalar, ty: Type) -> BasicValueEnum<'c> {
         let scalar: BasicValueEnum = match self.ty(Type { lanes: 1, ..ty }) {
             BasicTypeEnum::FloatType(float) => float.const_float(value.float()).into(),
+            other if ty.dtype().is_narrow() => {
+                other.into_int_type().const_int(value.bits(ty.dtype()), false).into()
+            }
             other => {
                 let int = other.into_int_type();
                 int.const_int(value.int() as u64 & (u64::MAX >> (64 - int.get_bit_width())), false)

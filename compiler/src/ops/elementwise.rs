@@ -4,6 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use kernym_format::DType;
 
+use super::narrow::Narrowing;
 use crate::dsl::{BinaryOp, Expr, TaskBuilder, TensorRef, UnaryOp};
 use crate::error::{Result, refuse};
 use crate::size::Size;
@@ -13,6 +14,12 @@ pub(crate) enum Function {
     Unary(UnaryOp),
     Binary(BinaryOp),
     Cast(DType),
+    /// ONNX's cast to a narrow type.
+    Narrow(Narrowing),
+    Bitcast {
+        from: DType,
+        to: DType,
+    },
     Where,
     Greater,
     GreaterOrEqual,
@@ -33,7 +40,8 @@ impl Function {
             Self::Binary(BinaryOp::Le) => "less_or_equal",
             Self::Unary(op) => return op.to_string(),
             Self::Binary(op) => return op.to_string(),
-            Self::Cast(_) => "cast",
+            Self::Cast(_) | Self::Narrow(_) => "cast",
+            Self::Bitcast { .. } => "bitcast",
             Self::Where => "where",
             Self::Greater => "greater",
             Self::GreaterOrEqual => "greater_or_equal",
@@ -52,6 +60,8 @@ impl Function {
             (Self::Unary(op), [x]) => x.unary(op),
             (Self::Binary(op), [a, b]) => a.binary(op, b.clone()),
             (Self::Cast(dtype), [x]) => x.cast(dtype),
+            (Self::Narrow(narrowing), [x]) => narrowing.element(x),
+            (Self::Bitcast { from, to }, [x]) => x.bitcast(from, to),
             (Self::Where, [condition, a, b]) => condition.select(a, b),
             (Self::Greater, [a, b]) => b.less_than(a),
             (Self::GreaterOrEqual, [a, b]) => b.at_most(a),
@@ -97,7 +107,7 @@ pub(super) fn apply(
     let is_number = |x: &&TensorRef| x.dtype() == DType::F32 && x.shape().is_empty();
     let values = &operands[usize::from(function == Function::Where).min(operands.len())..];
     let dtype = match (function, values.iter().rfind(|x| !is_number(x))) {
-        (Function::Cast(dtype), _) => dtype,
+        (Function::Cast(dtype) | Function::Bitcast { to: dtype, .. }, _) => dtype,
         (_, last) => last.map_or(DType::F32, TensorRef::dtype),
     };
     Ok(task.map_as(&function.word(), dtype, &shape, |i| {

@@ -13,10 +13,13 @@ pub(crate) mod contraction;
 pub(crate) mod cumulative;
 mod elementwise;
 pub(crate) mod gather;
+pub(crate) mod gguf;
 mod layout;
 pub(crate) mod linear_attention;
 pub(crate) mod math;
+pub(crate) mod narrow;
 mod norm;
+pub(crate) mod packing;
 pub(crate) mod pad;
 pub(crate) mod pool;
 pub(crate) mod position;
@@ -262,7 +265,10 @@ impl Op {
     /// for layout changes and casts.
     pub fn is_silent(&self) -> bool {
         self.class() == Class::View
-            || matches!(self, Self::Concat(_) | Self::Elementwise(Function::Cast(_)))
+            || matches!(
+                self,
+                Self::Concat(_) | Self::Elementwise(Function::Cast(_) | Function::Narrow(_))
+            )
     }
 }
 

@@ -1,7 +1,8 @@
-//! Affine quantisation: a real number is `(integer - zero_point) × scale`.
+//! Affine quantisation: a real number is `(level - zero_point) × scale`.
 
-use kernym_format::DType;
+use kernym_format::{DType, Minifloat};
 
+use super::narrow::saturated;
 use crate::dsl::{Expr, Index, TaskBuilder, TensorRef};
 use crate::error::{Result, refuse};
 use crate::size::{Size, same_shape};
@@ -88,6 +89,33 @@ pub(crate) fn quantize(
     }))
 }
 
+/// Like [`quantize`], to a narrow float.
+pub(crate) fn to_minifloats(
+    task: &mut TaskBuilder,
+    operands: &[TensorRef],
+    spread: Granularity,
+    to: DType,
+    saturate: bool,
+) -> Result<TensorRef> {
+    let [x, scale, zero @ ..] = operands else { refuse!("the scale is missing") };
+    if Minifloat::of(to).is_none() {
+        refuse!("it cannot quantise to {to}");
+    }
+    spread.settle(&operands[1..], x)?;
+    let is_half = matches!(scale.dtype(), DType::F16 | DType::Bf16);
+    let precision = if is_half { scale.dtype() } else { DType::F32 };
+    Ok(task.map("quantize", x.shape(), |i| {
+        let read = |parameter| spread.read(parameter, x, i).cast(DType::F32);
+        let steps = (x.at(i).cast(DType::F32) / read(scale)).cast(precision);
+        // In ONNX's reference, a zero point of zero keeps the sign of -0 only for 8 bits.
+        let level = zero.iter().fold(steps, |level, zero| match to {
+            DType::F4E2M1 => level + read(zero),
+            _ => level - (0.0 - read(zero)),
+        });
+        if saturate { saturated(&level, to) } else { level }.cast(to)
+    }))
+}
+
 /// Takes the tensor, the scale and maybe the zero point.
 pub(crate) fn dequantize(
     task: &mut TaskBuilder,
@@ -97,7 +125,15 @@ pub(crate) fn dequantize(
 ) -> Result<TensorRef> {
     let [x, scale, zero @ ..] = operands else { refuse!("the scale is missing") };
     spread.settle([scale], x)?;
-    let steps = centre(task, x, zero.first(), spread)?;
+    let steps = if Minifloat::of(x.dtype()).is_some() {
+        spread.settle(zero, x)?;
+        task.map("centred", x.shape(), |i| {
+            let shift = |level: Expr, zero| level - spread.read(zero, x, i).cast(DType::F32);
+            zero.iter().fold(x.at(i).cast(DType::F32), shift)
+        })
+    } else {
+        centre(task, x, zero.first(), spread)?
+    };
     Ok(task.map("dequantize", x.shape(), |i| {
         (steps.at(i).cast(DType::F32) * spread.read(scale, x, i).cast(DType::F32)).cast(to)
     }))

@@ -269,7 +269,7 @@ impl<'s> Term<'s> {
     }
 }
 
-pub(super) const DTYPES: [DType; 13] = [
+pub(super) const DTYPES: [DType; 23] = [
     DType::F32,
     DType::F16,
     DType::Bf16,
@@ -283,6 +283,16 @@ pub(super) const DTYPES: [DType; 13] = [
     DType::U32,
     DType::U64,
     DType::Bool,
+    DType::F8E4M3Fn,
+    DType::F8E4M3Fnuz,
+    DType::F8E5M2,
+    DType::F8E5M2Fnuz,
+    DType::F8E8M0,
+    DType::F4E2M1,
+    DType::I4,
+    DType::U4,
+    DType::I2,
+    DType::U2,
 ];
 
 pub(super) fn dtype_named(name: &str) -> Option<DType> {

@@ -267,9 +267,13 @@ impl Terms {
 
     fn term(&mut self, op: &Op, operands: &[Id]) -> Term {
         let (word, has_attributes) = match op {
-            Op::Elementwise(Function::Cast(_) | Function::Gelu | Function::GeluTanh) => {
-                (op.word(), true)
-            }
+            Op::Elementwise(
+                Function::Cast(_)
+                | Function::Narrow(_)
+                | Function::Bitcast { .. }
+                | Function::Gelu
+                | Function::GeluTanh,
+            ) => (op.word(), true),
             Op::Elementwise(_) | Op::MatMul => (op.word(), false),
             // Their words are free text, and must not match a pattern by chance.
             Op::Defined(_) | Op::Call(_) => ("opaque".into(), true),

@@ -43,6 +43,13 @@ impl Port {
             DType::Bf16 => self.fill(|| bf16::from_f32(random.signed_unit())),
             DType::F32 => self.fill(|| random.signed_unit()),
             DType::F64 => self.fill(|| f64::from(random.signed_unit())),
+            narrow => {
+                let mut number =
+                    || if narrow.is_float() { random.signed_unit().into() } else { 1.0 };
+                let codes =
+                    Vec::from_iter((0..self.bytes()).map(|_| narrow.encode_narrow(number())));
+                Tensor::from_bytes(narrow, &self.shape, codes).expect("each element has a byte")
+            }
         }
     }
 

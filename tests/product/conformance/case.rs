@@ -94,6 +94,7 @@ fn accuracy(dtype: DType) -> f64 {
         DType::F16 => 2.0 / 1024.0,
         DType::Bf16 => 2.0 / 128.0,
         DType::F64 => 1e-12,
+        _ if dtype.is_narrow() => 0.0,
         _ => F32_TOLERANCE,
     }
 }
@@ -141,7 +142,11 @@ fn natively(plan: &Plan, inputs: &mut Tensors) -> Verdict<Tensors> {
     Ok(session.outputs()?)
 }
 
-/// A NumPy file holds `bf16` as `f32`.
+/// A NumPy file holds `bf16` and the narrow types in wider ones.
 fn as_stored(tensor: &Tensor, dtype: DType) -> Tensor {
-    if dtype == DType::Bf16 { convert(tensor, dtype) } else { tensor.clone() }
+    match dtype {
+        DType::Bf16 => convert(tensor, dtype),
+        _ if dtype != tensor.dtype() && dtype.is_narrow() => tensor.narrowed(dtype).unwrap(),
+        _ => tensor.clone(),
+    }
 }

@@ -69,6 +69,10 @@ KERNYM_TEST_NODES=$PWD/target/node-tests INSTA_UPDATE=always cargo test --test p
 A nearest Resize with `scales` works out its coordinates in `f32`, as ONNX Runtime and PyTorch do. With `sizes` it uses
 their exact ratio, as the specification does. TopK takes NaN for the largest number.
 
+Of an opset before 7, only operators that have not changed since are imported, such as Conv, Relu and Not.
+DequantizePacked takes GGUF's formats, except `iq1_*`, `iq2_*` and `iq3_*`.
+[Types](types.md) says how float8 and the other narrow types are cast and passed.
+
 A sequence may live inside a model, if its length and the positions used in it are known at compile time.
 DFT and STFT are products with a constant matrix, of up to 8,192 points. LinearAttention stores its state after every token.
 
@@ -77,7 +81,7 @@ These operators of ONNX Runtime, in `com.microsoft`, are imported too, and teste
 | Written by | Operators | Limits |
 |---|---|---|
 | Its optimisers | Attention, MultiHeadAttention, EmbedLayerNormalization, SkipLayerNormalization and its simplified form, Gelu, BiasGelu, FastGelu, QuickGelu, FusedConv, FusedGemm, FusedMatMul | No buffer shared by past and present, and no beam search. Files in its NCHWc layout are refused. |
-| Its builders of language models | GroupQueryAttention, RotaryEmbedding, MatMulNBits, GatherBlockQuantized | The cache's length is compiled in. Weights of a product are expanded to floats when it is compiled. |
+| Its builders of language models | GroupQueryAttention, RotaryEmbedding, MatMulNBits, GatherBlockQuantized | The cache's length is [open](sizes.md), and quantised weights [stay quantised](decoders.md#quantised-weights). MatMulNBits takes no `g_idx` and no prepacked weights. |
 | Its quantiser | QAttention, QGemm, DynamicQuantizeMatMul, MatMulIntegerToFloat, QuantizeLinear, DequantizeLinear, and the QLinear forms of Add, Mul, Sigmoid, LeakyRelu, Softmax, Concat, Where and the average pools | A result at a tie may differ by one level. |
 "
     )

@@ -4,6 +4,7 @@ mod examples;
 mod graphs;
 mod lines;
 mod mistakes;
+mod narrow;
 mod tasks;
 
 use kernym::{Dimensions, Model, Options, Stage, Tensor};

@@ -183,7 +183,8 @@ impl<S: Extent> TaskBuilder<S> {
                 let vars = Var::sequence(MAX_RANK, extents);
                 let term =
                     term(&indices(&Var::sequence(0, shape)), &indices(&vars)).with_default_type();
-                if matches!(term.kind(), Kind::Mistake(_)) {
+                let is_map = extents.is_empty() && op == Reduction::Max;
+                if is_map || matches!(term.kind(), Kind::Mistake(_)) {
                     term
                 } else {
                     Expr::reduce(op, vars, term)
@@ -192,7 +193,7 @@ impl<S: Extent> TaskBuilder<S> {
             Err(error) => Expr::mistake(error.to_string()),
         };
         let dtype = match body.kind() {
-            Kind::Cast(to, _) => *to,
+            Kind::Cast(to, _) | Kind::Bitcast { to, .. } => *to,
             _ => body.dtype(),
         };
         self.push(name, TensorType::new(dtype, shape), Some(body))

@@ -166,7 +166,7 @@ impl<S: Extent> TaskBuilder<S> {
         let (length, key) = (shape[axis].into(), key(&indices(shape)).with_default_type());
         let mut ranks = shape.to_vec();
         ranks[axis] = count.unwrap_or(shape[axis]);
-        let sort = Sort { axis, order, nan_first, length, key };
+        let sort = Sort { axis, order, nan_first, length, key: key.cast(key.dtype().widened()) };
         self.push(name, TensorType::new(DType::I64, &ranks), Some(Ordered::Sort(sort).into()))
     }
 

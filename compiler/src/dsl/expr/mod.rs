@@ -59,6 +59,12 @@ pub(crate) enum Kind {
     Select(Expr, Expr, Expr),
     /// Converts to the given type, and back to that type's compute type.
     Cast(DType, Expr),
+    /// Takes the bits that `value` has as a `from` for a `to`, which is equally wide.
+    Bitcast {
+        from: DType,
+        to: DType,
+        value: Expr,
+    },
     /// An `i64` that must lie in `0..bound`. Any other value gives 0, and fails the run with the
     /// message `fault`.
     Checked {
@@ -136,6 +142,7 @@ impl Kind {
     pub fn operands(&self) -> Vec<&Expr> {
         let mut operands = match self {
             Self::Unary(_, a) | Self::Cast(_, a) | Self::Checked { value: a, .. } => vec![a],
+            Self::Bitcast { value, .. } => vec![value],
             Self::Binary(_, a, b) => vec![a, b],
             Self::Select(a, b, c) => vec![a, b, c],
             Self::Reduce(reduce) => vec![&reduce.body],
@@ -223,6 +230,7 @@ impl Expr {
             Kind::Binary(op, a, b) => a.folded()?.binary(*op, b.folded()?, a.dtype()),
             Kind::Select(test, a, b) => if test.folded()?.int() != 0 { a } else { b }.folded()?,
             Kind::Cast(to, a) => a.folded()?.cast(a.dtype(), *to),
+            Kind::Bitcast { from, to, value } => value.folded()?.bitcast(*from, *to),
             _ => return None,
         };
         Some(value.fit(self.dtype()))
@@ -345,6 +353,7 @@ impl Expr {
             Kind::Binary(op, a, b) => operand(a).binary(*op, operand(b)),
             Kind::Select(condition, a, b) => operand(condition).select(operand(a), operand(b)),
             Kind::Cast(to, a) => operand(a).cast(*to),
+            Kind::Bitcast { from, to, value } => operand(value).bitcast(*from, *to),
             Kind::Checked { value, bound, fault } => {
                 operand(value).checked(size(*bound), fault.clone())
             }

@@ -116,6 +116,20 @@ impl Expr {
         }
     }
 
+    /// The value of type `to` that has the same bits. The two types must be equally wide. This
+    /// value's own type, `from`, is needed because an `f16` or a `bf16` is computed as an `f32`.
+    pub fn bitcast(&self, from: DType, to: DType) -> Self {
+        let value = if let Kind::Literal(_) = self.kind() { self.cast(from) } else { self.clone() };
+        if value.dtype() != compute_type(from) {
+            self.or_mistake(format!("`bitcast` is given {}, not {from}", value.dtype()))
+        } else if from.bits() != to.bits() {
+            let (own, other) = (from.bits(), to.bits());
+            self.or_mistake(format!("cannot bitcast {from}, of {own} bits, to {to}, of {other}"))
+        } else {
+            Self::new(Kind::Bitcast { from, to, value }, compute_type(to))
+        }
+    }
+
     /// Uses this integer as an index into an axis of length `bound`. A negative one counts from
     /// the end. One that is out of range fails the run, with an error that mentions `what`.
     pub fn as_index(&self, bound: impl Into<Size>, what: &str) -> Index {

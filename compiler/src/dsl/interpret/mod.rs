@@ -136,6 +136,9 @@ impl<'a> Chunk<'a> {
                     .collect()
             }
             Kind::Cast(to, a) => self.value(a)?.iter().map(|x| x.cast(a.dtype(), *to)).collect(),
+            Kind::Bitcast { from, to, value } => {
+                self.value(value)?.iter().map(|x| x.bitcast(*from, *to)).collect()
+            }
             Kind::Checked { value, bound, fault } => {
                 let values = self.value(value)?;
                 if values.iter().any(|value| !(0..int(*bound)).contains(&value.int())) {

@@ -8,7 +8,8 @@ use crate::error::{Result, refuse};
 use crate::graph::{Build, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::Node;
-use crate::ops::{Op, math};
+use crate::ops::narrow::{Narrowing, Rounding};
+use crate::ops::{Function, Op, math};
 
 pub(super) fn cast(node: &mut Node) -> Result<ValueId> {
     convert(node, required(node.attributes.dtype("to")?, "to")?)
@@ -19,10 +20,25 @@ pub(super) fn cast_like(node: &mut Node) -> Result<ValueId> {
 }
 
 fn convert(node: &mut Node, dtype: DType) -> Result<ValueId> {
-    // These apply only to 8-bit floats.
-    node.attributes.ignore(&["saturate", "round_mode"]);
-    let x = node.input(0)?;
-    if node.dtype(x) == dtype { Ok(node.unchanged(x)) } else { node.cast(x, dtype) }
+    let modes = [("up", Rounding::Up), ("down", Rounding::Down), ("nearest", Rounding::Nearest)];
+    let rounding = node.attributes.choice("round_mode", &modes)?;
+    let (x, saturate) = (node.input(0)?, node.attributes.flag("saturate", true)?);
+    // A cast of `f8e5m2` to itself still saturates its infinities.
+    if node.dtype(x) == dtype && !(dtype == DType::F8E5M2 && saturate) {
+        Ok(node.unchanged(x))
+    } else if dtype.is_narrow() {
+        node.apply(Function::Narrow(Narrowing { to: dtype, saturate, rounding }), &[x])
+    } else {
+        node.cast(x, dtype)
+    }
+}
+
+pub(super) fn bitcast(node: &mut Node) -> Result<ValueId> {
+    let (x, to) = (node.input(0)?, required(node.attributes.dtype("to")?, "to")?);
+    match node.dtype(x) {
+        from if from == to => Ok(node.unchanged(x)),
+        from => node.apply(Function::Bitcast { from, to }, &[x]),
+    }
 }
 
 pub(super) fn dropout(node: &mut Node) -> Result<Vec<ValueId>> {

@@ -9,7 +9,10 @@ mod layout;
 mod linear_attention;
 mod loss;
 mod microsoft;
+mod narrow;
 mod norm;
+mod opsets;
+mod packing;
 mod pad;
 mod pool;
 mod product;
@@ -23,6 +26,9 @@ mod scatter;
 mod sequence;
 mod signal;
 mod window;
+
+pub(super) use narrow::admit_narrow;
+pub(super) use opsets::check_opset;
 
 use super::node::{Node, Value};
 use super::proto::{GraphProto, NodeProto, is_standard};
@@ -76,6 +82,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Attention" => Many(attention::attention),
         "AveragePool" => One(pool::average),
         "BatchNormalization" => One(norm::batch),
+        "BitCast" => One(elementwise::bitcast),
         "BitShift" => One(elementwise::shift),
         "BlackmanWindow" => One(|node| constant::cosine_window(node, [0.42, 0.5, 0.08])),
         "Cast" => One(elementwise::cast),
@@ -100,6 +107,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "DeformConv" => One(sample::deformable_conv),
         "DepthToSpace" => One(layout::depth_to_space),
         "DequantizeLinear" => One(quantize::dequantize),
+        "DequantizePacked" => One(packing::dequantize),
         "DFT" => One(signal::fourier),
         "Div" => binary(BinaryOp::Div),
         "Dropout" => Many(elementwise::dropout),
@@ -169,6 +177,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Not" | "BitwiseNot" => unary(UnaryOp::Not),
         "OneHot" => One(gather::one_hot),
         "Or" | "BitwiseOr" => binary(BinaryOp::Or),
+        "Pack" => One(packing::pack),
         "Pad" => One(pad::pad),
         "Pow" => One(elementwise::pow),
         "PRelu" => One(activation::prelu),
@@ -236,6 +245,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "TopK" => Many(reduce::top_k),
         "Transpose" => One(layout::transpose),
         "Trilu" => One(pad::triangle),
+        "Unpack" => One(packing::unpack),
         "Unsqueeze" => One(layout::unsqueeze),
         "Upsample" => One(resize::upsample),
         "Where" => function(Function::Where),

@@ -26,15 +26,19 @@ fn spread(node: &Node) -> Result<Granularity> {
 }
 
 pub(super) fn quantize(node: &mut Node) -> Result<ValueId> {
-    // This applies only to 8-bit floats.
-    node.attributes.ignore(&["saturate"]);
+    let saturate = node.attributes.flag("saturate", true)?;
     let declared = node.attributes.dtype("output_dtype")?;
     let to = node.optional(2).map(|zero| node.dtype(zero)).or(declared).unwrap_or(DType::U8);
     let (spread, mut operands) = (spread(node)?, node.operands()?);
     if let Some(precision) = node.attributes.dtype("precision")? {
         operands[1] = node.cast(operands[1], precision)?;
     }
-    to_integers(node, &operands, spread, to)
+    if !to.is_float() {
+        return to_integers(node, &operands, spread, to);
+    }
+    node.define("quantize", Class::Elementwise, &operands, |task, x| {
+        quantize::to_minifloats(task, x, spread, to, saturate)
+    })
 }
 
 pub(super) fn to_integers(
@@ -50,6 +54,15 @@ pub(super) fn to_integers(
 
 pub(super) fn dequantize(node: &mut Node) -> Result<ValueId> {
     let to = node.attributes.dtype("output_dtype")?.unwrap_or(node.dtype(node.input(1)?));
+    if to.is_narrow() {
+        refuse!("it cannot give {to}; set `output_dtype` to a wider float");
+    }
+    // Integers of 4 or 2 bits then take the route of bytes, on which a product finds their range.
+    for position in 0..node.inputs.len() {
+        if let Some(x) = node.optional(position).filter(|&x| !node.dtype(x).is_float()) {
+            node.inputs[position] = Some(node.cast(x, node.dtype(x).widened())?);
+        }
+    }
     let (spread, levels, scale) = (spread(node)?, node.input(0)?, node.input(1)?);
     let result = to_floats(node, &node.operands()?, spread, to)?;
     let is_single = |it: ValueId| node.graph()[it].ty.elements() == 1;

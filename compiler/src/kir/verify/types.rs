@@ -130,7 +130,8 @@ impl Rules<'_> {
             Op::Unary(op, a) => unary(*op, ty(a))?,
             Op::Binary(op, a, b) => self.binary(*op, *a, *b)?,
             Op::MulAdd(a, b, c) => {
-                require!(ty(a).dtype().is_float(), "`mul_add` does not take {}", ty(a));
+                let is_float = ty(a).dtype().is_float() && !ty(a).dtype().is_narrow();
+                require!(is_float, "`mul_add` does not take {}", ty(a));
                 self.is("the second factor", *b, ty(a))?;
                 self.is("the addend", *c, ty(a))?;
                 ty(a)
@@ -155,8 +156,9 @@ impl Rules<'_> {
                 let same_size_floats = from.dtype().is_float()
                     && to.dtype().is_float()
                     && lane_size(from) == lane_size(to);
+                let is_narrow = from.dtype().is_narrow() || to.dtype().is_narrow();
                 require!(
-                    !is_pointer(from) && !is_pointer(to) && !same_size_floats,
+                    !is_pointer(from) && !is_pointer(to) && !same_size_floats && !is_narrow,
                     "there is no cast from {from} to {to}"
                 );
                 Type { lanes: from.lanes, ..to }

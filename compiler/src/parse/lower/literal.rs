@@ -62,7 +62,7 @@ impl Number {
     /// Converts it to `dtype`. It may be rounded, but wrapping or truncating it is an error.
     pub fn convert(&self, dtype: DType, span: Span) -> ParseResult<Expr> {
         let fits = |size: Size| {
-            let most = (1i64 << (8 * dtype.size() - usize::from(dtype.is_signed())).min(62)) - 1;
+            let most = (1i64 << (dtype.bits() - usize::from(dtype.is_signed())).min(62)) - 1;
             let least = if dtype.is_signed() { -most - 1 } else { 0 };
             Ok(dtype != DType::Bool
                 && (dtype == DType::I64 || (size.at_least(least)? && size.at_most(most)?)))

@@ -3,6 +3,7 @@
 //! The sizes of the program's inputs are found in the same way as an ONNX model's. Each task is
 //! instantiated for every set of shapes that it is called with.
 
+mod bitcast;
 mod graph;
 mod literal;
 mod number;

@@ -81,7 +81,8 @@ impl Operation {
     }
 
     pub fn names() -> impl Iterator<Item = String> {
-        functions().map(|function| function.0.into()).chain(DTYPES.map(|dtype| dtype.to_string()))
+        let functions = functions().map(|function| function.0).chain([super::bitcast::NAME]);
+        functions.map(String::from).chain(DTYPES.map(|dtype| dtype.to_string()))
     }
 
     pub fn of(operator: Operator) -> Self {
@@ -182,7 +183,7 @@ impl Application<'_> {
             "and" | "or" | "not" if common != DType::Bool => "compare it, as in `x != 0`",
             "/" if !common.is_float() => "cast with `f32(x)`, or round down with `//`",
             _ if is_defined => return Ok(checked),
-            _ if common.is_float() => "cast it, as in `i32(x)`",
+            _ if common.is_float() && !common.is_narrow() => "cast it, as in `i32(x)`",
             _ => "cast it, as in `f32(x)`",
         };
         Err(self.span.error(format!("`{}` is not defined on {common}", self.spelling)).help(help))

@@ -74,7 +74,10 @@ impl Quantised {
     /// The type that holds the scales exactly. `stored` gives each tensor's type.
     pub fn scale_type(&self, stored: impl Fn(TensorId) -> DType) -> DType {
         let mut loads = self.scale.loads().map(|load| stored(load.tensor));
-        let is_plain = |part: &&Expr| !matches!(part.kind(), Kind::Unary(..) | Kind::Binary(..));
+        let is_plain = |part: &&Expr| {
+            !matches!(part.kind(), Kind::Unary(..) | Kind::Binary(..) | Kind::Bitcast { .. })
+                && !part.dtype().is_narrow()
+        };
         let own_type = loads.next().filter(|&first| loads.all(|it| it == first));
         own_type.filter(|_| self.scale.parts().iter().all(is_plain)).unwrap_or(DType::F32)
     }
@@ -136,7 +139,9 @@ impl Quantised {
 /// Looks through casts, and into each part of a concatenation.
 fn parts(value: &Expr) -> Option<Parts> {
     match value.kind() {
-        Kind::Cast(_, inner) if inner.dtype().is_float() => parts(inner),
+        Kind::Cast(_, inner) if inner.dtype().is_float() && !inner.dtype().is_narrow() => {
+            parts(inner)
+        }
         Kind::Const(number) if number.float() == 0.0 => {
             let [level, scale] = [DType::I32, DType::F32].map(|dtype| Expr::constant(0.0, dtype));
             Some(Parts { level, zero: None, scale })
@@ -186,6 +191,10 @@ fn range(value: &Expr) -> Option<(i64, i64)> {
         DType::U8 => Some((0, u8::MAX.into())),
         DType::I8 => Some((i8::MIN.into(), i8::MAX.into())),
         DType::I32 => None,
+        narrow @ (DType::I4 | DType::U4 | DType::I2 | DType::U2) => {
+            let (least, most) = narrow.limits();
+            Some((least as i64, most as i64))
+        }
         _ => return None,
     };
     let found = || match value.kind() {

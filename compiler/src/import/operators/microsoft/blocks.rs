@@ -9,7 +9,8 @@ use crate::graph::{Build, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, axis, size};
 use crate::import::operators::gather::slices;
-use crate::ops::quantize::Blocks;
+use crate::import::operators::quantize::to_floats;
+use crate::ops::quantize::{Blocks, Granularity};
 use crate::ops::{Class, Op};
 use crate::size::Size;
 
@@ -64,8 +65,12 @@ pub(super) fn gather(node: &mut Node) -> Result<ValueId> {
     let rank = node.rank(table);
     let along = axis(node.attributes.int_or("gather_axis", 0)?, rank)?;
     let packed = axis(node.attributes.int_or("quantize_axis", 1)?, rank)?;
-    if node.dtype(table) != DType::U8 || packed + 1 != rank || along == packed {
-        refuse!("only whole rows of bytes, with blocks along their last axis, are supported");
+    let dtype = node.dtype(table);
+    if !matches!(dtype, DType::U8 | DType::U4 | DType::I4) || packed + 1 != rank || along == packed
+    {
+        refuse!(
+            "only whole rows of u8, u4 or i4, with blocks along their last axis, are supported"
+        );
     }
     let length = node.shape(table)[packed].fixed_count()? * (8 / bits(node)?);
     let block = size(node.attributes.int_or("block_size", 128)?, 1, "`block_size`")?;
@@ -77,5 +82,9 @@ pub(super) fn gather(node: &mut Node) -> Result<ValueId> {
         slices(node, x, indices, along)
     };
     let operands = given.map(pick).collect::<Result<Vec<_>>>()?;
-    dequantize(node, &operands, length, block)
+    if dtype == DType::U8 {
+        return dequantize(node, &operands, length, block);
+    }
+    let spread = Granularity::Blocks { axis: node.rank(operands[0]) - 1, length: block };
+    to_floats(node, &operands, spread, node.dtype(operands[1]))
 }

@@ -103,7 +103,8 @@ impl Call<'_, '_> {
     }
 
     fn require_floats(&self) -> ParseResult<()> {
-        match self.inputs.iter().map(|&x| self.graph[x].ty.dtype).find(|dtype| !dtype.is_float()) {
+        let mut types = self.inputs.iter().map(|&x| self.graph[x].ty.dtype);
+        match types.find(|dtype| !dtype.is_float() || dtype.is_narrow()) {
             Some(dtype) => Err((self.span.error(format!("this is not defined on {dtype}")))
                 .help("cast the operand, as in `f32(x)`")),
             None => Ok(()),

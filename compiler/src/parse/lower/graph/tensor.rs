@@ -7,8 +7,9 @@ use super::{GraphLowerer, builtin};
 use crate::constant::Constant;
 use crate::dsl::{Expr, TensorType};
 use crate::graph::{Origins, ValueId};
-use crate::ops::{Class, Op, broadcast};
+use crate::ops::{Class, Function, Op, broadcast};
 use crate::parse::diagnostic::ParseResult;
+use crate::parse::lower::bitcast;
 use crate::parse::lower::literal::Number;
 use crate::parse::lower::operation::{Application, Operand, Operation};
 use crate::parse::lower::scope::Binding;
@@ -111,6 +112,14 @@ impl<'s> GraphLowerer<'_, 's> {
         options: &[(Name<'s>, Term<'s>)],
         span: Span,
     ) -> ParseResult<ValueId> {
+        if function.text == bitcast::NAME {
+            Options::new(function, options, &[], &self.scope)?;
+            let (operand, to) = bitcast::operands(function, operands)?;
+            let x = self.tensor_or_scalar(operand, DType::F32)?;
+            let (from, origins) = (self.graph[x].ty.dtype, self.source(function));
+            bitcast::check_widths(from, to, span)?;
+            return self.add(Op::Elementwise(Function::Bitcast { from, to }), &[x], &origins, span);
+        }
         // `max` and `min` are elementwise with two operands, and reductions with one.
         let operation = Operation::named(function.text);
         let builtin = builtin::named(function.text);

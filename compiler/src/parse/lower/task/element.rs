@@ -6,6 +6,7 @@ use super::value::{Value, apply, index_arithmetic};
 use super::{Item, TaskLowerer, over};
 use crate::dsl::{Expr, Index, Kind, Scalar};
 use crate::parse::diagnostic::ParseResult;
+use crate::parse::lower::bitcast;
 use crate::parse::lower::literal::Number;
 use crate::parse::lower::operation::{Application, Operation};
 use crate::parse::lower::scope::Binding;
@@ -58,6 +59,12 @@ impl<'s> TaskLowerer<'_, 's> {
     }
 
     fn call(&mut self, function: Name<'s>, operands: &[Term<'s>], span: Span) -> ParseResult<Expr> {
+        if function.text == bitcast::NAME {
+            let (operand, to) = bitcast::operands(function, operands)?;
+            let value = self.element(operand)?;
+            let from = bitcast::written_type(operand).unwrap_or(value.dtype());
+            return bitcast::check_widths(from, to, span).map(|()| value.bitcast(from, to));
+        }
         let operation = Operation::named(function.text);
         if over::names().any(|name| name == function.text)
             && (operation.is_none() || operands.len() == 1)

@@ -17,8 +17,9 @@ use super::scope::{Binding, Scope};
 use super::{Globals, TaskDefinition, signature};
 use crate::dsl::{Expr, Index, Task, TaskBuilder, TensorRef, TensorType, Var};
 use crate::parse::diagnostic::ParseResult;
+use crate::parse::lower::bitcast::written_type;
 use crate::parse::source::{SourceFile, Span};
-use crate::parse::syntax::{Axis, Name, Node, TaskStatement, Term, TermKind, dtype_named};
+use crate::parse::syntax::{Axis, Name, Node, TaskStatement, Term};
 use crate::size::Size;
 
 /// The time to schedule a task grows with the square of its number of nodes.
@@ -140,11 +141,7 @@ impl<'s> TaskLowerer<'_, 's> {
         }
         let element = self.element(value)?;
         let node = self.builder.map(name, &lengths(vars), |i| substitute(&element, vars, i));
-        let cast = match &*value.kind {
-            TermKind::Call { function, .. } => dtype_named(function.text),
-            _ => None,
-        };
-        let node = self.builder.stored_as(node, cast.unwrap_or(element.dtype()));
+        let node = self.builder.stored_as(node, written_type(value).unwrap_or(element.dtype()));
         self.finish_node(node, value.span)
     }
 

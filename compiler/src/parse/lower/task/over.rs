@@ -126,6 +126,7 @@ impl<'s> TaskLowerer<'_, 's> {
         };
         let dtype = lowered.dtype();
         let is_defined = match over {
+            _ if dtype.is_narrow() => false,
             Over::Reduce(op) => op.combiner().accepts(dtype),
             Over::Mean => dtype.is_float(),
             _ => true,

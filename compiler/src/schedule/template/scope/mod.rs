@@ -151,6 +151,7 @@ impl<'b> Scope<'b> {
                 self.value(condition).select(self.value(a), self.value(b))
             }
             Kind::Cast(to, a) => self.value(a).round_to(*to),
+            Kind::Bitcast { from, to, value } => self.value(value).reinterpret(*from, *to),
             Kind::Checked { value, bound, fault } => self.checked(value, *bound, fault),
             Kind::Reduce(reduce) => self.reduce(reduce, expr.free().has(LANE)),
             Kind::Literal(_) | Kind::Ordered(_) | Kind::Hole(_) | Kind::Mistake(_) => {
