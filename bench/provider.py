@@ -1,7 +1,8 @@
 """Time the execution provider beside kernym.compile and ONNX Runtime's own provider, on the CPU.
 
 Each round times one pass of each contender, in an order that changes, so that a busy machine
-slows all three alike.
+slows all three alike. A second row adds up the fastest time of each call, which is nearer to
+what an idle machine gives.
 """
 
 import argparse
@@ -26,22 +27,26 @@ WORKLOADS = {
 Run = Callable[[Arrays], object]
 
 
-def contenders(path: Path) -> list[Run]:
+def contenders(path: Path, threads: int | None) -> list[Run]:
     providers = [kernym.onnxruntime.get_ep_name(), "CPUExecutionProvider"]
-    ours, theirs = (onnxruntime.InferenceSession(path, providers=[it]) for it in providers)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    ours, theirs = (onnxruntime.InferenceSession(path, options, [it]) for it in providers)
     assert ours.get_providers() == providers
-    direct = kernym.compile(path)
+    direct = kernym.compile(path, threads=threads)
     return [lambda x: ours.run(None, x), lambda x: direct(**x), lambda x: theirs.run(None, x)]
 
 
-def time_pass(run: Run, calls: list[Arrays]) -> float:
-    """Milliseconds, once the previous contender's threads have stopped and this one's are awake."""
+def time_pass(run: Run, calls: list[Arrays]) -> list[float]:
+    """Each call's milliseconds, once the others' threads are asleep and its own are awake."""
     time.sleep(REST_SECONDS)
     run(calls[0])
-    start = time.perf_counter()
+    times = []
     for inputs in calls:
+        start = time.perf_counter()
         run(inputs)
-    return (time.perf_counter() - start) * 1e3
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
 
 
 def quartiles(values: list[float], digits: int) -> str:
@@ -53,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, default=Path("models"), help="tools/models.py's")
     parser.add_argument("--rounds", type=int, default=48)
+    parser.add_argument("--threads", type=int, help="the default is one for each core")
     arguments = parser.parse_args()
     library = kernym.onnxruntime.get_library_path()
     onnxruntime.register_execution_provider_library("kernym", library)
@@ -61,19 +67,22 @@ def main() -> None:
     times = ["Provider, ms", "Direct, ms", "ONNX Runtime, ms"]
     print_cells(["Model", *times, "Provider over direct", "ONNX Runtime over provider"], True)
     for name, sizes in WORKLOADS.items():
-        runs = contenders(arguments.models / f"{name}.onnx")
+        runs = contenders(arguments.models / f"{name}.onnx", arguments.threads)
         calls = [models.inputs(name, *size) for size in sizes]
         for run in runs:
             time_pass(run, calls)
-        timed: list[list[float]] = [[] for _ in runs]
+        timed: list[list[list[float]]] = [[] for _ in runs]
         orders = itertools.cycle(itertools.permutations(range(len(runs))))
         for order in itertools.islice(orders, arguments.rounds):
             for index in order:
                 timed[index].append(time_pass(runs[index], calls))
-        ours, direct, theirs = timed
+        ours, direct, theirs = totals = [list(map(sum, passes)) for passes in timed]
         pairs = (zip(ours, direct, strict=True), zip(theirs, ours, strict=True))
-        ratios = [quartiles([a / b for a, b in pair], 3) for pair in pairs]
-        print_cells([name, *(quartiles(it, 1) for it in timed), *ratios])
+        ratios = [quartiles([a / b for a, b in pair], 2) for pair in pairs]
+        print_cells([name, *(quartiles(it, 0) for it in totals), *ratios])
+        best = [sum(map(min, zip(*passes, strict=True))) for passes in timed]
+        ratios = [f"{it:.2f}" for it in (best[0] / best[1], best[2] / best[0])]
+        print_cells([f"{name}, fastest calls", *(f"{it:.1f}" for it in best), *ratios])
 
 
 if __name__ == "__main__":

@@ -16,9 +16,11 @@ from elftools.elf.elffile import ELFFile
 from notices import ROOT, llvm_prefix, notices
 
 build_editable, build_sdist = maturin.build_editable, maturin.build_sdist
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 
-LLVM_REMEDY = """On Debian, install llvm-22-dev libpolly-22-dev libzstd-dev zlib1g-dev. With conda,
-  install llvmdev=22 zstd-static zlib libxml2-devel, and set LLVM_SYS_221_PREFIX to that prefix."""
+LLVM_REMEDY = """On Debian, install llvm-22-dev libpolly-22-dev libzstd-dev zlib1g-dev.
+  With conda, install llvmdev=22 zstd-static zlib libffi libxml2-devel,
+  and set LLVM_SYS_221_PREFIX to its prefix."""
 # In ELF, the high half of a symbol's fifth byte.
 BINDING_OFFSET, WEAK = 4, 0x20
 
@@ -47,7 +49,7 @@ def missing() -> Iterator[str]:
         yield f"Some of the static libraries of LLVM 22.\n  {LLVM_REMEDY}"
     elif has_compiler:
         link = ["c++", "-shared", "-o", os.devnull, f"-L{ask(llvm, '--libdir')}"]
-        needed = (ask(llvm, "--link-static", "--system-libs") or "").split()
+        needed = ["-lffi", *(ask(llvm, "--link-static", "--system-libs") or "").split()]
         if absent := [library for library in needed if ask(*link, library) is None]:
             yield f"Libraries that LLVM needs: {' '.join(absent)}.\n  {LLVM_REMEDY}"
 
@@ -76,7 +78,8 @@ def build(folder: Path, options: Sequence[str]) -> str:
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(*command: str | Path) -> None:
-            subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
+            if status := subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode:
+                sys.exit(status)
 
         try:
             third_party.write_text(notices("kernym-python"))

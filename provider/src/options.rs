@@ -45,8 +45,11 @@ const KEYS: &[(&str, Setter)] = &[
     ("no_graph", |to, value| flag(value).map(|it| to.settings.session.graph = !it)),
     ("real_run", |to, value| flag(value).map(|it| to.settings.session.real_run = it)),
     ("gpu", |to, value| parse::size(value).map(|it| to.settings.session.gpu = it)),
-    // ONNX Runtime's own name for it.
-    ("device_id", |to, value| parse::size(value).map(|it| to.settings.session.gpu = it)),
+    // This is how programs choose a GPU for ONNX Runtime's other providers.
+    ("device_id", |to, value| {
+        to.settings.target = Some(TargetKind::Cuda);
+        parse::size(value).map(|it| to.settings.session.gpu = it)
+    }),
     ("cache_dir", |to, value| path(value).map(|it| to.cache = Cache::at(it))),
     ("model_path", |to, value| path(value).map(|it| to.model_path = Some(it))),
 ];

@@ -1,6 +1,6 @@
 //! Says which nodes were left to ONNX Runtime, and why.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::claim::Reasons;
 use crate::graph::Graph;
@@ -29,17 +29,22 @@ impl Report {
 
     /// One message for all that was left since the last call, if anything was.
     pub fn take(&mut self) -> Option<String> {
-        let mut groups = IndexMap::<_, (Left, usize)>::new();
+        let mut groups = IndexMap::<String, Vec<Left>>::new();
         for left in self.0.drain(..).flat_map(|(_, left)| left) {
-            // Reasons that differ only in the names that they quote are the same.
-            let reason: String = left.reason.split('`').step_by(2).collect();
-            groups.entry((left.operator.clone(), reason)).or_insert((left, 0)).1 += 1;
+            // Reasons that differ only in their names and their numbers are the same.
+            let unquoted = left.reason.split('`').step_by(2).flat_map(str::chars);
+            groups.entry(unquoted.filter(|c| c.is_alphabetic()).collect()).or_default().push(left);
         }
-        let line = |(Left { operator, name, reason }, count): &(Left, usize)| match count {
-            1 => format!("\n  {operator} (node `{name}`): {reason}"),
-            _ => format!("\n  {operator} ({count} nodes, the first `{name}`): {reason}"),
-        };
-        let lines: String = groups.values().map(line).collect();
+        let lines: String = groups.values().map(|group| line(group)).collect();
         (!lines.is_empty()).then(|| format!("kernym leaves these nodes to ONNX Runtime:{lines}"))
+    }
+}
+
+fn line(group: &[Left]) -> String {
+    let operators = IndexSet::<_>::from_iter(group.iter().map(|left| &*left.operator));
+    let (operators, Left { name, reason, .. }) = (Vec::from_iter(operators).join(", "), &group[0]);
+    match group.len() {
+        1 => format!("\n  {operators} (node `{name}`): {reason}"),
+        count => format!("\n  {operators} ({count} nodes, the first `{name}`): {reason}"),
     }
 }

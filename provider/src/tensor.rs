@@ -91,7 +91,8 @@ impl View {
     /// Its address, if a model on `gpu` can use it as `port` at `shape`.
     pub fn address(&self, port: &Port, shape: &[usize], gpu: Option<usize>) -> Result<Address> {
         let name = &port.name;
-        if onnx::dtype(self.element).ok() != Some(port.dtype) || self.shape != shape {
+        let fits = self.shape == shape && port.dtype.bytes_for(shape) == Some(self.bytes);
+        if onnx::dtype(self.element).ok() != Some(port.dtype) || !fits {
             return Err(failure(format!(
                 "`{name}` is {}{shape:?}, but ONNX Runtime's tensor has the type {} and the shape {:?}",
                 port.dtype, self.element, self.shape

@@ -11,6 +11,7 @@ mod cuda;
 mod cupti;
 mod files;
 mod fixture;
+mod guests;
 mod inputs;
 mod numpy;
 mod once;

@@ -1,5 +1,7 @@
 """The execution provider, inside the stock onnxruntime package."""
 
+import shutil
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from onnx.helper import make_node as node
 from onnx_harness import MICROSOFT, assert_agree, random
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from sessions import NAME, devices, graph, reference, results, serialised, session
+from test_profilers import find, rows
 
 ENCODER = command.ROOT / "examples" / "tiny_encoder.onnx"
 LEFT = "kernym leaves these nodes to ONNX Runtime:"
@@ -241,6 +244,35 @@ def test_the_library_can_be_unregistered_and_registered_again():
             del session
             ort.unregister_execution_provider_library("k")"""
     assert command.output_of(sys.executable, "-c", script, ENCODER) == f"{NAME} (1, 4, 32)\n" * 2
+
+
+PROGRAM = """if True:
+    import kernym.onnxruntime as provider, numpy as np, onnxruntime as ort, sys
+    ort.register_execution_provider_library("k", provider.get_library_path())
+    model, target, runs = sys.argv[1:]
+    session = ort.InferenceSession(model, providers=[(provider.get_ep_name(), {"target": target})])
+    ids = np.ones((16, 64), np.int64)
+    for _ in range(int(runs)):
+        session.run(None, {"ids": ids, "mask": ids})"""
+
+
+def test_perf_shows_the_symbols(tmp_path):
+    record = ["perf", "record", "-q", "-N", "-e", "cpu-clock", "-o", tmp_path / "perf.data"]
+    if not shutil.which("perf") or subprocess.run([*record, "true"]).returncode:
+        pytest.skip("perf cannot record here")
+    command.output_of(*record, sys.executable, "-c", PROGRAM, ENCODER, "cpu", "300")
+    report = command.output_of("perf", "report", "-i", record[-1], "--stdio", "--sort", "symbol")
+    assert {it for it in command.symbols(ENCODER) if "matmul" in it} <= set(report.split())
+
+
+@pytest.mark.gpu
+def test_nsys_shows_the_symbols(tmp_path):
+    nsys, profile = find("nsys"), tmp_path / "run.nsys-rep"
+    flags = ["-t", "cuda", "--cuda-graph-trace=node", "-s", "none", "--cpuctxsw=none"]
+    program = [sys.executable, "-c", PROGRAM, ENCODER, "cuda", "1"]
+    command.output_of(nsys, "profile", *flags, "-o", profile, *program)
+    report = command.output_of(nsys, "stats", "-r", "cuda_gpu_kern_sum", "-f", "csv", profile)
+    assert sorted(it["Name"] for it in rows(report, "Time (%)")) == sorted(command.symbols(ENCODER))
 
 
 def test_the_library_loads_into_a_program_with_no_python(tmp_path):
