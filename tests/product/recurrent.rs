@@ -55,3 +55,21 @@ fn small_layers_run_on_every_target() {
         check(&model, &inputs);
     }
 }
+
+#[test]
+fn the_entries_of_a_batch_share_constant_weights() {
+    let program = "task layer(x: f32[3, b, 37]) -> h {
+        r[j < 37, k < 37] = sin(f32(j * 37 + k))
+        scan h[t, a, j] = tanh(x[t, a, j] + mixed[a, j]) from 0.5 where {
+            mixed[a, j] = sum[k](h[t - 1, a, k] * r[j, k])
+        }
+    }";
+    for batch in [1, 3, 19] {
+        let inputs = Tensors::from([("x".into(), random(&[3, batch, 37], 0))]);
+        let model = Model::from_text("layer.kn", program, &dimensions_of(&inputs)).unwrap();
+        for target in targets().into_iter().filter(|target| matches!(target, Target::Cpu(_))) {
+            assert!(schedule(&model, target).contains("tiled recurrence"));
+            check_with(&model, &inputs, &tuned(target), F32_TOLERANCE);
+        }
+    }
+}

@@ -19,6 +19,8 @@ bitflags::bitflags! {
         const VECTOR_MASKS = 1 << 5;
         /// Predicts branches and overlaps independent loads with no help from the compiler.
         const OUT_OF_ORDER = 1 << 6;
+        /// Rearranges a vector's lanes in an order that is known only at run time.
+        const PERMUTE = 1 << 30;
 
         /// Dot products of pairs of `i16`.
         const DOT_I16 = 1 << 7;

@@ -62,6 +62,7 @@ const AVX2: Device = Device {
     features: SSE2
         .features
         .union(Features::FMA)
+        .union(Features::PERMUTE)
         .union(Features::F16_CONVERSION)
         .union(Features::DOT_I8_PAIRS),
     lanes: 8,

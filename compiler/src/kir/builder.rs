@@ -331,6 +331,10 @@ impl<'b> Val<'b> {
         }
     }
 
+    pub fn permute(self, lanes: Self) -> Self {
+        self.apply(|value| Op::Permute(value, lanes.id))
+    }
+
     /// One lane of a vector, or a scalar itself.
     pub fn lane(self, lane: usize) -> Self {
         if self.lanes() == 1 { self } else { self.shuffle([lane]) }

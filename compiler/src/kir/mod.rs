@@ -126,6 +126,8 @@ pub(crate) enum Op {
     Bitcast(Value),
     /// The given lanes of a value, in that order.
     Shuffle(Value, Vec<usize>),
+    /// On the CPU, the lanes of a full vector of `f32` that a vector of `u32` names, modulo their number.
+    Permute(Value, Value),
     /// A vector of these scalars.
     Pack(Vec<Value>),
     /// A pointer moved by a number of elements of the given size.
@@ -295,7 +297,10 @@ impl Op {
             | Self::LoadCluster(a, _)
             | Self::ShuffleXor(a, _)
             | Self::LoadFragments { row: a, .. } => vec![*a],
-            Self::Binary(_, a, b) | Self::MaxNum(a, b) | Self::Offset(a, b, _) => vec![*a, *b],
+            Self::Binary(_, a, b)
+            | Self::MaxNum(a, b)
+            | Self::Permute(a, b)
+            | Self::Offset(a, b, _) => vec![*a, *b],
             Self::MulAdd(a, b, c) | Self::Select(a, b, c) | Self::MatrixMulAdd { a, b, sum: c } => {
                 vec![*a, *b, *c]
             }

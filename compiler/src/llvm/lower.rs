@@ -203,6 +203,7 @@ impl<'c> Lowering<'_, 'c> {
             Op::MaxNum(a, b) => {
                 self.intrinsic("llvm.maxnum", &[self.ty(ty)], &[*a, *b].map(|x| self.get(x)))
             }
+            Op::Permute(value, lanes) => self.permute(*value, *lanes),
             Op::DotAdd(dot, a, b, sum) => self.dot_add(*dot, [*a, *b, *sum]),
             Op::Select(condition, a, b) => {
                 self.select(self.get(*condition), self.get(*a), self.get(*b))

@@ -29,6 +29,14 @@ impl<'c> Lowering<'_, 'c> {
         builder.build_bit_cast(new, sum.get_type(), "")
     }
 
+    pub fn permute(&self, value: Value, lanes: Value) -> Lowered<BasicValueEnum<'c>> {
+        let is_wide = self.function.ty(value).lanes == 16;
+        self.x86_intrinsic(
+            if is_wide { "avx512.permvar.sf.512" } else { "avx2.permps" },
+            &[value, lanes],
+        )
+    }
+
     /// A saturating conversion of a vector of floats to narrow integers. LLVM's own intrinsic would
     /// convert one lane at a time.
     pub fn saturate(&self, operand: Value, to: Type) -> Lowered<BasicValueEnum<'c>> {

@@ -6,6 +6,7 @@ mod layers;
 mod open;
 mod operators;
 mod structure;
+mod top_k;
 
 use std::fs;
 

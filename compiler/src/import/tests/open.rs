@@ -13,7 +13,7 @@ use crate::testing::open::{
 };
 use crate::{Model, Note};
 
-fn model(proto: &GraphProto, dimensions: &Dimensions) -> Result<Model> {
+pub(super) fn model(proto: &GraphProto, dimensions: &Dimensions) -> Result<Model> {
     let bytes = ModelProto::from(proto.clone()).encode_to_vec();
     Model::from_onnx_bytes("m.onnx", bytes.into(), IndexMap::new(), dimensions)
 }
@@ -45,7 +45,7 @@ fn with_numbers(parts: impl IntoIterator<Item = Vec<NodeProto>>, sizes: &str) ->
     })
 }
 
-fn sketch(text: &str, sizes: &str) -> GraphProto {
+pub(super) fn sketch(text: &str, sizes: &str) -> GraphProto {
     with_numbers([nodes(text)], sizes)
 }
 

@@ -50,6 +50,7 @@ impl Cluster<'_> {
                 each(&|i| Scalar::Float(x[0][i].float().mul_add(x[1][i].float(), x[2][i].float())))
             }
             Op::MaxNum(..) => each(&|i| Scalar::Float(x[0][i].float().max(x[1][i].float()))),
+            Op::Permute(..) => each(&|i| x[0][i - i % lanes + x[1][i].int() as usize % lanes]),
             Op::DotAdd(dot, ..) => each(&|i| dot.evaluate(x[0][i], x[1][i], x[2][i])),
             Op::FastExp2(_) => each(&|i| Scalar::Float(x[0][i].float().exp2())),
             Op::OptimizationBarrier(_) => return Ok(x[0].clone()),

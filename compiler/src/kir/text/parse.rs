@@ -210,6 +210,7 @@ impl<'t> Parser<'t> {
             Opcode::DotAddU8I8 => dot_add(Dot::ByteQuads, self.values()?),
             Opcode::DotAddU8I8Pairs => dot_add(Dot::BytePairs, self.values()?),
             Opcode::MaxNum => WithResult(self.values().map(|[a, b]| Op::MaxNum(a, b))?),
+            Opcode::Permute => WithResult(self.values().map(|[a, b]| Op::Permute(a, b))?),
             Opcode::Exp2Approx => WithResult(Op::FastExp2(self.value()?)),
             Opcode::RcpApprox => WithResult(Op::FastReciprocal(self.value()?)),
             Opcode::OptimizationBarrier => WithResult(Op::OptimizationBarrier(self.value()?)),

@@ -128,6 +128,7 @@ impl<'f> Printer<'f> {
             | Op::MulAdd(..)
             | Op::DotAdd(..)
             | Op::MaxNum(..)
+            | Op::Permute(..)
             | Op::FastExp2(_)
             | Op::FastReciprocal(_)
             | Op::OptimizationBarrier(_)

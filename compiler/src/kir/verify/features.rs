@@ -77,6 +77,12 @@ fn check_op(function: &Function, result: Value, op: &Op, device: &Device) -> Che
             require!(lanes <= device.lanes, "this needs vector registers of {lanes} lanes");
             return Ok(());
         }
+        Op::Permute(value, _) => {
+            available(device, Features::PERMUTE)?;
+            let lanes = function.ty(*value).lanes;
+            require!(lanes == device.lanes, "a permutation takes {} lanes", device.lanes);
+            return Ok(());
+        }
         Op::MaxNum(..) => Features::MAX_NUM,
         Op::FastExp2(_) => Features::FAST_EXP2,
         Op::FastReciprocal(_) => Features::FAST_RECIPROCAL,

@@ -137,6 +137,11 @@ impl Rules<'_> {
                 ty(a)
             }
             Op::DotAdd(dot, a, b, sum) => self.dot_add(*dot, [*a, *b], *sum)?,
+            Op::Permute(value, lanes) => {
+                self.is("the vector", *value, Type::data(DType::F32, ty(value).lanes))?;
+                self.is("the lanes", *lanes, Type::data(DType::U32, ty(value).lanes))?;
+                ty(value)
+            }
             Op::MaxNum(a, b) => {
                 self.is("the first operand", *a, Type::data(DType::F32, ty(a).lanes))?;
                 self.is("the second operand", *b, ty(a))?;

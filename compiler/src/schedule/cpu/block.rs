@@ -69,6 +69,17 @@ impl<'b> Block<'b> {
         (rows, stride): (impl Fn(Val<'b>) -> Vec<Val<'b>>, usize),
         position: Val<'b>,
     ) {
+        let rows = |segment| (rows(segment), position.builder.boolean(true));
+        self.multiply_some(sums, (rows, stride.into()), position);
+    }
+
+    /// The same, and `rows` also says whether the segment is needed.
+    pub fn multiply_some(
+        self,
+        sums: &Accumulators<'b>,
+        (rows, stride): (impl Fn(Val<'b>) -> (Vec<Val<'b>>, Val<'b>), Size),
+        position: Val<'b>,
+    ) {
         let (builder, tile) = (position.builder, sums.tile);
         let (unroll, round_bytes) = self.round(tile);
         let (rounds, stored) = (self.segment / unroll, builder.storage_type(self.dtype));
@@ -83,8 +94,8 @@ impl<'b> Block<'b> {
         let others: Vec<_> = (1..sets).map(|_| Accumulators::zero(builder, tile)).collect();
 
         builder.repeat(self.segments, 0, |segment| {
-            let rows = rows(segment);
-            builder.repeat(rounds, 0, |round| {
+            let (rows, is_needed) = rows(segment);
+            let round = |round: Val<'b>| {
                 let in_block = segment * rounds + round;
                 for line in 0..lines {
                     share.offset(in_block * spacing + line * CACHE_LINE, DType::U8).prefetch();
@@ -102,7 +113,8 @@ impl<'b> Block<'b> {
                     };
                     others.get(step % sets).unwrap_or(sums).add_products(left, right);
                 }
-            });
+            };
+            builder.when(is_needed, || builder.repeat(rounds, 0, round));
         });
         others.iter().for_each(|other| sums.add(other));
     }

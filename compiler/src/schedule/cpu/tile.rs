@@ -138,7 +138,7 @@ impl Tile {
     }
 
     /// Vector `vector` of panel `panel` of `strip`.
-    fn vector<'b>(
+    pub fn vector<'b>(
         self,
         scope: &Scope<'b>,
         strip: Strip,
@@ -177,6 +177,20 @@ impl Tile {
         }
     }
 
+    /// Gives `body` the scope of each row of tile `number`, and the row's position in the tile.
+    pub fn for_each_row<'b>(
+        self,
+        scope: &Scope<'b>,
+        (axis, number): (Var, Val<'b>),
+        body: impl FnOnce(Scope<'b>, Val<'b>),
+    ) {
+        let builder = number.builder;
+        let rows = (builder.index(axis.extent) - number * self.rows).min(self.rows);
+        builder.for_range(builder.index(0), rows, |row| {
+            body(scope.with(axis, number * self.rows + row), row)
+        });
+    }
+
     /// Runs the epilogue on the tile at these rows and columns, given `sum(scope, row, vector)`.
     pub fn finish<'b>(
         self,
@@ -186,10 +200,7 @@ impl Tile {
         (strip, panel): (Strip, Val<'b>),
         sum: impl Fn(&mut Scope<'b>, Val<'b>, usize) -> Val<'b>,
     ) {
-        let builder = number.builder;
-        let rows = (builder.index(axis.extent) - number * self.rows).min(self.rows);
-        builder.for_range(builder.index(0), rows, |row| {
-            let scope = scope.with(axis, number * self.rows + row);
+        self.for_each_row(scope, (axis, number), |scope, row| {
             for vector in 0..self.vectors {
                 let mut scope = self.vector(&scope, strip, panel, vector);
                 let sum = sum(&mut scope, row, vector);
@@ -272,6 +283,10 @@ impl<'b> Accumulators<'b> {
     pub fn add_scaled(&self, row: usize, vector: usize, value: Val<'b>, scale: Val<'b>) {
         let sum = self.sums[row * self.tile.vectors + vector];
         sum.set(value.mul_add(scale, sum.get()));
+    }
+
+    pub fn get(&self, row: usize, vector: usize) -> Val<'b> {
+        self.sums[row * self.tile.vectors + vector].get()
     }
 
     pub fn add(&self, other: &Self) {

@@ -9,7 +9,7 @@ use std::fmt;
 use kernym_format::DType;
 
 use crate::dsl::{Expr, TensorId};
-use crate::kir::{Builder, Val};
+use crate::kir::Val;
 use crate::schedule::common::sort::{Keys, entry};
 use crate::schedule::structure::Declined;
 use crate::schedule::structure::space::Strip;
@@ -19,6 +19,8 @@ use crate::size::Size;
 
 /// With this many groups for each rank, there are about 15% more candidates than ranks.
 const GROUPS_PER_RANK: usize = 4;
+/// Up to this many ranks, finding one at a time takes fewer passes over the groups.
+const FEW_RANKS: usize = 16;
 /// Roughly the operations that both passes spend on a vector.
 const VECTOR_WORK: usize = 24;
 
@@ -65,11 +67,14 @@ impl Template for TopK {
             let list =
                 keys.list(team.memory.offset(group_bytes.next_multiple_of(ALIGNMENT), DType::U8));
             self.find_least(&row, team.memory);
-            let threshold = self.threshold(team.memory);
+            let threshold = match keys.rank.extent.is_at_most(FEW_RANKS) {
+                true => self.threshold_by_ranks(team.memory),
+                false => self.threshold_by_bits(team.memory),
+            };
 
             let (builder, lanes) = (kernel.builder, self.strip.lanes);
             let [found, ties] = [0, 0].map(|start| builder.variable(builder.index(start)));
-            self.for_each_vector(&row, builder, &mut |step, ordinals| {
+            self.for_each_vector(&row, &mut |step, ordinals| {
                 // Of the keys that equal the threshold, only the first `k` can matter.
                 let takes_ties = ties.get().lt(keys.rank.extent);
                 let least = ordinals.fold_lanes(Val::min);
@@ -93,22 +98,10 @@ impl Template for TopK {
 
 impl TopK {
     /// Gives `body` each step along the row, and its ordinals. Lanes past the end have the greatest.
-    fn for_each_vector<'b>(
-        &self,
-        row: &Scope<'b>,
-        builder: &'b Builder,
-        body: &mut dyn FnMut(Val<'b>, Val<'b>),
-    ) {
-        let (strip, steps) = (self.strip, self.strip.steps());
-        let mut visit = |mut scope: Scope<'b>, step| {
+    fn for_each_vector<'b>(&self, row: &Scope<'b>, body: &mut dyn FnMut(Val<'b>, Val<'b>)) {
+        row.for_each_vector(self.strip, &mut |mut scope, step| {
             let ordinals = self.keys.ordinal(scope.value(&self.vector));
             body(step, scope.or_else(ordinals, ordinals.like(usize::MAX)));
-        };
-        let whole = strip.axis.extent / strip.lanes;
-        builder.repeat(whole, 0, |step| visit(row.at_whole_vector(strip, step), step));
-        builder.repeat(steps - whole, 0, |_| {
-            let last = builder.index(whole);
-            visit(row.at_vector(strip, last, steps), last);
         });
     }
 
@@ -121,15 +114,32 @@ impl TopK {
         let greatest = builder.index(0).to(dtype).like(usize::MAX).splat(lanes);
         builder.repeat(self.groups, 0, |vector| self.group(groups, vector).write(greatest));
         let next = builder.variable(builder.index(0));
-        self.for_each_vector(row, builder, &mut |_, ordinals| {
+        self.for_each_vector(row, &mut |_, ordinals| {
             let (place, after) = (self.group(groups, next.get()), next.get() + 1);
             place.write(place.read(dtype, lanes).min(ordinals));
             next.set(after.lt(self.groups).select(after, 0));
         });
     }
 
+    /// The `k`th least of the groups' different ordinals, or the greatest number if there are fewer.
+    fn threshold_by_ranks<'b>(&self, groups: Val<'b>) -> Val<'b> {
+        let (builder, dtype, lanes) = (groups.builder, self.keys.ordinal_type(), self.strip.lanes);
+        let greatest = builder.index(0).to(dtype).like(usize::MAX);
+        let threshold = builder.variable(greatest);
+        builder.repeat(self.keys.rank.extent, 0, |rank| {
+            let next = builder.variable(greatest.splat(lanes));
+            builder.repeat(self.groups, 0, |vector| {
+                let least = self.group(groups, vector).read(dtype, lanes);
+                let is_later = least.gt(threshold.get()) | rank.eq(0);
+                next.set(is_later.select(next.get().min(least), next.get()));
+            });
+            threshold.set(next.get().fold_lanes(Val::min));
+        });
+        threshold.get()
+    }
+
     /// The greatest number that fewer than `k` groups are below, found a bit at a time.
-    fn threshold<'b>(&self, groups: Val<'b>) -> Val<'b> {
+    fn threshold_by_bits<'b>(&self, groups: Val<'b>) -> Val<'b> {
         let (builder, dtype, lanes) = (groups.builder, self.keys.ordinal_type(), self.strip.lanes);
         let (zero, bits) = (builder.index(0).to(dtype).like(0), 8 * dtype.size());
         let threshold = builder.variable(zero);

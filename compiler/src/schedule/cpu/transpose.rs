@@ -115,7 +115,7 @@ impl Transposed {
 }
 
 /// Transposes a square, by exchanging the off-diagonal blocks of ever smaller squares within it.
-fn transposed(mut rows: Vec<Val<'_>>) -> Vec<Val<'_>> {
+pub(super) fn transposed(mut rows: Vec<Val<'_>>) -> Vec<Val<'_>> {
     let (builder, lanes) = (rows[0].builder, rows.len());
     for width in (0..lanes.ilog2()).rev().map(|bit| 1 << bit) {
         let is_left = (0..lanes).map(|lane| builder.boolean(lane & width == 0));

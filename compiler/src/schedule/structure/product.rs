@@ -63,7 +63,7 @@ fn short_factors(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
     sum_of_products(expr).filter(|(_, a, b)| expr.dtype() == DType::I32 && fits(a) && fits(b))
 }
 
-fn sum_of_products(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
+pub(super) fn sum_of_products(expr: &Expr) -> Option<(&[Var], &Expr, &Expr)> {
     let sum = expr.as_reduce().filter(|sum| sum.op == Reduction::Sum)?;
     sum.body.as_binary(BinaryOp::Mul).map(|(a, b)| (&sum.vars[..], a, b))
 }

@@ -9,9 +9,9 @@ mod winograd;
 use kernym_format::manifest::Precision;
 
 use super::requantise;
-use crate::dsl::{Expr, VarSet};
+use crate::dsl::{Expr, Index, VarSet};
 use crate::schedule::structure::space::Strip;
-use crate::schedule::structure::{Declined, Formula, Product, Quantised};
+use crate::schedule::structure::{Declined, Formula, Phases, Product, Quantised};
 use crate::schedule::template::{Built, Request};
 use crate::size::Size;
 use cost::{Method, ProductProblem};
@@ -24,7 +24,10 @@ const MIN_DOT_VECTORS: usize = 16;
 
 pub(super) fn build(request: &mut Request) -> Built {
     let formula = request.formula()?;
-    let shape = find(formula, request)?;
+    let (shape, exists) = match by_phases(formula) {
+        Some((shape, exists)) => (shape, Some(exists)),
+        None => (find(formula, request)?, None),
+    };
     let has_weights = shape.has_weights(|expr| request.tensors.is_constant(expr));
     if !has_weights && is_plain_dots(&shape, request.device.lanes) {
         return Err(Declined::NoMatch);
@@ -34,7 +37,8 @@ pub(super) fn build(request: &mut Request) -> Built {
         shape.epilogue = requantise::simplified(&shape.epilogue);
     }
     let result = request.product_result(formula, &shape.column_axes, &shape.axes, &shape.epilogue);
-    if let Some(quantised) = quantised.as_ref().filter(|_| allows_int8(&shape, request))
+    if let Some(quantised) =
+        quantised.as_ref().filter(|_| exists.is_none() && allows_int8(&shape, request))
         && let Some(group) = int8::group_for(quantised)
     {
         let (levels, device) = ((quantised, group), request.device);
@@ -42,9 +46,9 @@ pub(super) fn build(request: &mut Request) -> Built {
     }
     let operand = request.operand_type(&[&shape.left, &shape.right]);
     let dot = direct::dot(&shape, operand, request).filter(|_| quantised.is_none());
-    let window = match quantised {
-        Some(_) => Err(Declined::NoMatch),
-        None => winograd::find(&shape, operand, request),
+    let window = match quantised.is_some() || exists.is_some() {
+        true => Err(Declined::NoMatch),
+        false => winograd::find(&shape, operand, request),
     };
     if let Err(Declined::Because(sentence)) = &window {
         request.remarks.push(sentence.clone());
@@ -62,12 +66,28 @@ pub(super) fn build(request: &mut Request) -> Built {
     Ok(match request.choose(problem) {
         Method::Direct(blocking) => {
             let factors = (operand, quantised.as_ref());
-            Box::new(Direct::new(result, shape, factors, blocking, request.tensors)?)
+            Box::new(Direct::new((result, exists), shape, factors, blocking, request.tensors)?)
         }
         Method::Winograd(window, patching) => {
             Box::new(Winograd::new(result, shape, *window, patching, request.tensors)?)
         }
     })
+}
+
+/// A transposed convolution that is a product only once it is split by phases, and the condition for
+/// a row of that product to exist.
+fn by_phases(formula: &Formula) -> Option<(Product, Expr)> {
+    let phases = Phases::find(formula).filter(|phases| phases.is_irregular)?;
+    let split = phases.axes.iter().fold(VarSet::default(), |all, it| all.union(it.1.free()));
+    // The image is the factor that the last axis is in, whichever is constant.
+    let pixel = phases.formula.axes.iter().rfind(|axis| split.has(axis.id) && axis.extent != 1)?;
+    let mut shape = Product::find(&phases.formula, &|factor| !factor.free().has(pixel.id)).ok()?;
+    let in_product = |index: &Index| Expr::from(index.clone()).substitute(&shape.axes).to_index();
+    let axes: Vec<_> = phases.axes.iter().map(|(axis, index)| (*axis, in_product(index))).collect();
+    let exists = Expr::inside(phases.exists).substitute(&shape.axes);
+    shape.axes.extend(axes);
+    let has_own_columns = shape.column_axes.iter().all(|axis| formula.axes.contains(axis));
+    (has_own_columns && !exists.free().has(shape.column.id)).then_some((shape, exists))
 }
 
 /// A convolution takes its columns from its filters even if they are not constant. Its result then

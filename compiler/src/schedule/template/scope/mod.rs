@@ -81,6 +81,12 @@ impl<'b> Scope<'b> {
         Self { tail_mask: None, ..self.at_vector(strip, step, strip.steps()) }
     }
 
+    /// Leaves a whole vector at most `count` lanes, which is at least one.
+    pub fn first_lanes(&self, count: Val<'b>) -> Self {
+        let tail_mask = self.var(LANE).to(DType::I32).lt(count.min(self.lanes).to(DType::I32));
+        Self { tail_mask: Some(tail_mask), ..self.clone() }
+    }
+
     /// Supplies the value of a reduction that the template computed itself.
     pub fn define(&mut self, expr: &Expr, value: Val<'b>) {
         self.known.insert(expr.clone(), value);
@@ -195,6 +201,15 @@ impl<'b> Scope<'b> {
                 self.with(*var, value).for_each(inner, unroll, body);
             }),
         }
+    }
+
+    /// Runs `body` for each vector of `strip`, with its step. Only the last may need a mask.
+    pub fn for_each_vector(&self, strip: Strip, body: &mut dyn FnMut(Self, Val<'b>)) {
+        let (builder, whole) = (self.kernel.builder, strip.axis.extent / strip.lanes);
+        builder.repeat(whole, 0, |step| body(self.at_whole_vector(strip, step), step));
+        let (last, is_cut) =
+            (builder.index(whole), builder.index(strip.axis.extent % strip.lanes).gt(0));
+        builder.when(is_cut, || body(self.at_vector(strip, last, strip.steps()), last));
     }
 
     fn wanted(&self) -> Val<'b> {

@@ -2,6 +2,7 @@
 
 use kernym_format::DType;
 
+use super::planes::Planes;
 use super::widen::Widened;
 use crate::dsl::{Expr, Guard, Index, TensorId, TensorType, Var, VarSet};
 use crate::error::Result;
@@ -29,6 +30,7 @@ pub(super) enum Left {
         zeros: Option<TensorId>,
     },
     Packed(Spans),
+    Planes(Planes),
 }
 
 /// A factor as spans of the depth, each of which is copied by whole vectors.
@@ -114,6 +116,7 @@ impl Left {
                 [tensors_of([load]), Vec::from_iter(*zeros)].concat()
             }
             Self::Packed(spans) => tensors_of([&spans.factor]),
+            Self::Planes(planes) => tensors_of([&planes.vector]),
         }
     }
 }

@@ -10,11 +10,14 @@
 //!
 //! The left factor is read in place. A row in a convolution's padding points at zeros, so the
 //! inner loop has no tests. It is packed first if it has arithmetic or a cast in it, or if its
-//! segments would be very short, as those of an image with three channels are.
+//! segments would be very short, as those of an image with three channels are. A transposed
+//! convolution skips the segments whose taps do not reach a tile's phase.
 
 mod factors;
+mod finish;
 mod integers;
 mod pack;
+mod planes;
 mod widen;
 
 use std::fmt;
@@ -28,14 +31,16 @@ use crate::schedule::cpu::block::largest_divisor;
 use crate::schedule::cpu::scratch::{Scratch, odd_lines};
 use crate::schedule::cpu::tile::{Accumulators, Tile};
 use crate::schedule::structure;
-use crate::schedule::structure::space::{Assignment, SEGMENT, Strip};
+use crate::schedule::structure::space::{Assignment, BATCH, SEGMENT, Strip};
 use crate::schedule::template::launch::Launch;
 use crate::schedule::template::launch::threads::for_each_group;
 use crate::schedule::template::{Emitter, Request, Scope, Template, Tensors, tensors_of};
 use crate::size::Size;
 use factors::{Left, Right, Spans};
+use finish::Staging;
 use integers::Shifts;
 use pack::RightBlock;
+use planes::Planes;
 use widen::Widened;
 
 /// With fewer consecutive steps than this, computing each row's address costs more than packing.
@@ -55,6 +60,8 @@ pub(super) struct Blocking {
 pub(super) struct Direct {
     shape: structure::Product,
     result: Assignment,
+    /// If the rows were rounded up, the condition for one to exist.
+    exists: Option<Expr>,
     left: Left,
     right: Right,
     /// For bytes: their shifts, and the sum of the right factor's column before its shift.
@@ -83,7 +90,7 @@ pub(super) fn dot(shape: &structure::Product, operand: DType, request: &Request)
 
 impl Direct {
     pub(super) fn new(
-        result: Assignment,
+        (result, exists): (Assignment, Option<Expr>),
         shape: structure::Product,
         (operand, quantised): (DType, Option<&structure::Quantised>),
         Blocking { tile, slab, longest }: Blocking,
@@ -111,10 +118,14 @@ impl Direct {
             true => shifts(&shape).and_then(|shifts| shifts.stored_left(&shape.left)),
             false => (left_type == tile.left_type()).then(|| (shape.left.clone(), 0)),
         };
-        let in_place = stored
-            .filter(|_| !is_fragmented && fixed_depth.is_some())
-            .map(|factor| Left::in_place(&shape, factor, tile, segment, tensors));
-        let in_place = in_place.transpose()?.flatten();
+        let stored = stored.filter(|_| !is_fragmented && fixed_depth.is_some());
+        let planes =
+            Planes::new(&shape, tile, segment).filter(|_| stored.is_some() && quantised.is_none());
+        let in_place = match (planes, stored) {
+            (Some(planes), _) => Some(Left::Planes(planes)),
+            (None, Some(factor)) => Left::in_place(&shape, factor, tile, segment, tensors)?,
+            (None, None) => None,
+        };
         let (shape, segment) =
             if in_place.is_some() { (shape, segment) } else { (for_packing, cut(steps)) };
 
@@ -136,7 +147,19 @@ impl Direct {
         let correction =
             shifts.map(|shifts| column_sums(&shape, tensors).map(|sums| (shifts, sums)));
         let correction = correction.transpose()?;
-        Ok(Self { shape, result, left, right, correction, tile, slab, longest, segment, block })
+        Ok(Self {
+            shape,
+            result,
+            exists,
+            left,
+            right,
+            correction,
+            tile,
+            slab,
+            longest,
+            segment,
+            block,
+        })
     }
 
     fn steps(&self) -> Size {
@@ -148,6 +171,13 @@ impl Direct {
     fn existing_row<'b>(&self, row: Val<'b>) -> Val<'b> {
         let rows = self.shape.row.extent;
         if rows.is_open() { row.min(rows - 1) } else { row }
+    }
+
+    /// Whether it skips the segments that are padding for a whole tile. Ordinary padding is still
+    /// multiplied, so that an infinite weight gives NaN there.
+    fn has_phases(&self) -> bool {
+        let mut guards = self.shape.left.loads().flat_map(|load| &load.guards);
+        self.exists.is_some() || guards.any(|guard| guard.index.free().has(BATCH))
     }
 
     fn needs_row_sums(&self) -> bool {
@@ -191,7 +221,14 @@ impl Template for Direct {
         let (all_tiles, panels) = (shape.row.extent.div_ceil(tile.rows), tile.panels(shape.column));
         let (slabs, blocks) = (all_tiles.div_ceil(self.slab), self.steps() / self.block);
         let saved_size = if blocks != 1 { tile.size() } else { 0 };
-        let packs_left = usize::from(matches!(self.left, Left::Packed(_)));
+        // The size of the packed left factor, and the distance between its tiles.
+        let (packed_lanes, tile_pitch) = match self.left {
+            Left::InPlace { .. } => (Size::ZERO, Size::ZERO),
+            Left::Packed(_) => {
+                (self.packed_pitch() * tile.rows * self.slab, self.packed_pitch() * tile.rows)
+            }
+            Left::Planes(_) => (self.steps() * self.plane_pitch(), tile.rows.into()),
+        };
         let packed_steps = match &self.right {
             Right::Weights(_) => 0,
             Right::Packed(_) | Right::Levels(_) => self.block,
@@ -199,26 +236,39 @@ impl Template for Direct {
         };
         let mut scratch = Scratch::new(builder);
         let partial_sums = scratch.lanes((self.slab * saved_size).max(tile.size()));
-        let packed_rows = scratch.lanes(self.slab * packs_left * tile.rows * self.packed_pitch());
+        let packed_rows = scratch.lanes(packed_lanes);
         let row_sums = scratch.lanes(self.slab * tile.rows);
         let packed_block = scratch.lanes(packed_steps * tile.columns());
+        let staging = Staging::new(self, &mut scratch);
         let result = self.result.map(|expr| self.columns().apply(expr));
 
         for_each_group(builder, self.slab, |group, first, end| {
-            let (batch, panel) = (group / (slabs * panels), group % panels);
-            let first_tile = group / panels % slabs * self.slab;
+            // The phases of a staged result share its cache lines, so one thread takes them in turn.
+            let (part, panel, batches) = (group / panels, group % panels, shape.batch.extent);
+            let (batch, slab) = match staging {
+                Some(_) => (part % batches, part / batches),
+                None => (part / slabs, part % slabs),
+            };
+            let first_tile = slab * self.slab;
             let tiles = (builder.index(all_tiles) - first_tile).min(self.slab);
             let end = end.min(tiles);
             let scope = kernel.scope().with(shape.batch, batch);
-            if let Left::Packed(spans) = &self.left {
-                let pack = |range| {
-                    self.pack_left(&scope, spans, first_tile, range, [packed_rows, row_sums])
+            if !matches!(self.left, Left::InPlace { .. }) {
+                let pack = |range| match &self.left {
+                    Left::Packed(spans) => {
+                        self.pack_left(&scope, spans, first_tile, range, [packed_rows, row_sums])
+                    }
+                    Left::Planes(planes) => {
+                        self.pack_planes(&scope, planes, first_tile, range, packed_rows)
+                    }
+                    Left::InPlace { .. } => {}
                 };
                 match panels.known() {
                     Some(1) => pack([first, end]),
-                    _ => scratch.once(group / panels, || pack([builder.index(0), tiles])),
+                    _ => scratch.once(part, || pack([builder.index(0), tiles])),
                 }
             }
+            let staged = staging.as_ref().map(Staging::begin);
             builder.repeat(blocks, 0, |number| {
                 let block = self.block_of_right(
                     kernel,
@@ -229,8 +279,7 @@ impl Template for Direct {
                 builder.for_range(first, end, |position| {
                     let saved = partial_sums.offset(position * saved_size, DType::U32);
                     let first_row = (first_tile + position) * tile.rows;
-                    let packed = packed_rows
-                        .offset(position * (self.packed_pitch() * tile.rows), DType::U32);
+                    let packed = packed_rows.offset(position * tile_pitch, DType::U32);
                     tile.fitted(shape.row.extent, first_tile + position, |tile| {
                         let scopes = (0..tile.rows)
                             .map(|row| scope.with(shape.row, self.existing_row(first_row + row)));
@@ -251,10 +300,16 @@ impl Template for Direct {
                     });
                     builder.when(number.eq(blocks - 1), || {
                         let row_sums = row_sums.offset(position * tile.rows, DType::I32);
-                        self.finish(&scope, [first_tile + position, panel], saved, row_sums);
+                        self.finish(
+                            &scope,
+                            [first_tile + position, panel],
+                            [saved, row_sums],
+                            staged,
+                        );
                     });
                 });
             });
+            staged.into_iter().for_each(|staged| staged.store(self, kernel, panel));
         });
         scratch.launch(shape.batch.extent * slabs * panels * self.slab)
     }
@@ -276,15 +331,28 @@ impl Direct {
         block: RightBlock<'b, '_>,
         position: Val<'b>,
     ) {
+        let (builder, segments) = (kernel.builder, Var::new(SEGMENT, self.steps() / self.segment));
+        if let Left::Planes(planes) = &self.left {
+            let starts = |segment| {
+                let number = rows.first_segment + segment;
+                let first =
+                    rows.packed.offset(number * self.segment * self.plane_pitch(), DType::F32);
+                let inside =
+                    rows.scopes.iter().map(|it| it.with(segments, number).value(&planes.is_inside));
+                let is_needed =
+                    inside.fold(builder.boolean(!self.has_phases()), |any, row| any | row);
+                ((0..sums.tile.rows).map(|row| first.offset(row, DType::F32)).collect(), is_needed)
+            };
+            return block.multiply(sums, (starts, self.plane_pitch() * size_of::<f32>()), position);
+        }
         let Left::InPlace { load, stride, zeros } = &self.left else {
             let starts = |segment| {
                 let step = (rows.first_segment + segment) * self.segment;
                 let start = |row| rows.packed.offset(step + self.packed_pitch() * row, DType::U32);
-                (0..sums.tile.rows).map(start).collect()
+                ((0..sums.tile.rows).map(start).collect(), kernel.builder.boolean(true))
             };
-            return block.multiply(sums, (starts, size_of::<u32>()), position);
+            return block.multiply(sums, (starts, size_of::<u32>().into()), position);
         };
-        let (builder, segments) = (kernel.builder, Var::new(SEGMENT, self.steps() / self.segment));
         let mut is_interior = builder.boolean(false);
         let interior = self.left.interior(&self.shape, self.segment).inspect(|interior| {
             let each = rows.scopes.iter_mut().map(|scope| scope.value(&interior.holds));
@@ -293,46 +361,21 @@ impl Direct {
         let multiply = |load: &Expr| {
             let load = load.as_load().expect("only a load is read in place");
             let starts = |segment| {
+                let mut is_needed = builder.boolean(false);
                 let start = |scope: &Scope<'b>| {
                     let (pointer, inside) =
                         scope.with(segments, rows.first_segment + segment).address(load);
+                    is_needed = is_needed | inside;
                     zeros.map_or(pointer, |zeros| inside.select(pointer, kernel.pointer(zeros)))
                 };
-                rows.scopes.iter().map(start).collect()
+                let starts = rows.scopes.iter().map(start).collect();
+                (starts, if self.has_phases() { is_needed } else { builder.boolean(true) })
             };
-            block.multiply(sums, (starts, *stride), position);
+            block.multiply(sums, (starts, Size::of(*stride)), position);
         };
         let Some(interior) = interior else { return multiply(load) };
         builder.when(is_interior, || multiply(&interior.value));
         builder.when(!is_interior, || multiply(load));
-    }
-
-    /// Runs the epilogue on the sums of tile `number`, which are `saved`.
-    fn finish<'b>(
-        &self,
-        scope: &Scope<'b>,
-        [number, panel]: [Val<'b>; 2],
-        saved: Val<'b>,
-        row_sums: Val<'b>,
-    ) {
-        let (tile, columns) = (self.tile, self.columns());
-        let result = self.result.map(|expr| columns.apply(expr));
-        tile.finish(
-            scope,
-            &result,
-            (self.shape.row, number),
-            (columns, panel),
-            |scope, row, vector| {
-                let sum = tile.read(saved, row, vector);
-                let Some((shifts, column_sum)) = &self.correction else { return sum };
-                let sum = sum - scope.value(&columns.apply(&(&shifts.left * column_sum)));
-                if !shifts.needs_row_sums() {
-                    return sum;
-                }
-                let row_sum = row_sums.offset(row, DType::I32).read(DType::I32, 1);
-                sum - scope.value(&columns.apply(&shifts.right)) * row_sum
-            },
-        );
     }
 }
 

@@ -25,16 +25,16 @@ pub(super) struct RightBlock<'b, 'a> {
 }
 
 impl<'b> RightBlock<'b, '_> {
-    /// As [`Block::multiply`].
+    /// As [`Block::multiply_some`].
     pub fn multiply(
         self,
         sums: &Accumulators<'b>,
-        rows: (impl Fn(Val<'b>) -> Vec<Val<'b>>, usize),
+        (rows, stride): (impl Fn(Val<'b>) -> (Vec<Val<'b>>, Val<'b>), Size),
         position: Val<'b>,
     ) {
         match self.levels.filter(|_| sums.tile.rows <= FEW_ROWS) {
-            Some(levels) => levels.multiply(sums, rows),
-            None => self.floats.multiply(sums, rows, position),
+            Some(levels) => levels.multiply(sums, (|segment| rows(segment).0, stride.get())),
+            None => self.floats.multiply_some(sums, (rows, stride), position),
         }
     }
 }
