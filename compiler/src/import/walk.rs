@@ -16,7 +16,8 @@ use super::{Declared, Dimensions, Imported, InputTypes, ModelFile, Note, Signatu
 use super::{import_with_sizes, layers, order};
 use crate::constant::Constant;
 use crate::error::{Result, refuse};
-use crate::graph::{Build, Graph, Layer, Origins, Removal, SourceId};
+use crate::graph::{Build, Graph, Layer, Origins, Removal, SourceId, ValueId};
+use crate::size::same_shape;
 
 /// How deeply functions and branches may nest.
 const MAX_NESTING: usize = 32;
@@ -230,6 +231,37 @@ impl<'m> Walker<'m> {
         Ok(())
     }
 
+    /// Applies `graph`, which takes one tensor and gives another of the same type, to `value`.
+    fn modify(
+        &mut self,
+        value: ValueId,
+        graph: &'m GraphProto,
+        frame: &mut Frame<'m>,
+        origins: &Origins,
+    ) -> Result<ValueId> {
+        let ([input], [output]) = (&graph.input[..], &graph.output[..]) else {
+            refuse!("it must have one input and one output");
+        };
+        let outer = frame.values.clone();
+        graph.definitions().for_each(|name| drop(frame.values.remove(name)));
+        let constants = read_initializers(graph, self.builder.tensors)?;
+        self.initializers(graph, &constants, frame);
+        frame.values.insert(&input.name, Some(Value::Tensor(value)));
+        self.nested(&graph.node, frame, &|_| origins.clone())?;
+        let (result, built) = (frame.output(&output.name)?, &self.builder.graph);
+        frame.values = outer;
+        let ty = &built[value].ty;
+        match result {
+            Value::Tensor(result)
+                if built[result].ty.dtype == ty.dtype
+                    && same_shape(&built[result].ty.shape, &ty.shape)? =>
+            {
+                Ok(result)
+            }
+            _ => refuse!("its output must be {ty}, as its input is"),
+        }
+    }
+
     fn node(
         &mut self,
         proto: &'m NodeProto,
@@ -267,6 +299,20 @@ impl<'m> Walker<'m> {
             }
             Importer::One(import) => one(import(&mut node)?),
             Importer::Many(import) => import(&mut node)?.into_iter().map(Value::Tensor).collect(),
+            Importer::Steps(steps) => {
+                let mut value = node.input(0)?;
+                for &(step, modifier) in steps {
+                    value = step(&mut node, value)?;
+                    let Some(name) = modifier else { continue };
+                    let Some(graph) = node.attributes.graph(name)? else { continue };
+                    let Node { attributes, inputs, origins, .. } = node;
+                    value = (self.modify(value, graph, frame, &origins))
+                        .map_err(|error| error.within(format!("`{name}`")))?;
+                    let builder = &mut self.builder;
+                    node = Node { builder, attributes, inputs, outputs, opset, origins };
+                }
+                one(value)
+            }
             Importer::ToSequence(import) => vec![Value::Sequence(import(&mut node)?.into())],
             Importer::OfSequence(import) => match sequence {
                 Some(Value::Sequence(tensors)) => vec![import(&mut node, &tensors)?],

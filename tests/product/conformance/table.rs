@@ -70,6 +70,7 @@ A nearest Resize with `scales` works out its coordinates in `f32`, as ONNX Runti
 their exact ratio, as the specification does. TopK takes NaN for the largest number.
 
 Of an opset before 7, only operators that have not changed since are imported, such as Conv, Relu and Not.
+FlexAttention is one `attention` kernel if it has no `prob_mod`, and its `score_mod` is a chain of a few elementwise operators.
 DequantizePacked takes GGUF's formats, except `iq1_*`, `iq2_*` and `iq3_*`.
 [Types](types.md) says how float8 and the other narrow types are cast and passed.
 

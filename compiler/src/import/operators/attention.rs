@@ -45,7 +45,7 @@ pub(super) fn merge_heads(node: &mut Node, x: ValueId) -> Result<ValueId> {
 }
 
 /// Repeats each head of `x` for the group of query `heads` that shares it.
-fn repeat_heads(node: &mut Node, x: ValueId, heads: Size) -> Result<ValueId> {
+pub(super) fn repeat_heads(node: &mut Node, x: ValueId, heads: Size) -> Result<ValueId> {
     let shape = node.shape(x);
     // The numbers of heads are fixed by the model. So this test cannot make the graph depend on the
     // sizes of the inputs.

@@ -4,6 +4,7 @@ mod activation;
 mod attention;
 mod constant;
 mod elementwise;
+mod flex_attention;
 mod gather;
 mod layout;
 mod linear_attention;
@@ -51,11 +52,16 @@ pub(super) enum Importer {
     /// Takes the tensors of the sequence that is its first input.
     OfSequence(fn(&mut Node, &[ValueId]) -> Result<Value>),
     ToSequence(fn(&mut Node) -> Result<Vec<ValueId>>),
+    /// Runs these in turn. Each names the attribute whose subgraph, if any, modifies its result.
+    Steps(&'static [(flex_attention::Step, Option<&'static str>)]),
 }
 
 pub(super) fn find(node: &NodeProto) -> Option<Importer> {
     match node.domain.as_str() {
         "com.microsoft" => microsoft::find(&node.op_type),
+        "ai.onnx.preview" if node.op_type == "FlexAttention" => {
+            Some(Importer::Steps(&flex_attention::STEPS))
+        }
         domain => standard(&node.op_type).filter(|_| is_standard(domain)),
     }
 }

@@ -158,7 +158,9 @@ impl<'a> Scores<'a> {
                 operands.insert(*position, scores);
                 scores = record.op.build(task, &operands)?;
             }
-            attention.weighted_values(task, &scores, &x[2])
+            // The product that it replaces has the type of the scores, which may have been widened.
+            let output = attention.weighted_values(task, &scores, &x[2])?;
+            Ok(task.stored_as(output, scores.dtype()))
         });
         defined.ok()
     }
