@@ -12,7 +12,7 @@ import kernym
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 from onnx.helper import make_node as node
 from onnx_harness import MICROSOFT, assert_agree, random
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
@@ -123,6 +123,22 @@ def test_a_model_of_which_we_take_nothing_runs(capfd):
     model = serialised([node("Inverse", ["x"], ["y"], domain=MICROSOFT)], {"x": [1, 4, 4]}, ["y"])
     assert check(session(model), model, matrices(1)) == []
     assert capfd.readouterr().err.count(LEFT) == 1
+
+
+@pytest.mark.parametrize(
+    ("to", "is_left"), [(TensorProto.FLOAT8E5M2, False), (TensorProto.INT4, True)]
+)
+def test_only_a_type_that_onnx_runtime_packs_is_left(to, is_left, capfd):
+    nodes = [
+        node("QuantizeLinear", ["x", "scale", "zero"], ["levels"]),
+        node("DequantizeLinear", ["levels", "other", "zero"], ["y"]),
+    ]
+    zero = helper.make_tensor("zero", to, [], [0])
+    stored = {"scale": np.float32(0.125), "other": np.float32(3), "zero": zero}
+    model, inputs = serialised(nodes, {"x": [3, 7]}, ["y"], stored), {"x": random(3, 7)}
+    assert_agree(results(session(model), inputs), results(reference(model), inputs))
+    said = capfd.readouterr().err
+    assert (LEFT in said, "a packed tensor of i4 cannot be passed" in said) == (is_left, is_left)
 
 
 def test_the_branches_of_an_if_are_compiled(device):
