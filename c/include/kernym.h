@@ -25,7 +25,7 @@ typedef enum kernym_status {
   KERNYM_OK = 0,
   // A pointer is null, a count or a type is wrong, or a buffer is too small or overlaps another.
   KERNYM_INVALID_ARGUMENT = 1,
-  // The model cannot run at these shapes.
+  // The model cannot run at these shapes, or at a size that the data gives.
   KERNYM_INVALID_SHAPE = 2,
   // A file could not be read.
   KERNYM_IO_ERROR = 3,
@@ -103,6 +103,8 @@ typedef struct kernym_options {
   bool device_asserts;
   // CUDA: runs under a profiler such as nsys just as it does with none.
   bool real_run;
+  // Starts the numbers of the model's random operators.
+  uint64_t seed;
 } kernym_options;
 
 // An input or an output of a model.
@@ -179,6 +181,11 @@ typedef struct kernym_call {
   // CUDA: a `cudaStream_t` of the GPU's primary context to run on. If it is null, the run has
   // finished when it returns. For the default stream, pass `cudaStreamLegacy`.
   void *stream;
+  // If it is not null, it gives the memory for each output whose `data` is null, once the shapes
+  // are known. The run stores that in `data` and `bytes`. It must not call this library.
+  void *(*allocate)(void *context, size_t output, size_t bytes);
+  // The first argument of `allocate`.
+  void *context;
 } kernym_call;
 
 #define KERNYM_F32 1
@@ -297,7 +304,8 @@ enum kernym_status kernym_session_create(const struct kernym_model *model,
                                          struct kernym_session **session);
 
 // Sets the `dtype`, `rank`, `shape` and `bytes` of each of the call's outputs, so that you can
-// allocate them. Of the inputs it reads only the types and the shapes.
+// allocate them. Of the inputs it reads only the types and the shapes, so it fails if the
+// outputs' shapes depend on data.
 enum kernym_status kernym_session_size_outputs(struct kernym_session *session,
                                                const struct kernym_call *call);
 

@@ -8,7 +8,8 @@ use kernym_runtime::{Address, KeyValueCache, LoadedModel, Session};
 
 use crate::cache::kernym_cache;
 use crate::pointer::array;
-use crate::status::{Result, invalid, lock};
+use crate::status::kernym_status::KERNYM_OUT_OF_RESOURCES;
+use crate::status::{Failure, Result, invalid, lock};
 use crate::tensor::{bytes_needed, dtype_code, kernym_tensor, shape_array};
 
 /// The arguments of one run.
@@ -25,10 +26,18 @@ pub struct kernym_call {
     /// CUDA: a `cudaStream_t` of the GPU's primary context to run on. If it is null, the run has
     /// finished when it returns. For the default stream, pass `cudaStreamLegacy`.
     pub stream: *mut c_void,
+    /// If it is not null, it gives the memory for each output whose `data` is null, once the shapes
+    /// are known. The run stores that in `data` and `bytes`. It must not call this library.
+    pub allocate: Option<
+        unsafe extern "C" fn(context: *mut c_void, output: usize, bytes: usize) -> *mut c_void,
+    >,
+    /// The first argument of `allocate`.
+    pub context: *mut c_void,
 }
 
 /// A call whose counts, types and shapes suit its model.
 pub(crate) struct CheckedCall<'a> {
+    call: &'a kernym_call,
     model: &'a LoadedModel,
     inputs: Vec<(&'a Port, &'a kernym_tensor, Vec<usize>)>,
     outputs: Vec<(&'a Port, &'a mut kernym_tensor, Vec<usize>)>,
@@ -82,6 +91,7 @@ impl kernym_call {
             .enumerate()
             .map(|(index, (port, shape))| (port, unsafe { &mut *self.outputs.add(index) }, shape));
         Ok(CheckedCall {
+            call: self,
             model,
             inputs: inputs.collect(),
             outputs: outputs.collect(),
@@ -125,24 +135,60 @@ impl Span<'_> {
 
 impl CheckedCall<'_> {
     /// Sets each output's type and shape.
-    pub(crate) fn describe_outputs(&mut self) {
+    fn describe_outputs(&mut self) {
         for (port, tensor, shape) in &mut self.outputs {
             tensor.dtype = dtype_code(port.dtype);
             (tensor.rank, tensor.shape) = (shape.len(), shape_array(shape));
         }
     }
 
-    /// Sets each output's `bytes` to what it needs.
+    /// Sets each output's type and shape, and its `bytes` to what it needs.
     pub(crate) fn size_outputs(&mut self) -> Result<()> {
+        if self.model.manifest().finds_output_shapes() {
+            return Err(invalid(
+                "the shapes of this model's outputs depend on data; give the run `allocate`, or \
+                 buffers that are large enough",
+            ));
+        }
+        self.describe_outputs();
         for (port, tensor, shape) in &mut self.outputs {
             tensor.bytes = bytes_needed(port, shape)?;
         }
         Ok(())
     }
 
-    /// The addresses of the inputs and of the outputs, if each has room and none is overwritten by
-    /// another.
-    pub(crate) fn addresses(&self) -> Result<(Vec<Address>, Vec<Address>)> {
+    pub(crate) fn input_addresses(&self) -> Result<Vec<Address>> {
+        let inputs = self.inputs.iter();
+        inputs.map(|(port, it, shape)| Ok(it.memory_for(self.model, port, shape)?.0)).collect()
+    }
+
+    /// Replaces the outputs' shapes with those that the run has found.
+    pub(crate) fn set_output_shapes(&mut self, shapes: &[Vec<usize>]) {
+        self.outputs.iter_mut().zip(shapes).for_each(|(output, shape)| output.2.clone_from(shape));
+    }
+
+    fn allocate_outputs(&mut self) -> Result<()> {
+        let Some(allocate) = self.call.allocate else { return Ok(()) };
+        for (index, (port, tensor, shape)) in self.outputs.iter_mut().enumerate() {
+            let bytes = bytes_needed(port, shape)?;
+            if tensor.data.is_null() && bytes > 0 {
+                // SAFETY: the crate's contract, which `check` was given.
+                tensor.data = unsafe { allocate(self.call.context, index, bytes) };
+                if tensor.data.is_null() {
+                    let message = format!("`allocate` gave no memory for {:?}", port.name);
+                    return Err(Failure(KERNYM_OUT_OF_RESOURCES, message));
+                }
+                tensor.bytes = bytes;
+            }
+        }
+        Ok(())
+    }
+
+    /// Describes the outputs and gives their addresses, if each has room and no tensor is
+    /// overwritten by another.
+    pub(crate) fn output_addresses(&mut self) -> Result<Vec<Address>> {
+        self.describe_outputs();
+        self.allocate_outputs()?;
         let inputs = self.inputs.iter().map(|(port, it, shape)| (*port, &**it, shape, false));
         let outputs = self.outputs.iter().map(|(port, it, shape)| (*port, &**it, shape, true));
         let spans = inputs.chain(outputs).map(|(port, tensor, shape, is_output)| {
@@ -161,9 +207,7 @@ impl CheckedCall<'_> {
                 return Err(invalid(format!("{name:?} is written, and overlaps {other:?}")));
             }
         }
-        let (inputs, outputs) = spans.split_at(self.inputs.len());
-        let addresses = |spans: &[Span]| spans.iter().map(|span| span.address).collect();
-        Ok((addresses(inputs), addresses(outputs)))
+        Ok(spans[self.inputs.len()..].iter().map(|span| span.address).collect())
     }
 }
 

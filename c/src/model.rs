@@ -39,6 +39,8 @@ pub struct kernym_options {
     pub device_asserts: bool,
     /// CUDA: runs under a profiler such as nsys just as it does with none.
     pub real_run: bool,
+    /// Starts the numbers of the model's random operators.
+    pub seed: u64,
 }
 
 /// An input or an output of a model.
@@ -162,6 +164,7 @@ unsafe fn session_options(given: *const kernym_options) -> Result<SessionOptions
     options.graph = !given.no_graph;
     options.asserts = given.device_asserts;
     options.real_run = given.real_run;
+    options.seed = given.seed;
     Ok(options)
 }
 

@@ -32,7 +32,8 @@ pub unsafe extern "C" fn kernym_session_create(
 }
 
 /// Sets the `dtype`, `rank`, `shape` and `bytes` of each of the call's outputs, so that you can
-/// allocate them. Of the inputs it reads only the types and the shapes.
+/// allocate them. Of the inputs it reads only the types and the shapes, so it fails if the
+/// outputs' shapes depend on data.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kernym_session_size_outputs(
     session: *mut kernym_session,
@@ -43,7 +44,6 @@ pub unsafe extern "C" fn kernym_session_size_outputs(
         let (own, call) = unsafe { (borrow(session, "session")?, borrow(call, "call")?) };
         // SAFETY: the contract.
         let mut checked = unsafe { call.check(&own.model, &mut *lock(&own.session, "session")?) }?;
-        checked.describe_outputs();
         checked.size_outputs()
     })
 }
@@ -63,18 +63,24 @@ pub unsafe extern "C" fn kernym_session_run(
         let mut session = lock(&own.session, "session")?;
         // SAFETY: the contract.
         let mut checked = unsafe { call.check(&own.model, &mut session) }?;
-        checked.describe_outputs();
-        let (inputs, outputs) = checked.addresses()?;
+        let inputs = &checked.input_addresses()?;
         let stream = (!call.stream.is_null()).then(|| call.stream.expose_provenance());
-        let tensors = Lent { inputs: &inputs, outputs: &outputs, stream };
-        // SAFETY: each tensor has its port's type and room for its shape, and nothing that is
-        // written overlaps another. The caller promises the memory's lifetime, and the stream.
-        unsafe {
-            Ok(match &mut checked.cache {
-                Some(cache) => cache.step_on(&mut session, &checked.sizes, tensors, &mut || false),
-                None => session.run_on(tensors),
-            }?)
+        if let Some(mut cache) = checked.cache.take() {
+            let tensors = Lent { inputs, outputs: &checked.output_addresses()?, stream };
+            // SAFETY: each tensor has its port's type and room for its shape, and nothing that is
+            // written overlaps another. The caller promises the memory's lifetime, and the stream.
+            let step =
+                unsafe { cache.step_on(&mut session, &checked.sizes, tensors, &mut || false) };
+            return Ok(step?);
         }
+        let mut refusal = None;
+        let mut allocate = |shapes: &[_]| {
+            checked.set_output_shapes(shapes);
+            checked.output_addresses().map_err(|it| refusal = Some(it)).ok()
+        };
+        // SAFETY: as above.
+        let run = unsafe { session.run_allocating(inputs, stream, &mut allocate, &mut || false) };
+        refusal.map_or(run.map_err(Into::into), Err)
     })
 }
 

@@ -15,7 +15,7 @@ pub enum kernym_status {
     KERNYM_OK = 0,
     /// A pointer is null, a count or a type is wrong, or a buffer is too small or overlaps another.
     KERNYM_INVALID_ARGUMENT = 1,
-    /// The model cannot run at these shapes.
+    /// The model cannot run at these shapes, or at a size that the data gives.
     KERNYM_INVALID_SHAPE = 2,
     /// A file could not be read.
     KERNYM_IO_ERROR = 3,
@@ -57,7 +57,7 @@ impl From<Error> for Failure {
             | Error::NoSuchGpu { .. } => KERNYM_INVALID_ARGUMENT,
             Error::InputShape { .. } | Error::Sizes(_) => KERNYM_INVALID_SHAPE,
             Error::Io { .. } => KERNYM_IO_ERROR,
-            Error::Damaged { .. } => KERNYM_DAMAGED,
+            Error::Damaged { .. } | Error::Unwritten { .. } => KERNYM_DAMAGED,
             Error::Format { .. }
             | Error::Processor { .. }
             | Error::NoDriver { .. }

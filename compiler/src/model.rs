@@ -208,7 +208,7 @@ impl Model {
     /// The name, the range and the example of each dimension that is given with each call.
     #[doc(hidden)]
     pub fn open_dimensions(&self) -> impl Iterator<Item = (&str, [usize; 3])> {
-        let dims = self.open_dims.dims.iter();
+        let dims = self.open_dims.dims.iter().filter(|dim| dim.found.is_none());
         dims.map(|dim| (&*dim.name, [dim.low, dim.high, dim.example].map(|it| it as usize)))
     }
 
@@ -225,7 +225,12 @@ impl Model {
 
     /// Whether some of its dimensions are given with each call.
     pub fn is_open(&self) -> bool {
-        !self.open_dims.dims.is_empty()
+        !self.dim_axes.is_empty()
+    }
+
+    /// Whether a run has sizes that depend on data, branches, loops or random numbers.
+    pub fn has_steps(&self) -> bool {
+        !self.graph.control.steps.is_empty()
     }
 
     /// The value of each open dimension in `inputs`, which are in the model's order. Refuses inputs
@@ -334,7 +339,7 @@ impl Model {
         let mut text = format!("{} {:?}\n{}", crate::SOURCE_HASH, self.dims, self.graph);
         text += &format!("{:?}{:?}{:?}", self.renames.rules(), self.renames.taken, self.choices);
         text += &format!("{:?}{:?}{}", self.open_dims, self.conditions, self.recording);
-        text += &format!("{:?}{:?}", self.graph.cache, self.quantization);
+        text += &format!("{:?}{:?}{:?}", self.graph.cache, self.quantization, self.graph.control);
         for value in self.graph.values() {
             if let Op::Call(task) = &self.graph[value].op {
                 text +=

@@ -1,5 +1,6 @@
 //! A model that has been scheduled and named.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -82,6 +83,14 @@ impl Plan<'_> {
                 reason: reason.to_string(),
             })
             .collect()
+    }
+
+    /// The kernels that are launched just before the step at this position.
+    pub(crate) fn kernels_of_stage(&self, stage: usize) -> Range<usize> {
+        let start = |stage| {
+            self.scheduled.kernels.partition_point(|it| self.tasks.stages[it.task.index()] < stage)
+        };
+        start(stage)..start(stage + 1)
     }
 
     /// The file that line tables refer to.

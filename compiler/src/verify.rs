@@ -3,13 +3,14 @@
 //! Each task is interpreted on the values that its kernel really read, so an error is blamed on
 //! the kernel that made it and not on those that passed it on.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use indexmap::IndexMap;
 use kernym_format::manifest::Precision;
 use kernym_format::{DType, Tensor};
 use kernym_naming::Symbol;
+use petgraph::graph::NodeIndex;
 
 use crate::device::Target;
 use crate::dsl::{Index, Scalar, TaskBuilder, TensorType};
@@ -18,6 +19,7 @@ use crate::fuse::FusedTask;
 use crate::graph::ValueId;
 use crate::model::in_order;
 use crate::plan::{Exposed, Plan};
+use crate::size::Size;
 
 const F32_TOLERANCE: f64 = 1e-4;
 /// For a product whose activations are rounded to 8 bits, each by up to 1/254 of its group's largest.
@@ -48,13 +50,50 @@ impl Plan<'_> {
     /// Writes an artifact that has every task's result as a further output, for [`Self::compare`].
     #[doc(hidden)]
     pub fn write_exposed(&self, folder: &Path) -> Result<()> {
-        let values = self.tasks.tasks.node_weights().flat_map(|task| task.outputs.iter().flatten());
-        let expose = |value: &ValueId| {
-            let (buffer, dtype, _) = self.scheduled.results[value];
-            let ty = TensorType::new(dtype, &[self.tasks.graph[*value].ty.elements()]);
-            Exposed { name: exposed_name(*value), ty, buffer }
+        let (graph, scheduled) = (&self.tasks.graph, &self.scheduled);
+        let values =
+            self.unconditional().flat_map(|task| self.tasks.tasks[task].outputs.iter().flatten());
+        let results = values.map(|value| {
+            let (buffer, dtype, _) = scheduled.results[value];
+            Exposed {
+                name: exposed_name(*value),
+                ty: TensorType::new(dtype, &[graph[*value].ty.elements()]),
+                buffer,
+            }
+        });
+        let variables = self.variables_read().map(|(position, value)| Exposed {
+            name: exposed_name(value),
+            ty: graph[value].ty.clone(),
+            buffer: scheduled.variables[position],
+        });
+        // An empty tensor's shape tells what was found. Its buffer does not matter.
+        let found = graph.control.found.iter().filter(|it| it.dim.is_some()).map(|it| {
+            let ty = TensorType::new(DType::Bool, &[Size::ZERO, it.size - it.range[0]]);
+            Exposed { name: format!("\0{}", it.name), ty, buffer: scheduled.outputs[0] }
+        });
+        self.write_with(results.chain(variables).chain(found).collect(), folder, None).map(drop)
+    }
+
+    /// The tasks that are in no branch or loop, in launch order. The others are checked only by what
+    /// they do to the model's outputs.
+    fn unconditional(&self) -> impl Iterator<Item = NodeIndex> {
+        let is_conditional = |task: &NodeIndex| {
+            self.tasks.graph.control.is_conditional(self.tasks.stages[task.index()])
         };
-        self.write_with(values.map(expose).collect(), folder, None).map(drop)
+        self.tasks.in_launch_order().into_iter().filter(move |task| !is_conditional(task))
+    }
+
+    /// The variables that those read, each with its position.
+    fn variables_read(&self) -> impl Iterator<Item = (usize, ValueId)> {
+        let read: HashSet<_> =
+            self.unconditional().flat_map(|task| &self.tasks.tasks[task].inputs).collect();
+        self.tasks
+            .graph
+            .variables
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(move |it| read.contains(&it.1))
     }
 
     /// Checks each task in launch order, then the model's outputs. Stops at the first failure.
@@ -62,10 +101,20 @@ impl Plan<'_> {
     pub fn compare(&self, inputs: &Tensors, outputs: &Tensors) -> Result<Vec<Comparison>> {
         let graph = &self.tasks.graph;
         let given = in_order(self.model, inputs)?;
-        let dims = self.model.dim_values(&given)?;
+        let exposed = |name: String| match outputs.get(&name) {
+            Some(tensor) => Ok(tensor),
+            None => refuse!("the outputs are not those of this plan's exposed artifact"),
+        };
+        let mut dims = self.model.dim_values(&given)?;
+        for found in graph.control.found.iter().filter(|it| it.dim.is_some()) {
+            dims.push(exposed(format!("\0{}", found.name))?.shape()[1] as i64 + found.range[0]);
+        }
         let mut values: HashMap<_, _> = graph.inputs.values().copied().zip(given).collect();
+        for (_, value) in self.variables_read() {
+            values.insert(value, exposed(exposed_name(value))?.clone());
+        }
         let mut comparisons = Vec::new();
-        for index in self.tasks.tasks.node_indices() {
+        for index in self.unconditional() {
             let fused = &self.tasks.tasks[index];
             let read = |value: &ValueId| {
                 graph.constant(*value).map_or_else(|| Ok(values[value].clone()), |c| c.tensor())
@@ -84,7 +133,7 @@ impl Plan<'_> {
                 else {
                     continue;
                 };
-                let got = self.as_declared(value, &dims, outputs)?;
+                let got = self.as_declared(value, &dims, exposed(exposed_name(value))?)?;
                 let (mut error, tolerance) =
                     (distance(&got, &expected[position]), self.tolerance(fused, got.dtype()));
                 // An outlier among the activations can make their rounding cost more than is usual.
@@ -113,7 +162,13 @@ impl Plan<'_> {
         }
         // The whole model is checked only in `f32`. Coarser rounding adds up over the layers, so no
         // one bound would suit every model.
-        if comparisons.iter().all(|comparison| [0.0, F32_TOLERANCE].contains(&comparison.tolerance))
+        let tolerances = |fused: &FusedTask| self.tolerance(fused, fused.task.output_type(0).dtype);
+        if self
+            .tasks
+            .tasks
+            .node_weights()
+            .map(tolerances)
+            .all(|it| [0.0, F32_TOLERANCE].contains(&it))
         {
             let expected = self.model.evaluate(inputs)?;
             let error = expected
@@ -126,14 +181,11 @@ impl Plan<'_> {
     }
 
     /// A stored value, in the layout and type that the model gives it.
-    fn as_declared(&self, value: ValueId, dims: &[i64], outputs: &Tensors) -> Result<Tensor> {
+    fn as_declared(&self, value: ValueId, dims: &[i64], stored: &Tensor) -> Result<Tensor> {
         let ty = self.tasks.graph[value].ty.at(dims);
         let (dtype, shape) = (&ty.dtype, &ty.fixed_shape());
         let strides: &Vec<_> =
             &self.scheduled.results[&value].2.iter().map(|it| it.at(dims)).collect();
-        let Some(stored) = outputs.get(&exposed_name(value)) else {
-            refuse!("the outputs are not those of this plan's exposed artifact");
-        };
         let mut task = TaskBuilder::new("unpack");
         let flat = task.input("stored", stored.dtype(), stored.shape());
         let out =
@@ -207,6 +259,9 @@ fn exposed_name(value: ValueId) -> String {
 }
 
 fn distance(got: &Tensor, expected: &Tensor) -> f64 {
+    if got.shape() != expected.shape() {
+        return f64::INFINITY;
+    }
     let (dtype, count) = (expected.dtype(), expected.shape().iter().product::<usize>());
     let pairs =
         (0..count).map(|n| [got, expected].map(|tensor| Scalar::read(tensor.bytes(), n, dtype)));

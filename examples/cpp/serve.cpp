@@ -39,7 +39,9 @@ static std::vector<float> softmax(const Session &session, std::vector<float> row
   auto columns = static_cast<int64_t>(row.size());
   kernym_tensor input{row.data(), row.size() * sizeof(float), KERNYM_F32, false, 2, {1, columns}};
   kernym_tensor output{};
-  kernym_call call{&input, 1, &output, 1, nullptr, nullptr};
+  kernym_call call{};
+  call.inputs = &input, call.input_count = 1;
+  call.outputs = &output, call.output_count = 1;
   check(kernym_session_size_outputs(session.get(), &call));
   std::vector<float> result(output.bytes / sizeof(float));
   output.data = result.data();

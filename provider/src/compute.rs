@@ -63,8 +63,11 @@ impl FusedNode {
         let shapes = Vec::from_iter(inputs.iter().map(|view| &view.shape[..]));
         // SAFETY: a node is called within a run of its provider's.
         let is_cancelled = unsafe { cancel::flag(self.provider) };
-        // SAFETY: an input lasts for this call, and nothing writes to a constant.
-        let constant = |name: &str| unsafe { input(self.by_name.get(name)?).ok()?.host_bytes() };
+        let constant = |name: &str| match self.by_name.get(name) {
+            // SAFETY: an input lasts for this call, and nothing writes to a constant.
+            Some(at) => unsafe { gpu::contents(&input(at)?) },
+            None => Ok(None),
+        };
         let (variant, mut session) = self.program.session_for(&shapes, &constant, &is_cancelled)?;
 
         let (manifest, gpu, sizes) =

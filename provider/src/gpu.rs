@@ -1,5 +1,6 @@
 //! Lets ONNX Runtime keep tensors on a GPU, even if it was built without CUDA.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
@@ -65,6 +66,25 @@ unsafe extern "system" fn free(own: *mut OrtAllocator, block: *mut c_void) {
 unsafe extern "system" fn memory_info(own: *const OrtAllocator) -> *const OrtMemoryInfo {
     // SAFETY: as in `allocate`.
     unsafe { (*own.cast::<Allocator>()).info }
+}
+
+/// The contents of a tensor, wherever it is, if they are plain data.
+///
+/// # Safety
+///
+/// The tensor must stay alive and unchanged while they are used.
+pub unsafe fn contents<'a>(view: &View) -> Result<Option<Cow<'a, [u8]>>> {
+    let Memory::Gpu(gpu) = view.memory else {
+        // SAFETY: the caller's promise.
+        return Ok(unsafe { view.host_bytes() }.map(Cow::Borrowed));
+    };
+    let mut bytes = vec![0; view.bytes];
+    if !bytes.is_empty() {
+        let to = bytes.as_mut_ptr().expose_provenance() as u64;
+        // SAFETY: the caller's promise, and the copy has finished when this returns.
+        unsafe { allocator(gpu)?.copy(to, view.start, view.bytes) }?;
+    }
+    Ok(Some(bytes.into()))
 }
 
 pub fn transfer() -> TransferTable {

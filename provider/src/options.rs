@@ -17,8 +17,8 @@ pub struct Options {
     pub cache: Cache,
     /// The file to read layers from, if ONNX Runtime does not know it.
     pub model_path: Option<PathBuf>,
-    /// Whether the chosen device is a GPU, so that ONNX Runtime keeps our tensors there.
-    pub is_gpu_device: bool,
+    /// The user's promise that `AddInitializer` replaces no weight, so ONNX Runtime need not keep its own.
+    pub has_file_weights: bool,
 }
 
 /// The error says what is wrong with a value. The caller adds its key.
@@ -50,6 +50,7 @@ const KEYS: &[(&str, Setter)] = &[
         to.settings.target = Some(TargetKind::Cuda);
         parse::size(value).map(|it| to.settings.session.gpu = it)
     }),
+    ("file_weights", |to, value| flag(value).map(|it| to.has_file_weights = it)),
     ("cache_dir", |to, value| path(value).map(|it| to.cache = Cache::at(it))),
     ("model_path", |to, value| path(value).map(|it| to.model_path = Some(it))),
 ];
@@ -62,7 +63,7 @@ impl Options {
     /// `session` must be valid.
     pub unsafe fn read(session: *const OrtSessionOptions, gpu: Option<usize>) -> Result<Self> {
         let prefix = format!("ep.{}.", NAME.to_string_lossy().to_lowercase());
-        let mut options = Self { is_gpu_device: gpu.is_some(), ..Self::default() };
+        let mut options = Self::default();
         options.settings.target = gpu.map(|_| TargetKind::Cuda);
         options.settings.session.gpu = gpu.unwrap_or(0);
         // SAFETY: the caller's promise.

@@ -1,17 +1,18 @@
 //! Writes some nodes of a graph as a model of their own.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use bytes::Bytes;
 use indexmap::{IndexMap, IndexSet};
 use kernym::client::CompileError;
 use kernym::client::onnx::{
-    Entry, GraphProto, ModelProto, OpsetProto, TensorProto, TensorTypeProto, TypeProto,
-    ValueInfoProto,
+    Entry, GraphProto, ModelProto, OpsetProto, TensorTypeProto, TypeProto, ValueInfoProto,
 };
 use kernym::{Dimensions, Model, ModelSource};
 use prost::Message;
 
+use crate::api::Result;
 use crate::graph::Graph;
 
 /// What messages call a part.
@@ -20,7 +21,7 @@ const FILE_NAME: &str = "the model";
 const MAX_INLINE_BYTES: usize = 1024;
 
 /// The bytes that a running session has for a constant, if it has kept that constant.
-pub type Constants<'a> = &'a dyn Fn(&str) -> Option<&'a [u8]>;
+pub type Constants<'a> = &'a dyn Fn(&str) -> Result<Option<Cow<'a, [u8]>>>;
 
 #[derive(Clone)]
 pub struct Part {
@@ -63,26 +64,31 @@ impl Part {
     }
 
     /// Whether its constants are the same as the session's.
-    pub fn has_constants(&self, session: Constants) -> bool {
-        let is_same = |own: &TensorProto| session(&own.name).is_none_or(|it| *it == *own.raw_data);
-        self.graph.initializer.iter().all(is_same)
+    pub fn has_constants(&self, session: Constants) -> Result<bool> {
+        self.graph.initializer.iter().try_fold(true, |are_same, own| {
+            Ok(are_same && session(&own.name)?.is_none_or(|it| *it == *own.raw_data))
+        })
     }
 
     /// Frees the constants that the session can give again.
-    pub fn forget_constants(&mut self, session: Constants) {
-        let kept = self.graph.initializer.iter_mut().filter(|own| session(&own.name).is_some());
-        kept.for_each(|own| own.raw_data = Bytes::new());
+    pub fn forget_constants(&mut self, session: Constants) -> Result<()> {
+        for own in &mut self.graph.initializer {
+            if session(&own.name)?.is_some() {
+                own.raw_data = Bytes::new();
+            }
+        }
+        Ok(())
     }
 
     /// The same part, with the session's constants.
-    pub fn with_constants(&self, session: Constants) -> Self {
+    pub fn with_constants(&self, session: Constants) -> Result<Self> {
         let mut copy = self.clone();
         for own in &mut copy.graph.initializer {
-            if let Some(bytes) = session(&own.name) {
-                own.raw_data = Bytes::copy_from_slice(bytes);
+            if let Some(bytes) = session(&own.name)? {
+                own.raw_data = bytes.into_owned().into();
             }
         }
-        copy
+        Ok(copy)
     }
 
     /// The same part, for inputs of any shape.
@@ -103,7 +109,7 @@ impl Part {
         own.named.retain(|name, _| has(name));
         own.ranges.retain(|name, _| has(name));
         own.shapes.retain(|name, _| inputs.iter().any(|input| input.name == *name));
-        own.open = true;
+        (own.open, own.is_hosted) = (true, true);
         own
     }
 

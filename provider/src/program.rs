@@ -93,7 +93,7 @@ impl Program {
             Ok(found) => return Ok(found),
             Err(refusal) => refusal,
         };
-        let whole = part.with_constants(constants);
+        let whole = part.with_constants(constants)?;
         let variant = self.recipe.compile_for(&whole, shapes, is_cancelled).map_err(|error| {
             let error = Failure::from(error).message;
             invalid(format!("{refusal}\nCompiling the model for these sizes failed too: {error}"))
@@ -117,12 +117,12 @@ impl Program {
     fn confirm(&self, constants: Constants, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
         let mut part = self.part();
         if !self.is_confirmed.load(Ordering::Acquire) {
-            if !part.has_constants(constants) {
+            if !part.has_constants(constants)? {
                 let first =
-                    self.recipe.compile(&part.with_constants(constants), &[], is_cancelled)?;
+                    self.recipe.compile(&part.with_constants(constants)?, &[], is_cancelled)?;
                 *lock(&self.variants) = vec![first];
             }
-            part.forget_constants(constants);
+            part.forget_constants(constants)?;
             self.is_confirmed.store(true, Ordering::Release);
         }
         Ok(())

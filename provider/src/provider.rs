@@ -165,8 +165,7 @@ unsafe extern "C" fn capability(
 ) -> OrtStatusPtr {
     // SAFETY: the interface.
     let provider = unsafe { own(table) };
-    // On the GPU, ONNX Runtime would upload a second copy of every weight.
-    let drop_constant_initializers = provider.options.is_gpu_device;
+    let drop_constant_initializers = provider.options.has_file_weights;
     let fusion = FusionOptions { version: VERSION, drop_constant_initializers };
     // SAFETY: the interface, and the handles are those of the graph that was offered.
     guard(|| unsafe {

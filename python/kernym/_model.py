@@ -103,9 +103,17 @@ class Model:
             _trace.model_files.add(self._source.files)
         like = max(tensors, key=_tensors.is_on_gpu, default=None)
         gpu = like.device.index if like is not None and like.is_cuda else None
-        sized = self._sized.get(self._key(given, like)) or self._resize(given, like, gpu)
-        sized.variant.last_call, self._latest = next(self._variants.clock), sized
-        outputs = sized.runner([given[name] for name in self._inputs], gpu)
+        sized = self._sized.get(self._key(given, like)) or self._resize(given, like, gpu, {})
+        refused: dict[Variant, str] = {}
+        while True:
+            sized.variant.last_call, self._latest = next(self._variants.clock), sized
+            try:
+                outputs = sized.runner([given[name] for name in self._inputs], gpu)
+                break
+            except _native.SizeError as error:
+                # The values of an input break what was assumed about the sizes that they give.
+                refused[sized.variant] = str(error)
+            sized = self._resize(given, like, gpu, refused)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __repr__(self) -> str:
@@ -130,14 +138,20 @@ class Model:
         values = [_tensors.contents(given[name]) for name in self._fixed if name in given]
         return shapes, None if like is None else like.device, *values
 
-    def _resize(self, given: Mapping[str, Array], like: Array, gpu: int | None) -> Sized:
+    def _resize(
+        self,
+        given: Mapping[str, Array],
+        like: Array,
+        gpu: int | None,
+        refused: Mapping[Variant, str],
+    ) -> Sized:
         if missing := [name for name in self._inputs if name not in given]:
             raise _native.Error(f"missing inputs: {_quoted(missing)}")
         for name in given.keys() - self._inputs:
             known = _quoted(self._inputs)
             raise _native.Error(f'the model has no input "{name}"; its inputs are {known}')
         before = self._variants.loaded
-        variant, shapes = self._variants.choose(given, gpu)
+        variant, shapes = self._variants.choose(given, gpu, refused)
         runner = Runner(variant.program, [like] * len(shapes), shapes)
         sized = Sized(variant, runner, [given[name].shape for name in self._inputs])
         # Forgetting every shape also lets go of any variant that was unloaded.
@@ -224,7 +238,7 @@ def compile(
         threads: How many run CPU kernels. The default is one for each core.
         dims: The sizes of open dimensions, for `names` and `explain` before the first call.
             A pair `(low, high)` is a range, outside which a call is refused.
-        inputs: Examples, for `names` and `explain` too. Those that decide a shape must be given.
+        inputs: Examples, for `names` and `explain` too. Those that decide an axis must be given.
         options: The command's other options, such as `schedule="generic"`, `tune=True`,
             `streams=4` or `rename={r"^model\\.": ""}`.
 

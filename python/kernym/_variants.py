@@ -39,24 +39,35 @@ class Variants:
         self.compiling = threading.Lock()
         self._has_warned = False
 
-    def choose(self, given: Mapping[str, Array], gpu: int | None) -> tuple[Variant, Shapes]:
-        """A variant that can run on `given`, and the shapes of its outputs."""
+    def choose(
+        self, given: Mapping[str, Array], gpu: int | None, refused: Mapping[Variant, str]
+    ) -> tuple[Variant, Shapes]:
+        """A variant that can run on `given`, and the shapes of its outputs.
+
+        `refused` has those that have been run on it, each with the size that it could not take.
+        """
         shapes = [given[name].shape for name in self._inputs]
-        found = self._search(given, shapes, gpu)
+        found = self._search(given, shapes, gpu, refused)
         if isinstance(found, tuple):
             return found
         with self.compiling:
-            found = self._search(given, shapes, gpu)
-            return found if isinstance(found, tuple) else self._add(given, shapes, gpu, found)
+            found = self._search(given, shapes, gpu, refused)
+            return (
+                found if isinstance(found, tuple) else self._add(given, shapes, gpu, found, refused)
+            )
 
     def _search(
-        self, given: Mapping[str, Array], shapes: Shapes, gpu: int | None
+        self,
+        given: Mapping[str, Array],
+        shapes: Shapes,
+        gpu: int | None,
+        refused: Mapping[Variant, str],
     ) -> tuple[Variant, Shapes] | str | None:
         """Gives what `choose` does, or else why the first candidate refused these shapes."""
-        refusal = None
+        refusal = next(iter(refused.values()), None)
         for variant in self.loaded:
             values = {name: _tensors.contents(given[name]) for name in variant.values}
-            if (variant.gpu, variant.values) == (gpu, values):
+            if (variant.gpu, variant.values) == (gpu, values) and variant not in refused:
                 try:
                     return variant, variant.program.output_shapes(shapes)
                 except _native.SizeError as error:
@@ -64,7 +75,12 @@ class Variants:
         return refusal
 
     def _add(
-        self, given: Mapping[str, Array], shapes: Shapes, gpu: int | None, refusal: str | None
+        self,
+        given: Mapping[str, Array],
+        shapes: Shapes,
+        gpu: int | None,
+        refusal: str | None,
+        refused: Mapping[Variant, str],
     ) -> tuple[Variant, Shapes]:
         try:
             program = self._load(given, gpu)
@@ -74,6 +90,8 @@ class Variants:
             if refusal not in (None, reasons):
                 reasons = f"{refusal}\nCompiling the model for these sizes failed too: {error}"
             raise _native.Error(reasons) from None
+        if any(program.is_same_as(variant.program) for variant in refused):
+            raise _native.Error(refusal)
         fixed = [name for name, _, _, is_fixed in program.inputs if is_fixed]
         values = {name: _tensors.contents(given[name]) for name in fixed}
         variant, kept = Variant(program, gpu, values, next(self.clock)), list(self.loaded)

@@ -33,6 +33,7 @@ const KEYWORDS: &[(&str, Setter)] = &[
     ("real_run", |to, value| flag(value).map(|it| to.session.real_run = it)),
     ("gpu", |to, value| size(value).map(|it| to.session.gpu = it)),
     ("device_asserts", |to, value| flag(value).map(|it| to.session.asserts = it)),
+    ("seed", |to, value| size(value).map(|it| to.session.seed = it as u64)),
     ("focus", |to, value| string(value).map(|it| to.session.focus = Some(it))),
 ];
 

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, process};
 
 use kernym::{LoadedModel, Session, SizeError, Sizes};
-use kernym_runtime::manifest::Port;
+use kernym_runtime::manifest::{Port, Step};
 use kernym_runtime::{Address, Lent};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -86,6 +86,57 @@ impl Program {
         // them until this returns, and after that PyTorch reuses memory only in its stream's order.
         unsafe { self.run_on(py, tensors, [&input_shapes, &output_shapes], tracer) }
     }
+
+    /// Whether the run has to find some size, so that [`Self::run_allocating`] takes the place of `run`.
+    #[getter]
+    fn has_steps(&self) -> bool {
+        !self.model.manifest().steps().is_empty()
+    }
+
+    fn is_same_as(&self, other: &Self) -> bool {
+        self.model.manifest() == other.model.manifest()
+    }
+
+    /// `allocate` takes the outputs' shapes, and gives a capsule for each. The caller must keep their
+    /// tensors. Raises [`error::SizeError`] if compiling for these inputs' values might help.
+    fn run_allocating(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Capsule<'_>>,
+        allocate: Py<PyAny>,
+        stream: Option<usize>,
+        tracer: Option<&Bound<'_, Tracer>>,
+    ) -> PyResult<()> {
+        let manifest = self.model.manifest();
+        let (read, input_shapes) = self.addresses(&Vec::from_iter(&manifest.inputs), &inputs)?;
+        let outputs = |py: Python<'_>, shapes: &[Vec<usize>]| {
+            let capsules: Vec<Capsule<'_>> = allocate.bind(py).call1((shapes,))?.extract()?;
+            let (written, allocated) =
+                self.addresses(&Vec::from_iter(&manifest.outputs), &capsules)?;
+            if allocated == shapes {
+                Ok(written)
+            } else {
+                Err(refuse("the outputs have the wrong shapes"))
+            }
+        };
+        let mut raised = None;
+        let result = self.with_session(py, tracer, |session, is_interrupted| {
+            session.set_input_shapes(&input_shapes)?;
+            let mut allocate = |shapes: &[_]| {
+                Python::attach(|py| outputs(py, shapes)).map_err(|it| raised = Some(it)).ok()
+            };
+            // SAFETY: as in `run`.
+            let result =
+                unsafe { session.run_allocating(&read, stream, &mut allocate, is_interrupted) };
+            if let Err(kernym_runtime::Error::Sizes(error)) = &result
+                && self.has_assumed_values()
+            {
+                raised = Some(error::SizeError::new_err(error.to_string()));
+            }
+            result
+        });
+        raised.map_or(result, Err)
+    }
 }
 
 impl Program {
@@ -156,6 +207,16 @@ impl Program {
             }
             _ => error::SizeError::new_err(error.to_string()),
         })
+    }
+
+    /// Whether it takes sizes straight from an input, and may have been compiled with that input's
+    /// values as its example.
+    fn has_assumed_values(&self) -> bool {
+        let manifest = self.model.manifest();
+        let is_input = |buffer: usize| manifest.inputs.iter().any(|port| port.buffer == buffer);
+        let reads_input =
+            |step: &Step| matches!(step, Step::Read { buffer, .. } if is_input(*buffer));
+        !self.origin.is_artifact && manifest.steps().iter().any(reads_input)
     }
 
     /// The address and the shape of each tensor.

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,7 +45,7 @@ pub(crate) trait Backend: Any + Send {
     /// Copies `bytes` into the arena, and waits for that.
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()>;
 
-    /// Fills `bytes` from the arena or the weights, and waits for that.
+    /// Fills `bytes` from the target's memory, after the work that was submitted, and waits for that.
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()>;
 
     /// Starts a copy, after the work that was submitted. Either side may be host memory.
@@ -55,11 +56,18 @@ pub(crate) trait Backend: Any + Send {
     unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()>;
 
     /// Says how to launch the `step`th kernel from now on. `body` is a position among its bodies.
-    /// Every kernel must have been set, and the launches committed, before any is submitted.
+    /// A kernel must have been set and committed before it is submitted.
     fn set_launch(&mut self, step: usize, body: usize, launch: Launch, arguments: &[u64]);
 
-    /// Prepares what the launches that were set need: scratch memory, or the graph.
-    fn commit_launches(&mut self) -> Result<()>;
+    /// Prepares what the launches of `kernels` need: scratch memory, or the graph. They are the ones
+    /// that [`submit_all`](Self::submit_all) starts from now on.
+    fn commit_launches(&mut self, kernels: Range<usize>) -> Result<()>;
+
+    /// Comes before a run's first kernel.
+    fn begin_run(&mut self) {}
+
+    /// Comes after the last kernel of a run that was not cut short.
+    fn end_run(&mut self) {}
 
     /// Sends all work to the caller's `stream`, if there is one, until
     /// [`leave_stream`](Self::leave_stream). The work is ordered after everything that was
@@ -95,12 +103,17 @@ pub(crate) trait Backend: Any + Send {
     /// must follow them.
     fn submit(&mut self, step: usize) -> Result<()>;
 
-    /// Starts every kernel, in the fastest way. A `wait` must follow, even if this fails. A target
+    /// Starts the committed kernels, in the fastest way. A `wait` must follow, even if this fails. A target
     /// that runs them one by one calls `is_interrupted` in between.
     fn submit_all(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()>;
 
     /// Waits for all that was submitted.
     fn wait(&mut self) -> Result<()>;
+
+    /// The same in the middle of a run, which goes on afterwards.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Turns an attached profiler on or off, once the kernels in flight have finished.
     fn set_profiling(&mut self, on: bool) -> Result<()>;

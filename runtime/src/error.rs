@@ -49,7 +49,8 @@ pub enum Error {
     #[error("input {name:?} has shape {found:?}, but the model was compiled for {expected:?}")]
     InputShape { name: String, expected: Vec<usize>, found: Vec<usize> },
 
-    /// The inputs of a model with open dimensions have shapes that it cannot run at.
+    /// The inputs of a model with open dimensions have shapes that it cannot run at, or their
+    /// values lead to such a size.
     #[error(transparent)]
     Sizes(SizeError),
 
@@ -64,6 +65,14 @@ pub enum Error {
 
     #[error("input {name:?} differs from the values that were compiled in; compile it with these")]
     InputValue { name: String },
+
+    #[error("the artifact is damaged: a step reads buffer {buffer} before anything writes it")]
+    Unwritten { buffer: usize },
+
+    #[error(
+        "the shapes of this model's outputs depend on data, so they cannot be allocated before it runs"
+    )]
+    OutputShapesUnknown,
 
     #[error("there are no outputs to read: no run has succeeded since the inputs were set")]
     NoOutputs,

@@ -42,6 +42,7 @@ mod cuda;
 mod error;
 mod input;
 mod key_value_cache;
+mod lifetimes;
 mod loader;
 pub mod monitor;
 pub mod numpy;
@@ -66,7 +67,7 @@ pub use kernym_format::{DType, Element, SizeMismatch, Tensor, manifest};
 pub use key_value_cache::KeyValueCache;
 pub use monitor::Monitor;
 pub use options::SessionOptions;
-pub use session::{Address, Lent, LoadedModel, Session};
+pub use session::{Address, Allocate, Lent, LoadedModel, Session};
 pub use trace::{Trace, Tracer};
 
 /// What `kernym doctor` asks. This is not a stable API.

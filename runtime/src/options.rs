@@ -32,6 +32,9 @@ pub struct SessionOptions {
     /// CPU: starts no threads, so a run has only those that
     /// [`Session::with_threads`](crate::Session::with_threads) brings, up to `threads`.
     pub borrows_threads: bool,
+    /// Starts the random numbers of the model's operators. Each run takes the next ones, so the same
+    /// seed gives the same series of results. The default is 0.
+    pub seed: u64,
 }
 
 impl Default for SessionOptions {
@@ -46,6 +49,7 @@ impl Default for SessionOptions {
             real_run: false,
             asserts: false,
             borrows_threads: false,
+            seed: 0,
         }
     }
 }

@@ -4,11 +4,15 @@
 //! outputs, which keep their values between runs, and then the temporaries, which reuse each
 //! other's space. A buffer's space is reused only when every later kernel is ordered after all the
 //! buffer's users, so the plan is safe however the streams interleave.
+//!
+//! If a run has steps, the arena holds only the fault words and the inputs. The temporaries of each
+//! stretch of kernels are planned in the same way once their sizes are known.
 
 use std::ops::Range;
 
 use kernym_format::manifest::{BUFFER_ALIGNMENT, Buffer, Manifest};
 
+use crate::lifetimes::Lifetimes;
 use crate::order::StreamSchedule;
 
 /// The size of a kernel's fault word.
@@ -25,6 +29,8 @@ pub(crate) enum Place {
         offset: u64,
     },
     Arena(u64),
+    /// Not an offset: an address in other memory of the target's, which must stay valid.
+    Address(u64),
 }
 
 /// What a model's memory plans have in common, whatever the sizes of its buffers.
@@ -35,6 +41,23 @@ pub(crate) struct Planner {
     last_use: Vec<usize>,
     /// The assignment to streams that the plans are valid for.
     pub(crate) order: StreamSchedule,
+    /// For each buffer, whether it has its contents when a run begins.
+    pub(crate) is_given: Vec<bool>,
+    pub(crate) lifetimes: Lifetimes,
+}
+
+/// Where the temporaries of one stretch of kernels are, in scratch memory of `bytes`.
+#[derive(Default)]
+pub(crate) struct StretchPlan {
+    /// Each buffer with the bytes that it may take. It is `None` until they are planned.
+    places: Option<Vec<(usize, Range<u64>)>>,
+    pub(crate) bytes: u64,
+}
+
+impl StretchPlan {
+    pub(crate) fn offsets(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.places.iter().flatten().map(|(buffer, room)| (*buffer, room.start))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -59,7 +82,39 @@ impl Planner {
                 last_use[buffer] = until.max(last_use[buffer]);
             }
         }
-        Self { weights: manifest.buffers.iter().map(weight_place).collect(), last_use, order }
+        let weights: Vec<_> = manifest.buffers.iter().map(weight_place).collect();
+        let mut is_given: Vec<_> = weights.iter().map(Option::is_some).collect();
+        manifest.inputs.iter().for_each(|port| is_given[port.buffer] = true);
+        Self { weights, last_use, order, is_given, lifetimes: Lifetimes::new(manifest) }
+    }
+
+    /// Makes `plan` suit the `bytes` of each buffer. If it does already, it is left as it is.
+    pub(crate) fn plan_stretch(
+        &self,
+        manifest: &Manifest,
+        kernels: Range<usize>,
+        bytes: &[u64],
+        plan: &mut StretchPlan,
+    ) {
+        let fits = |(buffer, room): &(usize, Range<u64>)| room.start + bytes[*buffer] <= room.end;
+        if plan.places.as_ref().is_some_and(|places| places.iter().all(fits)) {
+            return;
+        }
+        let old = plan.places.take().unwrap_or_default();
+        let (mut places, mut arena) = (Vec::new(), Arena::default());
+        for step in kernels {
+            for &buffer in
+                manifest.kernels[step].writes.iter().filter(|&&it| self.lifetimes.is_local[it])
+            {
+                let room = old
+                    .get(places.len())
+                    .map_or(bytes[buffer], |it| room_for(bytes[buffer], it.1.end - it.1.start));
+                let start = arena.allocate(room, self.last_use[buffer]);
+                places.push((buffer, start..start + room));
+            }
+            arena.release(step);
+        }
+        *plan = StretchPlan { places: Some(places), bytes: arena.size };
     }
 
     /// A plan that gives each buffer of `manifest` room for its `capacities`, in bytes.
@@ -71,6 +126,11 @@ impl Planner {
         let mut place = |arena: &mut Arena, buffer: usize, until: usize| {
             let allocate = || Place::Arena(arena.allocate(capacities[buffer], until));
             places[buffer].get_or_insert_with(allocate);
+        };
+        let (outputs, kernels) = if manifest.steps().is_empty() {
+            (&outputs[..], &kernels[..])
+        } else {
+            Default::default()
         };
         for port in inputs.iter().chain(outputs) {
             place(&mut arena, port.buffer, FOREVER);
@@ -86,6 +146,11 @@ impl Planner {
         let places = places.into_iter().map(|place| place.unwrap_or(Place::Arena(0))).collect();
         MemoryPlan { places, arena_bytes: arena.size }
     }
+}
+
+/// The room to give a buffer of `bytes` that had `room`. One that has grown may well grow again.
+pub(crate) fn room_for(bytes: u64, room: u64) -> u64 {
+    if bytes <= room { room } else { bytes + bytes / 2 }
 }
 
 const FOREVER: usize = usize::MAX;

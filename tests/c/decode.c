@@ -16,7 +16,7 @@ static kernym_status step(int64_t batch, int64_t tokens, int64_t *ids) {
       {ids, batch * tokens * sizeof *ids, KERNYM_I64, false, 2, {batch, tokens}},
       {mask, sizeof mask, KERNYM_I64, false, 2, {batch, (int64_t)length + tokens}}};
   kernym_tensor output = {.data = y, .bytes = sizeof y};
-  kernym_call call = {inputs, 2, &output, 1, NULL, NULL};
+  kernym_call call = {.inputs = inputs, .input_count = 2, .outputs = &output, .output_count = 1};
   REFUSED(kernym_session_run(session, &call), "`cache` is null");
   call.cache = cache;
   kernym_status status = kernym_session_run(session, &call);

@@ -12,7 +12,7 @@ static kernym_call call;
 static void restore(void) {
   input = (kernym_tensor){x, sizeof x, KERNYM_F32, false, 2, {3, 16}};
   output = (kernym_tensor){.data = y, .bytes = sizeof y};
-  call = (kernym_call){&input, 1, &output, 1, NULL, NULL};
+  call = (kernym_call){.inputs = &input, .input_count = 1, .outputs = &output, .output_count = 1};
 }
 
 #define RUN_FAILS(change, status, words)                     \
@@ -99,7 +99,7 @@ static void *share(void *session) {
   int64_t rows = 10 + started++;
   kernym_tensor own[2] = {{malloc(rows * 64), rows * 64, KERNYM_F32, false, 2, {rows, 16}},
                           {.data = malloc(rows * 32), .bytes = rows * 32}};
-  kernym_call good = {&own[0], 1, &own[1], 1, NULL, NULL}, bad = good;
+  kernym_call good = {&own[0], 1, &own[1], 1, NULL, NULL, NULL, NULL}, bad = good;
   char words[32];
   bad.input_count = rows;
   sprintf(words, "`input_count` is %d,", (int)rows);

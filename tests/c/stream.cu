@@ -16,7 +16,7 @@ static void run(kernym_session *session, float *x, float *y, int64_t rows, cudaS
   bool on_gpu = stream != NULL;
   kernym_tensor input = {x, (size_t)rows * 64, KERNYM_F32, on_gpu, 2, {rows, 16}};
   kernym_tensor output = {y, (size_t)rows * 32, 0, on_gpu, 0, {}};
-  kernym_call call = {&input, 1, &output, 1, NULL, stream};
+  kernym_call call = {&input, 1, &output, 1, NULL, stream, NULL, NULL};
   OK(kernym_session_run(session, &call));
 }
 

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import command
 import decoders
 import numpy as np
 import onnxruntime
@@ -68,11 +67,13 @@ def test_the_library_is_versioned_and_exports_its_header_alone(prefix):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_c_example(example, target):
-    first, timed = output_of(example, STORED / f"open-{target}", "7").splitlines()
-    expected = command.run(STORED / "open-cpu", {"x": np.ones((7, 16), np.float32)})["y"]
+def test_the_c_example(example, tmp_path, target):
+    program, artifact = tmp_path / "head.kn", tmp_path / "artifact"
+    program.write_text("graph g(x: f32[rows, 8]) -> y { layer head { y = softmax(x) } }")
+    output_of(KERNYM, "compile", program, "--dim=rows=1..9", "--target", target, "-o", artifact)
+    first, timed = output_of(example, artifact, "7").splitlines()
     assert first.startswith("y [7, 8] ") and timed.endswith(" us  head")
-    assert_agree({"y": np.array(first.split()[3:], np.float32)}, {"y": expected[0, :4]})
+    assert [float(it) for it in first.split()[3:]] == [0.125] * 4
 
 
 def test_the_cpp_example(prefix, tmp_path):
@@ -128,6 +129,14 @@ def test_a_decoder_keeps_its_state(build, tmp_path, target):
     ]
     for line, y in zip(steps, expected, strict=True):
         assert_agree({"y": np.array(line.split(), np.float32)}, {"y": y})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_outputs_whose_shapes_depend_on_data(build, tmp_path, target):
+    program, artifact = tmp_path / "found.kn", tmp_path / "artifact"
+    program.write_text("graph found(x: f32[4]) -> y { y = nonzero(x) }")
+    output_of(KERNYM, "compile", program, "--target", target, "-o", artifact)
+    assert output_of(build("tests/c/found.c"), artifact) == ""
 
 
 @pytest.mark.gpu

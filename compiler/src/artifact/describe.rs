@@ -62,7 +62,7 @@ pub(super) fn describe(
         tensor_maps: (lowered.iter().map(|it| it.function.tensor_maps.clone()).enumerate())
             .filter(|(_, maps)| !maps.is_empty())
             .collect(),
-        open: plan.model.is_open().then(|| {
+        open: (plan.model.is_open() || plan.model.has_steps()).then(|| {
             describe_open(
                 plan,
                 lowered,

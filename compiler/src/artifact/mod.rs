@@ -2,6 +2,7 @@
 
 mod describe;
 mod open;
+mod steps;
 mod weights;
 
 use std::fs;

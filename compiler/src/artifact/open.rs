@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use indexmap::{IndexMap, IndexSet};
 use kernym_format::manifest::{Condition, Formula, Open, OpenBody, OpenDim, OpenKernel, SizeId};
 
+use super::steps::{describe_found, describe_steps};
 use crate::dsl::{Atom, MAX_ELEMENTS, TensorType};
 use crate::plan::Plan;
 use crate::schedule::{Kernel, Launch, Lowered, Selection};
@@ -13,6 +14,8 @@ use crate::size::{Factor, Polynomial, Size};
 /// Equal steps are kept once.
 #[derive(Default)]
 struct Formulas {
+    /// For each dimension that a run finds, its number.
+    found: Vec<Option<usize>>,
     steps: IndexSet<Formula>,
     known: HashMap<Size, SizeId>,
 }
@@ -22,7 +25,9 @@ pub(super) fn describe_open(
     lowered: &[Lowered],
     [inputs, outputs]: [Vec<&TensorType>; 2],
 ) -> Open {
-    let (model, mut formulas) = (plan.model, Formulas::default());
+    let (model, control) = (plan.model, &plan.tasks.graph.control);
+    let found = model.open_dims.dims.iter().map(|dim| dim.found).collect();
+    let mut formulas = Formulas { found, ..Formulas::default() };
     let dims =
         model.open_dims.dims.iter().zip(&model.dim_axes).map(|(dim, &(input, axis))| OpenDim {
             name: dim.name.clone(),
@@ -31,7 +36,8 @@ pub(super) fn describe_open(
             input,
             axis,
         });
-    let conditions = model.conditions.iter().cloned().chain(limits(plan));
+    let conditions =
+        model.conditions.iter().chain(&control.conditions).cloned().chain(limits(plan));
     Open {
         dims: dims.collect(),
         conditions: conditions
@@ -48,6 +54,8 @@ pub(super) fn describe_open(
             .iter()
             .map(|it| formulas.kernel(plan, it, lowered))
             .collect(),
+        found: describe_found(control, &mut |size| formulas.size(size)),
+        steps: describe_steps(plan, &mut |size| formulas.size(size)),
         formulas: formulas.steps.into_iter().collect(),
     }
 }
@@ -152,7 +160,7 @@ impl Formulas {
 
     fn factor(&mut self, factor: &Factor) -> SizeId {
         let formula = match factor {
-            Factor::Dim(dim) => Formula::Dim(*dim),
+            Factor::Dim(dim) => self.found[*dim].map_or(Formula::Dim(*dim), Formula::Found),
             Factor::Div(a, b) => Formula::Div(self.polynomial(a), self.polynomial(b)),
             Factor::Min(a, b) => Formula::Min(self.polynomial(a), self.polynomial(b)),
             Factor::Max(a, b) => Formula::Max(self.polynomial(a), self.polynomial(b)),

@@ -44,6 +44,7 @@ pub(super) struct Source {
     pub layer: String,
     pub call: u32,
     pub location: Option<String>,
+    pub function: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -35,7 +35,7 @@ pub(super) fn import(graph: &AtenGraph, options: &Dimensions, places: Places) ->
     let weights = weights.map(|(weight, file)| whole_file(file, weight.ty(&no_symbols)?));
     let (weights, readers) = (weights.collect::<Result<Vec<_>>>()?, readers(program));
 
-    import_with_sizes(&signature, options, &mut |types| {
+    import_with_sizes(&signature, options, &mut |types, _| {
         let mut state = State::new(program, symbols(program, types), &readers);
         add_inputs(&mut state)?;
         for (weight, constant) in program.weights.iter().zip(&weights) {
@@ -104,13 +104,14 @@ fn add_inputs(state: &mut State) -> Result<()> {
 
 fn add_sources(graph: &mut Graph, program: &Program) {
     for (index, source) in program.sources.iter().enumerate() {
-        graph.add_source(Source {
+        let added = Source {
             index,
             name: source.name.clone(),
             op: source.op.clone(),
             layer: source.layer.clone(),
             location: source.location.clone(),
-        });
+        };
+        graph.add_source_in(added, source.function.as_deref());
     }
 }
 

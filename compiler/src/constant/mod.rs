@@ -140,7 +140,9 @@ impl Constant {
     /// The same as a list of numbers, if that needs no assumption. Otherwise the question is asked
     /// again by whatever needs the values.
     fn simplified(self) -> Result<Self> {
-        let numbers = match symbolic::elements(&self, symbolic::Weights::Unread) {
+        let numbers = match symbolic::elements(&self, symbolic::Weights::Unread)
+            .collect::<Result<Vec<_>>>()
+        {
             Err(Error::Undecided { .. }) => return Ok(self),
             numbers => numbers?,
         };
@@ -237,9 +239,25 @@ impl Constant {
 
     /// Its elements as sizes. A fraction that is fixed is truncated.
     pub fn sizes(&self) -> Result<Vec<Size>> {
-        let size =
-            |number: &Number| number.known().map(|it| it.int().into()).or_else(|_| number.whole());
-        self.numbers()?.iter().map(|number| Ok(size(number)?)).collect()
+        self.numbers()?.iter().map(|number| Ok(number.size()?)).collect()
+    }
+
+    /// The same, with a gap for each element that no formula can give.
+    pub fn formulas(&self) -> Result<Vec<Option<Size>>> {
+        if !self.is_open() {
+            return Ok(self.sizes()?.into_iter().map(Some).collect());
+        }
+        fixed_shape(&self.ty().shape)?;
+        let formula = |number: Result<Number>| match number.and_then(|it| Ok(it.size()?)) {
+            Err(Error::Undecided { question: Question::Value(_), .. }) => Ok(None),
+            size => size.map(Some),
+        };
+        symbolic::elements(self, symbolic::Weights::Read).map(formula).collect()
+    }
+
+    /// Its elements, if it is an open list whose formulas are at hand.
+    pub fn as_sizes(&self) -> Option<&Vec<Size>> {
+        if let Value::Sizes(sizes) = &self.0.value { Some(sizes) } else { None }
     }
 
     fn numbers(&self) -> Result<Vec<Number>> {
@@ -247,7 +265,7 @@ impl Constant {
             return Ok(self.scalars()?.into_iter().map(Number::Known).collect());
         }
         fixed_shape(&self.ty().shape)?;
-        symbolic::elements(self, symbolic::Weights::Read)
+        symbolic::elements(self, symbolic::Weights::Read).collect()
     }
 
     /// Its value, if it has one element and is not open.

@@ -2,6 +2,9 @@
 //!
 //! Exporters also compute sizes in floats, as in `floor(h * 2.0)` or `ceil(h / 7)`. Such a float is
 //! followed as a fraction, for as long as its type is known to round it harmlessly.
+//!
+//! A comparison of sizes is settled by an assumption, unless they depend on data. Its result is then a
+//! formula that is 0 or 1.
 
 use kernym_format::DType;
 
@@ -43,6 +46,9 @@ impl Fraction {
         if self.denominator.known().is_some_and(usize::is_power_of_two) {
             return Ok(self);
         }
+        if self.denominator.is_open() {
+            return Err(self.question());
+        }
         self.numerator.divide(self.denominator)?.map(Self::from).ok_or(self.question())
     }
 
@@ -50,6 +56,9 @@ impl Fraction {
         let Self { numerator, denominator } = self;
         Ok(match denominator == 1 || numerator.is_at_least(0) {
             true => numerator / denominator,
+            false if numerator.is_found() => {
+                numerator.max(0) / denominator - (-numerator).max(0) / denominator
+            }
             false if numerator.is_at_most(0) || !numerator.at_least(0)? => {
                 numerator.div_ceil(denominator)
             }
@@ -97,6 +106,11 @@ impl Number {
         }
     }
 
+    /// Its value as a size. A fraction that is fixed is truncated.
+    pub fn size(&self) -> Answer<Size> {
+        self.known().map(|it| it.int().into()).or_else(|_| self.whole())
+    }
+
     /// Its value as a size, if it is a whole number.
     pub fn whole(&self) -> Answer<Size> {
         match *self {
@@ -119,7 +133,7 @@ impl Number {
             Self::Open(fraction) => fraction,
         };
         let bits = match dtype {
-            DType::I64 => return Ok(self),
+            DType::I64 | DType::Bool => return Ok(self),
             _ if dtype.is_narrow() => return Err(fraction.question()),
             DType::F64 => 53,
             DType::F32 => 24,
@@ -138,6 +152,9 @@ impl Number {
     pub fn cast(self, from: DType, to: DType) -> Answer<Self> {
         match self {
             Self::Known(scalar) => Ok(Self::Known(scalar.cast(from, to))),
+            Self::Open(it) if to == DType::Bool && it.numerator.is_found() => {
+                Ok(Self::of(Size::ONE - it.numerator.is_zero(), to))
+            }
             Self::Open(it) if to == DType::Bool => Ok(boolean(!it.numerator.equals(0)?)),
             Self::Open(_) if to.is_float() => self.fit(to),
             Self::Open(fraction) => Self::of(fraction.truncated()?, to).fit(to),
@@ -153,6 +170,7 @@ impl Number {
         let result = match op {
             UnaryOp::Neg => Fraction::new(-numerator, denominator),
             UnaryOp::Abs => Fraction::new(numerator.max(-numerator), denominator),
+            UnaryOp::Not if dtype == DType::Bool => (Size::ONE - numerator).into(),
             UnaryOp::Floor => (numerator / denominator).into(),
             UnaryOp::Ceil => numerator.div_ceil(denominator).into(),
             UnaryOp::Round if denominator == 1 => fraction,
@@ -173,7 +191,13 @@ impl Number {
         }
         let (a, b) = (self.exact(unknown)?, other.exact(unknown)?);
         let [left, right, common] = a.with(b);
+        let (gap, truth) = (right - left, |size| Ok(Self::of(size, DType::Bool)));
         let result = match op {
+            BinaryOp::Eq if gap.is_found() => return truth(gap.is_zero()),
+            BinaryOp::Lt if gap.is_found() => return truth(gap.is_positive()),
+            BinaryOp::Le if gap.is_found() => return truth((gap + 1).is_positive()),
+            BinaryOp::And if dtype == DType::Bool => return truth(left.min(right)),
+            BinaryOp::Or if dtype == DType::Bool => return truth(left.max(right)),
             BinaryOp::Eq => return Ok(boolean(left.equals(right)?)),
             BinaryOp::Lt => return Ok(boolean(left.at_most(right - 1)?)),
             BinaryOp::Le => return Ok(boolean(left.at_most(right)?)),

@@ -42,7 +42,10 @@ struct Point<'a> {
 }
 
 /// The elements of an open constant whose shape is fixed.
-pub(super) fn elements(constant: &Constant, weights: Weights) -> Result<Vec<Number>> {
+pub(super) fn elements(
+    constant: &Constant,
+    weights: Weights,
+) -> impl Iterator<Item = Result<Number>> {
     let last_resort = Question::Value(constant.0.open.unwrap_or_default());
     let mut evaluator = Evaluator {
         weights,
@@ -53,8 +56,7 @@ pub(super) fn elements(constant: &Constant, weights: Weights) -> Result<Vec<Numb
     };
     let ty = constant.ty();
     (0..ty.elements().get())
-        .map(|position| evaluator.element(constant, unflatten(position, &ty.shape)))
-        .collect()
+        .map(move |position| evaluator.element(constant, unflatten(position, &ty.shape)))
 }
 
 fn unflatten(position: usize, shape: &[Size]) -> Vec<Size> {
@@ -138,13 +140,19 @@ impl Evaluator {
                     [Ok(Number::Known(it)), _] | [_, Ok(Number::Known(it))] if it == decisive => {
                         Number::Known(it)
                     }
-                    [a, b] => a.and(b)?,
+                    [a, b] => a?.binary(*op, b?, DType::Bool)?,
                 }
             }
             Kind::Binary(op, a, b) => {
                 self.value(point, a)?.binary(*op, self.value(point, b)?, a.dtype())?
             }
             Kind::Select(test, a, b) => match self.value(point, test) {
+                Ok(Number::Open(_)) => {
+                    let [test, then, otherwise] =
+                        [test, a, b].map(|it| Ok::<_, Error>(self.value(point, it)?.whole()?));
+                    let otherwise = otherwise?;
+                    Number::of(otherwise + (then? - otherwise) * test?, a.dtype())
+                }
                 Ok(test) => self.value(point, if test.known()?.int() != 0 { a } else { b })?,
                 Err(error @ Error::Undecided { question, .. }) => {
                     self.either(point, question, [test, a, b]).ok_or(error)?

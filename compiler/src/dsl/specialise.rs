@@ -1,8 +1,9 @@
 //! Gives a task's open sizes their values, which the interpreter needs.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 
-use super::{Expr, Task, TaskTensor, Var};
+use super::{Expr, Index, Task, TaskTensor, Var};
 use crate::size::Size;
 
 impl Task {
@@ -15,6 +16,21 @@ impl Task {
     pub(crate) fn open_size(&self) -> Option<Size> {
         let mut shapes = self.tensors.iter().flat_map(|tensor| &tensor.ty.shape).copied();
         shapes.find(|size| size.is_open()).or_else(|| self.parts().find_map(Expr::own_open_size))
+    }
+
+    /// Every size that it uses.
+    pub(crate) fn sizes(&self) -> HashSet<Size> {
+        let all = RefCell::new(HashSet::from_iter(
+            self.tensors.iter().flat_map(|it| &it.ty.shape).copied(),
+        ));
+        let note = |size: Size| {
+            all.borrow_mut().insert(size);
+            size
+        };
+        for part in self.parts() {
+            part.rebuild_with_sizes(&mut Expr::clone, &Index::from, &note);
+        }
+        all.into_inner()
     }
 
     /// The task when each open dimension has the value at its position in `dims`.

@@ -12,7 +12,7 @@ const MAX_VIEW_CHAIN: usize = 16;
 
 pub(super) struct Dataflow<'a> {
     pub graph: &'a Graph,
-    /// The values whose memory the model's caller reads.
+    /// The values whose memory the model's caller or a step reads.
     pub outputs: &'a [ValueId],
     /// An edge leads from a value to each node that reads it.
     edges: DiGraph<(), ()>,
@@ -39,6 +39,7 @@ impl<'a> Dataflow<'a> {
             }
             statistics.push(match node.op {
                 Op::Input(_) => false,
+                ref op if op.varies() => false,
                 Op::Reduce(_) => true,
                 _ => node.inputs.iter().all(|input| statistics[input.0]),
             });

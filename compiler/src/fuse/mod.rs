@@ -34,9 +34,11 @@ use words::Spelling;
 
 pub(crate) struct TaskGraph {
     pub graph: Graph,
-    /// An edge carries a value to a task that reads it. Node order is launch order.
+    /// An edge carries a value to a task that reads it. Node order is launch order within a stage.
     pub tasks: DiGraph<FusedTask, ValueId>,
-    /// For each output of the graph, the value that is stored for it. The two have the same
+    /// For each task, the earliest stage at which its inputs and its sizes are ready.
+    pub stages: Vec<usize>,
+    /// For each [root](Graph::roots) of the graph, the value that is stored for it. The two have the same
     /// elements in row-major order, but may differ in shape.
     pub stored_outputs: Vec<ValueId>,
     /// For a result that is written over another value, that value. The two share a buffer.
@@ -48,7 +50,7 @@ pub(crate) struct TaskGraph {
 pub(crate) fn fuse(mut graph: Graph) -> Result<TaskGraph> {
     copy_open_outputs(&mut graph)?;
     let (stored_outputs, reshapes): (Vec<_>, Vec<_>) =
-        graph.outputs.values().map(|&output| skip_reshapes(&graph, output)).unzip();
+        graph.roots().map(|root| skip_reshapes(&graph, root)).unzip();
 
     let mut tasks = DiGraph::new();
     let mut writers: HashMap<ValueId, NodeIndex> = HashMap::new();
@@ -65,7 +67,7 @@ pub(crate) fn fuse(mut graph: Graph) -> Result<TaskGraph> {
         for input in tasks[task].inputs.clone() {
             if let Some(&writer) = writers.get(&input) {
                 tasks.add_edge(writer, task, input);
-            } else if !matches!(graph[input].op, Op::Input(_) | Op::Constant(_)) {
+            } else if !graph[input].op.is_leaf() {
                 return Err(Error::bug(
                     "fuse",
                     format!("%{} is read before it is written", input.0),
@@ -87,15 +89,46 @@ pub(crate) fn fuse(mut graph: Graph) -> Result<TaskGraph> {
         let name = graph.inputs.keys().nth(tensor.input).expect("it is an input");
         refuse!("`{name}` cannot be written in place, since its past is read after its present");
     }
-    Ok(TaskGraph { graph, tasks, stored_outputs, in_place, removed })
+    let stages = stages(&graph, &tasks, &writers);
+    Ok(TaskGraph { graph, tasks, stages, stored_outputs, in_place, removed })
 }
 
-/// An output that is an open constant cannot be stored with the weights, so a task writes it.
+impl TaskGraph {
+    pub fn in_launch_order(&self) -> Vec<NodeIndex> {
+        let mut order: Vec<_> = self.tasks.node_indices().collect();
+        order.sort_by_key(|task| self.stages[task.index()]);
+        order
+    }
+}
+
+/// Each task runs as early as it can, which leaves the host the least to wait for at each step.
+fn stages(
+    graph: &Graph,
+    tasks: &DiGraph<FusedTask, ValueId>,
+    writers: &HashMap<ValueId, NodeIndex>,
+) -> Vec<usize> {
+    let (ready, mut stages) = (graph.stages(), Vec::new());
+    for FusedTask { task, inputs, .. } in tasks.node_weights() {
+        let of_input = |input: &ValueId| match graph[*input].op {
+            Op::Variable(variable) => ready.of_variable[variable],
+            _ => writers.get(input).map_or(0, |writer| stages[writer.index()]),
+        };
+        stages.push(inputs.iter().map(of_input).fold(ready.of_task(task), usize::max));
+    }
+    stages
+}
+
+/// A root that is an open constant cannot be stored with the weights, so a task writes it.
 fn copy_open_outputs(graph: &mut Graph) -> Result<()> {
     for (name, value) in graph.outputs.clone() {
         if graph.constant(value).is_some_and(Constant::is_open) {
             let copy = graph.add_copy(value, Layer::new(&name))?;
             graph.outputs.insert(name, copy);
+        }
+    }
+    for (position, value) in graph.operands.clone().into_iter().enumerate() {
+        if graph.constant(value).is_some_and(Constant::is_open) {
+            graph.operands[position] = graph.add_copy(value, Layer::default())?;
         }
     }
     Ok(())

@@ -10,6 +10,8 @@ use crate::ops::{Class, Op};
 /// What attention calls its first three operands.
 const ROLES: [&str; 3] = ["q", "k", "v"];
 
+const MAX_WORDS: usize = 8;
+
 /// What a task's symbol is made from.
 pub(super) struct Spelling {
     pub layer: Layer,
@@ -37,14 +39,21 @@ pub(super) fn spell(flow: &Dataflow, groups: &[&Group]) -> Vec<Spelling> {
         // The anchor's layer. A group with no anchor is named for its last arithmetic.
         let arithmetic = named.iter().rfind(|&&node| !graph[node].op.is_silent());
         let node = group.anchor.or(arithmetic.copied()).unwrap_or(group.result);
-        let words: Vec<_> = named.iter().map(|&node| graph[node].op.word()).collect();
-        (graph[node].origins.layer.clone(), words)
+        (graph[node].origins.layer.clone(), words(graph, &named, group.anchor))
     };
     let plain: Vec<_> = groups.iter().map(plain).collect();
     let roles: Vec<_> = groups.iter().map(|group| role(flow, group.result)).collect();
     let mut siblings: HashMap<_, HashSet<_>> = HashMap::new();
     for (key, role) in plain.iter().zip(&roles) {
         siblings.entry(key).or_default().insert(role);
+    }
+    let side = |group: &&Group| {
+        let sources = &graph[group.anchor.unwrap_or(group.result)].origins.sources;
+        sources.first().and_then(|source| graph.sides.get(source)).copied()
+    };
+    let mut sides: HashMap<_, HashSet<&str>> = HashMap::new();
+    for (key, side) in plain.iter().zip(groups.iter().map(side)) {
+        sides.entry(key).or_default().extend(side);
     }
     let spelling = |at: usize| {
         let (group, key, role) = (groups[at], &plain[at], &roles[at]);
@@ -56,10 +65,29 @@ pub(super) fn spell(flow: &Dataflow, groups: &[&Group]) -> Vec<Spelling> {
         {
             words.insert(at, (*role).into());
         }
+        // A merged decoder has each layer on both sides of a branch.
+        words.extend(side(&group).filter(|_| sides[key].len() > 1).map(String::from));
         let is_users = matches!(graph[group.result].op, Op::Call(_));
         Spelling { layer, words: (!is_users).then(|| words.join("_")) }
     };
     (0..groups.len()).map(spelling).collect()
+}
+
+/// A word for each of `nodes`. If that is too many to read, those that come from one function of
+/// the author's give way to its name. The `anchor` always keeps its word, since it is what costs.
+fn words(graph: &Graph, nodes: &[ValueId], anchor: Option<ValueId>) -> Vec<String> {
+    let function = |&node: &ValueId| {
+        let source = graph[node].origins.sources.first()?;
+        graph.functions.get(source).filter(|_| nodes.len() > MAX_WORDS && Some(node) != anchor)
+    };
+    let functions = Vec::from_iter(nodes.iter().map(function));
+    let word = |(at, function): (usize, &Option<&String>)| match function {
+        Some(name) if functions.iter().filter(|it| *it == function).count() > 1 => {
+            (!functions[..at].contains(function)).then(|| name.to_string())
+        }
+        _ => Some(graph[nodes[at]].op.word()),
+    };
+    functions.iter().enumerate().filter_map(word).collect()
 }
 
 /// The nodes whose words are in the task's symbol, in the symbol's order.

@@ -1,6 +1,8 @@
 //! The graph: operators on whole tensors, in topological order, each with its origins.
 
 mod build;
+mod control;
+mod evaluate;
 mod origin;
 mod text;
 
@@ -8,12 +10,14 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 
 use indexmap::IndexMap;
-use kernym_format::Tensor;
 use kernym_format::manifest::CachePorts;
 use kernym_naming::Source;
 
 use crate::constant::{Constant, check_positions};
-pub(crate) use build::{Build, MAX_TRANSFORM_LENGTH, einsum, fourier, fourier_basis};
+pub(crate) use build::{Build, MAX_TRANSFORM_LENGTH, Steer, einsum, fourier, fourier_basis};
+pub(crate) use control::{
+    Assignment, Branch, Control, Found, Host, Loop, Machine, Region, Round, Step,
+};
 pub(crate) use origin::{Layer, Origins, Removal, SourceId};
 
 use crate::dsl::{Line, TensorType};
@@ -49,6 +53,14 @@ pub(crate) struct Graph {
     pub updates: IndexMap<String, String>,
     /// The ports that are a decoder's cache, if it is kept in place.
     pub cache: Option<CachePorts>,
+    pub control: Control,
+    /// The values that its steps take, and those that they give.
+    pub operands: Vec<ValueId>,
+    pub variables: Vec<ValueId>,
+    /// For a source in a branch that a run takes or skips, "then" or "else".
+    pub sides: BTreeMap<SourceId, &'static str>,
+    /// For a source that was written in a helper function, that function's name.
+    pub functions: BTreeMap<SourceId, String>,
     /// The nodes of the model as its author wrote them.
     pub sources: Vec<Source>,
     /// Why a source node needs no kernel. An entry is ignored if some kernel has that source.
@@ -65,6 +77,21 @@ impl Graph {
         SourceId(self.sources.len() - 1)
     }
 
+    /// Adds a source that was written in a Python `function`. A module's own method and a function
+    /// with no name say no more than the layer does.
+    pub fn add_source_in(&mut self, source: Source, function: Option<&str>) -> SourceId {
+        let is_helper = |name: &&str| {
+            !(name.is_empty()
+                || name.contains("forward")
+                || name.starts_with('<')
+                || name.ends_with("__"))
+        };
+        let id = self.add_source(source);
+        self.functions
+            .extend(function.filter(is_helper).map(|it| (id, it.trim_matches('_').into())));
+        id
+    }
+
     pub fn add_input(&mut self, name: &str, ty: TensorType) -> Result<ValueId> {
         ty.check().map_err(|error| error.within(format!("input `{name}`")))?;
         if self.inputs.contains_key(name) {
@@ -73,6 +100,14 @@ impl Graph {
         let value = self.push(Op::Input(self.inputs.len()), &[], ty, Origins::default());
         self.inputs.insert(name.into(), value);
         Ok(value)
+    }
+
+    /// Gives the new variable's position, and its value.
+    pub fn add_variable(&mut self, ty: TensorType) -> (usize, ValueId) {
+        let position = self.variables.len();
+        let value = self.push(Op::Variable(position), &[], ty, Origins::default());
+        self.variables.push(value);
+        (position, value)
     }
 
     pub fn add_constant(&mut self, constant: impl Into<Constant>) -> ValueId {
@@ -100,7 +135,7 @@ impl Graph {
             check_positions(&task, &constants)?;
         }
         match constants.into_iter().map(Option::<&Constant>::cloned).collect::<Option<Vec<_>>>() {
-            Some(operands) if !matches!(op, Op::Call(_)) => {
+            Some(operands) if !matches!(op, Op::Call(_)) && !op.varies() => {
                 self.remove(&origins.sources, Removal::Folded);
                 Ok(self.add_constant(Constant::computed(task, operands)?))
             }
@@ -153,7 +188,7 @@ impl Graph {
         needed
     }
 
-    /// A graph with the same sources and inputs, and no other nodes.
+    /// A graph with the same sources, steps, inputs and variables, and no other nodes.
     pub fn with_inputs_only(&self) -> Result<Self> {
         let mut graph = Self {
             sources: self.sources.clone(),
@@ -161,10 +196,16 @@ impl Graph {
             lines: self.lines.clone(),
             updates: self.updates.clone(),
             cache: self.cache.clone(),
+            control: self.control.clone(),
+            sides: self.sides.clone(),
+            functions: self.functions.clone(),
             ..Self::default()
         };
         for (name, &input) in &self.inputs {
             graph.add_input(name, self[input].ty.clone())?;
+        }
+        for &variable in &self.variables {
+            graph.add_variable(self[variable].ty.clone());
         }
         Ok(graph)
     }
@@ -180,31 +221,6 @@ impl Graph {
             }
         }
         axes.into_values().collect()
-    }
-
-    /// Computes the outputs with the reference interpreter, one operator at a time.
-    pub fn evaluate(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let length = |(input, axis): (usize, usize)| inputs[input].shape()[axis] as i64;
-        let dims: Vec<_> = self.dim_axes().into_iter().map(length).collect();
-        let mut results: Vec<Vec<Tensor>> = Vec::new();
-        for node in &self.nodes {
-            results.push(match &node.op {
-                Op::Input(position) => vec![inputs[*position].clone()],
-                Op::Constant(constant) => vec![constant.tensor_at(&dims)?],
-                Op::Result(position) => vec![results[node.inputs[0].0][*position].clone()],
-                op => {
-                    let operands: Vec<_> =
-                        node.inputs.iter().map(|v| results[v.0][0].clone()).collect();
-                    let task = op.define(&self.types(&node.inputs))?;
-                    if task.is_open() {
-                        task.at(&dims).evaluate(&operands)?
-                    } else {
-                        task.evaluate(&operands)?
-                    }
-                }
-            });
-        }
-        Ok(self.outputs.values().map(|output| results[output.0][0].clone()).collect())
     }
 
     fn push(&mut self, op: Op, inputs: &[ValueId], ty: TensorType, origins: Origins) -> ValueId {

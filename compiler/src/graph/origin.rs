@@ -34,6 +34,8 @@ pub(crate) enum Removal {
     /// Its result is its operand, perhaps with another shape.
     Identity,
     Duplicate,
+    /// It is a branch, a loop or a size that is read.
+    Control,
     Rewritten(&'static str),
 }
 
@@ -99,6 +101,7 @@ impl fmt::Display for Removal {
             Self::Unused => f.write_str("no output needs its values"),
             Self::Identity => f.write_str("leaves its input's values as they are"),
             Self::Duplicate => f.write_str("another node computes the same"),
+            Self::Control => f.write_str("the host does it, between kernels"),
             Self::Rewritten(rule) => write!(f, "removed by the rewrite {rule}"),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Graph, ValueId};
+use super::{Assignment, Graph, Step, ValueId};
 use crate::ops::Op;
 
 impl Graph {
@@ -13,6 +13,33 @@ impl Graph {
                 None => constant.ty().to_string(),
             },
             _ => format!("%{}", value.0),
+        }
+    }
+
+    fn step_text(&self, step: &Step) -> String {
+        let operand = |operand: usize| self.operand_text(self.operands[operand]);
+        let (variable, found) =
+            (|it: usize| self.variables[it].0, |it: usize| &*self.control.found[it].name);
+        match step {
+            Step::Read { operand: from, sizes } => {
+                let names = Vec::from_iter(sizes.iter().map(|it| it.map_or("_", found)));
+                format!("{} = read {}", names.join(", "), operand(*from))
+            }
+            Step::Draw { sizes } => {
+                format!("{} = draw", Vec::from_iter(sizes.iter().map(|&it| found(it))).join(", "))
+            }
+            Step::Assign(Assignment { sizes, tensors }) => {
+                let sizes = sizes.iter().map(|&(to, size)| format!("{} = {size}", found(to)));
+                let tensors = tensors
+                    .iter()
+                    .map(|&(to, from)| format!("%{} = {}", variable(to), operand(from)));
+                Vec::from_iter(sizes.chain(tensors)).join(", ")
+            }
+            &Step::Append { variable: to, operand: from } => {
+                format!("append {} to %{}", operand(from), variable(to))
+            }
+            Step::JumpUnless { condition, to } => format!("unless {condition} > 0, jump to {to}"),
+            Step::Jump { to } => format!("jump to {to}"),
         }
     }
 }
@@ -39,6 +66,9 @@ impl fmt::Display for Graph {
                 operands.join(", "),
                 node.origins.layer.path,
             )?;
+        }
+        for (position, step) in self.control.steps.iter().enumerate() {
+            writeln!(f, "step {position}: {}", self.step_text(step))?;
         }
         for (name, &output) in &self.outputs {
             writeln!(f, "output {name:?} = {}", self.operand_text(output))?;

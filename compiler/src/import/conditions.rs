@@ -4,7 +4,8 @@
 use super::signature::Signature;
 use super::{Dimensions, Imported, Note};
 use crate::error::{Result, refuse};
-use crate::size::{Assumptions, Dim, MAX_DIM, Size, Variable, View};
+use crate::graph::Found;
+use crate::size::{Assumptions, Dim, MAX_DIM, Size, Variable, View, Wanted};
 
 /// Completes a model that was imported with the sizes of `view`.
 pub(super) fn describe(
@@ -15,7 +16,8 @@ pub(super) fn describe(
     view: &View,
 ) -> Result<Imported> {
     let mut notes = signature.guesses(assumed);
-    for (position, (variable, &size)) in assumed.variables.iter().zip(&view.sizes).enumerate() {
+    let of_inputs = assumed.variables.iter().take_while(|it| it.wanted.is_none());
+    for (position, (variable, &size)) in of_inputs.zip(&view.sizes).enumerate() {
         if let Some(range) = options.ranges.get(&variable.dim.name) {
             let guesses: String = notes
                 .iter()
@@ -38,7 +40,10 @@ pub(super) fn describe(
             continue;
         }
         let size = view.dims.plain(position);
-        let low = low_cause.as_ref().filter(|_| dim.low > 0).map(|cause| (size - dim.low, cause));
+        let low = low_cause
+            .as_ref()
+            .filter(|_| dim.low > 0 || dim.found.is_some())
+            .map(|cause| (size - dim.low, cause));
         let high = high_cause.as_ref().map(|cause| (Size::from(dim.high) - size, cause));
         let ends = low.into_iter().chain(high);
         imported.conditions.extend(
@@ -49,13 +54,36 @@ pub(super) fn describe(
         let note = Note::Assumed { condition: inequality(*fact), node: node.clone() };
         imported.conditions.push((*fact, note.to_string()));
         // No tensor is large enough to break a limit of this size.
-        notes.extend((fact.polynomial().constant() < MAX_DIM).then_some(note));
+        notes.extend((fact.polynomial().constant() < MAX_DIM && !fact.is_found()).then_some(note));
     }
+    let control = &mut imported.graph.control;
+    control.conditions = imported.conditions.extract_if(.., |it| it.0.is_found()).collect();
+    control.found = assumed
+        .found()
+        .map(|(at, wanted)| found(&assumed.variables[at], at, wanted, view))
+        .collect();
     imported.notes.splice(0..0, notes);
     imported.dims =
         signature.named.iter().map(|(name, &it)| (name.clone(), view.sizes[it])).collect();
     imported.open_dims = view.dims;
     Ok(imported)
+}
+
+fn found(variable: &Variable, position: usize, wanted: &Wanted, view: &View) -> Found {
+    let Variable { dim, definition, fixed_by, step_cause, .. } = variable;
+    Found {
+        name: dim.name.clone(),
+        origin: wanted.origin.clone(),
+        range: [dim.low, dim.high],
+        dim: view.free.binary_search(&position).ok(),
+        size: view.sizes[position],
+        cause: definition
+            .as_ref()
+            .map(|it| &it.1)
+            .or(fixed_by.as_ref())
+            .or(step_cause.as_ref())
+            .cloned(),
+    }
 }
 
 /// Refuses a dimension that could not keep the range that the user asked for.

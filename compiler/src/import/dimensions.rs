@@ -34,6 +34,9 @@ pub struct Dimensions {
     pub examples: IndexMap<String, Vec<usize>>,
     /// Compiles an ONNX decoder to keep its key-value cache in place. It needs open dimensions.
     pub cache: Option<CacheSettings>,
+    /// Whether another runtime holds the graph, and is to run the nodes that need steps.
+    #[doc(hidden)]
+    pub is_hosted: bool,
 }
 
 /// How to compile a decoder for a `KeyValueCache`.

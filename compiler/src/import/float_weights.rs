@@ -68,11 +68,12 @@ pub(crate) fn quantize_weights(old: &Graph, to: Quantization) -> Result<(Graph, 
         }
         values.push(match &node.op {
             Op::Input(position) => graph.inputs[*position],
+            Op::Variable(position) => graph.variables[*position],
             Op::Constant(constant) => graph.add_constant(constant.clone()),
             op => graph.add(op.clone(), &operands, node.origins.clone())?,
         });
     }
-    graph.outputs = old.outputs.iter().map(|(name, it)| (name.clone(), values[it.0])).collect();
+    graph.set_roots(old, old.roots().map(|it| values[it.0]));
     Ok((graph, counts))
 }
 

@@ -38,7 +38,7 @@ pub fn read_graph(path: &Path) -> Result<GraphProto> {
 
 /// Writes each node's layer into its metadata, so that it keeps that layer in any other graph.
 pub fn record_layers(graph: &mut GraphProto) -> Result<()> {
-    let layers = layers::assign(graph, &order::topological(&graph.node)?);
+    let layers = layers::assign(graph, &order::topological(&graph.node)?, None);
     for (node, layer) in graph.node.iter_mut().zip(layers) {
         let entries = layers::RECORDED.into_iter().zip([layer.path, layer.call.to_string()]);
         node.metadata_props.retain(|entry| !layers::RECORDED.contains(&&*entry.key));

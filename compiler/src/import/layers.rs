@@ -12,7 +12,8 @@ use super::scopes::{self, Scope};
 use crate::graph::Layer;
 
 /// Gives one layer for each node of `graph`. `order` is a topological order of the nodes.
-pub(super) fn assign(graph: &GraphProto, order: &[usize]) -> Vec<Layer> {
+/// In the body of a branch or a loop, the layer of its `owner` is better than a generated name.
+pub(super) fn assign(graph: &GraphProto, order: &[usize], owner: Option<&Layer>) -> Vec<Layer> {
     let weights = Weights::new(graph);
     let scopes: Vec<_> = graph.node.iter().map(|node| weights.corrected_scope(node)).collect();
     let mut layers = vec![None; graph.node.len()];
@@ -29,6 +30,7 @@ pub(super) fn assign(graph: &GraphProto, order: &[usize]) -> Vec<Layer> {
     inherit_from_neighbours(&graph.node, order, &weights, &mut layers);
     let or_own_name = |(layer, node): (Option<Layer>, &NodeProto)| {
         let mut names = [&node.name].into_iter().chain(&node.output);
+        let layer = layer.or_else(|| owner.filter(|_| scopes::has_generated_name(node)).cloned());
         layer.unwrap_or_else(|| Layer::new(names.find(|n| !n.is_empty()).unwrap_or(&node.op_type)))
     };
     layers.into_iter().zip(&graph.node).map(or_own_name).collect()

@@ -6,11 +6,13 @@
 mod attributes;
 mod cache;
 mod conditions;
+mod control;
 mod decode;
 mod dimensions;
 mod file;
 mod float_weights;
 pub mod hosted;
+mod known;
 mod layers;
 mod node;
 mod note;

@@ -10,10 +10,9 @@ use super::attributes::{Attributes, required};
 use super::tensors::TensorReader;
 use crate::constant::Constant;
 use crate::dsl::Scalar;
-use crate::error::{Error, Result, refuse};
-use crate::graph::{Build, Graph, Origins, ValueId};
-use crate::ops::{Function, Op};
-use crate::size::{Size, fixed_shape};
+use crate::error::{Result, refuse};
+use crate::graph::{Build, Graph, Host, Origins, Steer, ValueId};
+use crate::size::Size;
 
 /// The most numbers in a list of sizes, axes or the like.
 pub(super) const MAX_LIST: usize = 1 << 16;
@@ -36,16 +35,25 @@ pub(super) struct Dequantised {
     pub axis: Option<usize>,
 }
 
+/// Which inputs have their values compiled in if they decide a size, and the user gave them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CompiledIn {
+    Nothing,
+    /// Small ones that reach the size through no product. They are fixed as the arrays' shapes are.
+    Settings,
+    Everything,
+}
+
 /// The graph under construction.
 pub(super) struct Builder<'m> {
     pub graph: Graph,
     pub tensors: &'m mut TensorReader,
-    /// The values that the user gave for inputs.
-    pub given: &'m IndexMap<String, Tensor>,
     /// The given values that were compiled in, because a shape depends on them.
     pub bound: IndexMap<String, Tensor>,
     /// By the result of each such node that has no blocks.
     pub dequantised: HashMap<ValueId, Dequantised>,
+    pub compiled_in: CompiledIn,
+    pub host: Host<'m>,
 }
 
 pub(super) struct Node<'a, 'm> {
@@ -59,49 +67,26 @@ pub(super) struct Node<'a, 'm> {
     pub origins: Origins,
 }
 
-impl Builder<'_> {
-    /// Evaluates `value` at compile time. The inputs that it depends on are bound to their given
-    /// values.
-    pub fn known(&mut self, value: ValueId) -> Result<Constant> {
-        let (mut needed, mut stack) = (BTreeSet::new(), vec![value]);
-        while let Some(value) = stack.pop() {
-            if needed.insert(value) {
-                stack.extend(&self.graph[value].inputs);
-            }
+impl Value {
+    pub fn tensors(&self) -> Vec<ValueId> {
+        match self {
+            Self::Tensor(tensor) => vec![*tensor],
+            Self::Sequence(tensors) => tensors.to_vec(),
         }
-        let mut known: HashMap<ValueId, Constant> = HashMap::new();
-        for value in needed {
-            let node = &self.graph[value];
-            let constant = match &node.op {
-                Op::Constant(constant) => constant.clone(),
-                Op::Input(position) => self.bind(*position)?,
-                op => compute(op, node.inputs.iter().map(|input| known[input].clone()).collect())?,
-            };
-            known.insert(value, constant);
-        }
-        Ok(known[&value].clone())
     }
 
-    fn bind(&mut self, position: usize) -> Result<Constant> {
-        let Some((name, &input)) = self.graph.inputs.get_index(position) else {
-            return Err(Error::bug("import", "an input has no name"));
-        };
-        let Some(given) = self.given.get(name) else {
-            return Err(Error::NeedsValues(format!(
-                "its shape or its kernel depends on the values of input `{name}`"
-            )));
-        };
-        fixed_shape(&self.graph[input].ty.shape)?;
-        let convert = Op::Elementwise(Function::Cast(self.graph[input].ty.dtype));
-        let tensor = compute(&convert, vec![given.clone().into()])?.tensor()?;
-        self.bound.insert(name.clone(), tensor.clone());
-        Ok(tensor.into())
+    /// Its length, if it is a sequence.
+    pub fn length(&self) -> Option<usize> {
+        if let Self::Sequence(tensors) = self { Some(tensors.len()) } else { None }
     }
-}
 
-fn compute(op: &Op, operands: Vec<Constant>) -> Result<Constant> {
-    let task = op.define(&operands.iter().map(Constant::ty).collect::<Vec<_>>())?;
-    Constant::computed(task, operands)
+    /// A value of the same form, with other tensors.
+    pub fn map(&self, mut other: impl FnMut(ValueId) -> ValueId) -> Self {
+        match self {
+            Self::Tensor(tensor) => Self::Tensor(other(*tensor)),
+            Self::Sequence(tensors) => Self::Sequence(tensors.iter().copied().map(other).collect()),
+        }
+    }
 }
 
 /// Reading the node.
@@ -132,15 +117,26 @@ impl Node<'_, '_> {
 
     /// An optional input that must be a short list, and be known at compile time.
     pub fn constant(&mut self, position: usize) -> Result<Option<Constant>> {
+        self.short_list(position)?.map(|value| self.builder.known(value)).transpose()
+    }
+
+    fn short_list(&self, position: usize) -> Result<Option<ValueId>> {
         let Some(value) = self.optional(position) else { return Ok(None) };
         let ty = &self.builder.graph[value].ty;
-        let constant = match ty.elements().known() {
-            Some(count) if count > MAX_LIST => {
-                refuse!("input {position} must be a short list, not {ty}")
-            }
-            _ => self.builder.known(value)?,
-        };
-        Ok(Some(constant))
+        if ty.elements().known().is_some_and(|count| count > MAX_LIST) {
+            refuse!("input {position} must be a short list, not {ty}");
+        }
+        Ok(Some(value))
+    }
+
+    /// An optional input that is a short list of integers. They may be open, or depend on data.
+    pub fn sizes(&mut self, position: usize) -> Result<Option<Vec<Size>>> {
+        self.short_list(position)?.map(|value| self.builder.sizes(value, &self.origins)).transpose()
+    }
+
+    /// The same for an input with one element.
+    pub fn size(&mut self, position: usize) -> Result<Option<Size>> {
+        self.sizes(position)?.map(|all| single(&all, position)).transpose()
     }
 
     /// The elements of such an input, for a use that cannot take open sizes.
@@ -158,11 +154,11 @@ impl Node<'_, '_> {
         self.constant(position)?.map(|constant| single(&constant.sizes()?, position)).transpose()
     }
 
-    /// Like [`list`](Self::list), for integers that may be open.
+    /// Like [`list`](Self::list), for integers that may be open or depend on data.
     pub fn size_list(&mut self, name: &str, position: usize) -> Result<Option<Vec<Size>>> {
         match self.attributes.ints(name)? {
             Some(values) => Ok(Some(values.iter().map(|&value| value.into()).collect())),
-            None => self.constant(position)?.map(|constant| constant.sizes()).transpose(),
+            None => self.sizes(position),
         }
     }
 
@@ -192,7 +188,13 @@ impl Build for Node<'_, '_> {
     }
 }
 
-fn single<T: Copy>(list: &[T], position: usize) -> Result<T> {
+impl<'m> Steer<'m> for Node<'_, 'm> {
+    fn host(&mut self) -> (&mut Host<'m>, &mut Graph) {
+        (&mut self.builder.host, &mut self.builder.graph)
+    }
+}
+
+pub(super) fn single<T: Copy>(list: &[T], position: usize) -> Result<T> {
     if let [only] = list { Ok(*only) } else { refuse!("input {position} must be a single number") }
 }
 

@@ -211,14 +211,18 @@ pub(super) fn is_standard(domain: &str) -> bool {
 }
 
 impl GraphProto {
-    /// The names that its initializers and nodes define.
+    /// The names that its inputs, initializers and nodes define.
     pub fn definitions(&self) -> impl Iterator<Item = &str> {
         let stored = self.initializer.iter().map(|tensor| &tensor.name);
-        stored.chain(self.node.iter().flat_map(|node| &node.output)).map(String::as_str)
+        let inputs = self.input.iter().map(|input| &input.name);
+        inputs
+            .chain(stored)
+            .chain(self.node.iter().flat_map(|node| &node.output))
+            .map(String::as_str)
     }
 
     /// The names that a subgraph takes from the graphs around it.
-    fn captures(&self) -> impl Iterator<Item = &str> {
+    pub fn captures(&self) -> impl Iterator<Item = &str> {
         let own: HashSet<_> = self.definitions().collect();
         let outputs = self.output.iter().map(|output| output.name.as_str());
         self.node.iter().flat_map(NodeProto::reads).chain(outputs).filter(move |n| !own.contains(n))

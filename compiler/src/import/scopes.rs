@@ -113,18 +113,28 @@ pub(super) fn has_generated_name(node: &NodeProto) -> bool {
             .any(|s| name.contains(s))
 }
 
-/// The innermost `file:line` of the recorded Python stack that is not PyTorch's own.
-pub(super) fn location(node: &NodeProto) -> Option<String> {
+/// The path, the line and the function of the innermost frame of the recorded Python stack that is
+/// not PyTorch's own.
+fn authors_frame(node: &NodeProto) -> Option<[&str; 3]> {
     let legacy_stack = str::from_utf8(&node.doc_string).unwrap_or_default();
-    let frames: Vec<(&str, &str)> = match lookup(&node.metadata_props, "pkg.torch.onnx.stack_trace")
-    {
+    let frames: Vec<_> = match lookup(&node.metadata_props, "pkg.torch.onnx.stack_trace") {
         Some(stack) => stack.lines().rev().filter_map(traceback_frame).collect(),
         None => legacy_stack.lines().filter_map(torchscript_frame).collect(),
     };
     let is_authors = |path: &str| !path.split(['/', '\\']).any(|folder| folder == "torch");
-    let (path, line) = frames.iter().find(|(path, _)| is_authors(path)).or(frames.first())?;
+    frames.iter().find(|[path, ..]| is_authors(path)).or(frames.first()).copied()
+}
+
+/// The author's `file:line`.
+pub(super) fn location(node: &NodeProto) -> Option<String> {
+    let [path, line, _] = authors_frame(node)?;
     // The folders are dropped, since they exist only on the machine that exported the model.
     Some(format!("{}:{}", path.rsplit(['/', '\\']).next()?, line.parse::<u32>().ok()?))
+}
+
+/// The function that holds that line.
+pub(super) fn function(node: &NodeProto) -> Option<&str> {
+    authors_frame(node).map(|[.., function]| function.trim_end())
 }
 
 /// Splits the recorded Python stack at its innermost `forward`, which is the node's own module's.
@@ -135,14 +145,16 @@ pub(super) fn split_stack(node: &NodeProto) -> (&str, &str) {
 }
 
 /// Splits `File "path", line 7, in forward`.
-fn traceback_frame(text: &str) -> Option<(&str, &str)> {
+fn traceback_frame(text: &str) -> Option<[&str; 3]> {
     let (path, rest) = text.trim_start().strip_prefix("File \"")?.split_once("\", line ")?;
-    Some((path, rest.split(',').next()?))
+    let (line, function) = rest.split_once(", in ").unwrap_or((rest, ""));
+    Some([path, line, function])
 }
 
 /// Splits `path(7): forward`.
-fn torchscript_frame(text: &str) -> Option<(&str, &str)> {
-    text.split_once("): ")?.0.rsplit_once('(')
+fn torchscript_frame(text: &str) -> Option<[&str; 3]> {
+    let (place, function) = text.split_once("): ")?;
+    place.rsplit_once('(').map(|(path, line)| [path, line, function])
 }
 
 /// The strings in the `repr` of a Python list.

@@ -8,17 +8,21 @@ use super::conditions::describe;
 use super::signature::{InputTypes, Signature};
 use super::{Dimensions, Imported};
 use crate::error::{Error, Result};
-use crate::size::{Assumptions, Size, View};
+use crate::size::{Assumptions, FoundDims, Question, View};
 
 /// The attempts that one search may make, and how many more each dimension allows.
 const MAX_ATTEMPTS: usize = 48;
 const MAX_ATTEMPTS_PER_DIM: usize = 8;
+/// The most sizes that a run may find.
+const MAX_FOUND: usize = 2048;
 /// After a failed search, only this many dimensions are tried one by one.
 const MAX_REOPENED: usize = 8;
 
+type Import<'a> = dyn FnMut(&InputTypes, &mut FoundDims) -> Result<Imported> + 'a;
+
 struct Search<'a> {
     signature: &'a Signature,
-    import: &'a mut dyn FnMut(&InputTypes) -> Result<Imported>,
+    import: &'a mut Import<'a>,
 }
 
 struct Success {
@@ -36,10 +40,10 @@ struct Failure {
 }
 
 /// Gives what `import` makes of the most general input types that it accepts.
-pub(crate) fn import_with_sizes(
-    signature: &Signature,
+pub(crate) fn import_with_sizes<'a>(
+    signature: &'a Signature,
     options: &Dimensions,
-    import: &mut dyn FnMut(&InputTypes) -> Result<Imported>,
+    import: &'a mut Import<'a>,
 ) -> Result<Imported> {
     let mut search = Search { signature, import };
     let has_open = signature.start.variables.iter().any(|it| it.stays_open && it.is_free());
@@ -77,6 +81,7 @@ impl Search<'_> {
             }
             _ => return Err(error),
         };
+        let assumed = assumed.without_found();
         // The guesses may have been moved for the worse, so the defaults are the last resort.
         let (base, mut best) = match self.at_values(&assumed) {
             Ok(success) => (assumed, success),
@@ -101,21 +106,37 @@ impl Search<'_> {
         Ok(best)
     }
 
-    /// Imports with every dimension fixed at its value.
+    /// Imports with every dimension of the inputs fixed at its value.
     fn at_values(&mut self, assumed: &Assumptions) -> Result<Success> {
-        let sizes: Vec<Size> = assumed.values().into_iter().map(Size::from).collect();
-        let imported = (self.import)(&self.signature.types(&sizes))?;
-        let assumed = assumed.all_fixed();
-        Ok(Success { imported, view: assumed.view(), assumed })
+        self.settle(assumed.all_fixed()).map_err(|failure| match failure.error {
+            error @ Error::Undecided { .. } => {
+                Error::Invalid(format!("{error}, which only a run can tell"))
+            }
+            error => error,
+        })
     }
 
     /// If an answer leads straight to an error, the question's other answers are tried.
     fn settle(&mut self, mut assumed: Assumptions) -> Result<Success, Box<Failure>> {
         let (mut untried, mut messages) = (Vec::new().into_iter(), Vec::new());
-        let mut attempts = 0..MAX_ATTEMPTS + MAX_ATTEMPTS_PER_DIM * assumed.variables.len();
+        let (mut attempts, mut most_dims) = (0, 0);
         loop {
             let view = assumed.view();
-            let error = match (self.import)(&self.signature.types(&view.sizes)) {
+            let mut found = assumed.offer(&view);
+            (attempts, most_dims) = (attempts + 1, most_dims.max(assumed.variables.len()));
+            let may_go_on = attempts <= MAX_ATTEMPTS + MAX_ATTEMPTS_PER_DIM * most_dims;
+            let result = (self.import)(&self.signature.types(&view.sizes), &mut found);
+            let wants_others = match &result {
+                Ok(_) => found.has_spares(),
+                Err(error) => {
+                    matches!(error, Error::Undecided { question: Question::Again, .. }) && may_go_on
+                }
+            };
+            if wants_others && assumed.found().count() <= MAX_FOUND {
+                (assumed, untried) = (assumed.with_found(found), Vec::new().into_iter());
+                continue;
+            }
+            let error = match result {
                 Ok(imported) => match self.closed(&assumed) {
                     Some(next) => {
                         (assumed, untried) = (next, Vec::new().into_iter());
@@ -133,7 +154,7 @@ impl Search<'_> {
                 Error::Invalid(message) => messages.push(message.clone()),
                 _ => untried = Vec::new().into_iter(),
             }
-            match attempts.next().and_then(|_| untried.next()) {
+            match untried.next().filter(|_| may_go_on) {
                 Some(next) => assumed = next,
                 None => return Err(Box::new(Failure { error, messages, assumed })),
             }

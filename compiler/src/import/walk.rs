@@ -1,4 +1,4 @@
-//! Imports a model's nodes in order. It inlines functions, and the taken branch of each `If`.
+//! Imports a model's nodes in order. It inlines functions, and a branch that is known to be taken.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,16 +7,17 @@ use indexmap::IndexMap;
 use kernym_naming::Source;
 
 use super::attributes::{Attributes, required};
+use super::node::CompiledIn;
 use super::node::{Builder, Node, Value};
-use super::operators::{self, Importer};
+use super::operators::{self, Control, Importer};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto, is_standard};
 use super::scopes::{self, Scope};
 use super::tensors::TensorReader;
 use super::{Declared, Dimensions, Imported, InputTypes, ModelFile, Note, Signature};
 use super::{import_with_sizes, layers, order};
 use crate::constant::Constant;
-use crate::error::{Result, refuse};
-use crate::graph::{Build, Graph, Layer, Origins, Removal, SourceId, ValueId};
+use crate::error::{Error, Result, refuse};
+use crate::graph::{Build, Graph, Host, Layer, Origins, Removal, SourceId, ValueId};
 use crate::size::same_shape;
 
 /// How deeply functions and branches may nest.
@@ -27,19 +28,27 @@ const MAX_NODES: usize = 1 << 20;
 /// A model's functions, by domain, name and overload.
 type Functions<'m> = HashMap<(&'m str, &'m str, &'m str), &'m FunctionProto>;
 
-struct Walker<'m> {
-    builder: Builder<'m>,
+pub(super) struct Walker<'m> {
+    pub builder: Builder<'m>,
     functions: &'m Functions<'m>,
     nodes_left: usize,
     nesting: usize,
 }
 
+/// A node that has subgraphs.
+pub(super) struct Owner<'a, 'm> {
+    pub proto: &'m NodeProto,
+    pub attributes: &'a Attributes<'m>,
+    pub inputs: Vec<Option<ValueId>>,
+    pub origins: Origins,
+}
+
 /// The scope of the main graph, or of one call of a function.
-struct Frame<'m> {
+pub(super) struct Frame<'m> {
     /// `None` for an optional input that the call skipped.
-    values: HashMap<&'m str, Option<Value>>,
+    pub values: HashMap<&'m str, Option<Value>>,
     call: Attributes<'m>,
-    opset: i64,
+    pub opset: i64,
 }
 
 pub(super) fn import_model(
@@ -61,26 +70,42 @@ pub(super) fn import_model(
 
     let mut tensors = TensorReader::new(file);
     let main = MainGraph::new(main, &mut tensors)?;
-    let imported = import_with_sizes(&signature, options, &mut |types| {
-        let builder = Builder {
-            dequantised: Default::default(),
-            graph: Graph::default(),
-            tensors: &mut tensors,
-            given: &options.inputs,
-            bound: IndexMap::new(),
-        };
-        let mut walker =
-            Walker { builder, functions: &functions, nodes_left: MAX_NODES, nesting: 0 };
-        walker.main_graph(&main, types, opset)?;
-        let Builder { mut graph, bound, .. } = walker.builder;
-        if let Some(settings) = &options.cache {
-            graph = super::cache::in_place(&graph, settings)?;
+    let mut import = |compiled_in, has_read: &mut bool| {
+        import_with_sizes(&signature, options, &mut |types, found| {
+            let may_steer = options.cache.is_none() && !options.is_hosted;
+            let builder = Builder {
+                dequantised: Default::default(),
+                graph: Graph::default(),
+                tensors: &mut tensors,
+                bound: IndexMap::new(),
+                compiled_in,
+                host: Host::new(may_steer.then_some(found), &options.inputs),
+            };
+            let mut walker =
+                Walker { builder, functions: &functions, nodes_left: MAX_NODES, nesting: 0 };
+            let walked = walker.main_graph(&main, types, opset);
+            *has_read |= walker.builder.host.has_read;
+            walked.and_then(|()| finish(walker.builder, options))
+        })
+    };
+    let compiled_in = if options.open { CompiledIn::Nothing } else { CompiledIn::Settings };
+    let mut has_read = false;
+    let imported = match import(compiled_in, &mut has_read) {
+        // What cannot wait for a run may still be compiled for the values that the user gave.
+        Err(error @ Error::Invalid(_)) if has_read && !options.inputs.is_empty() => {
+            import(CompiledIn::Everything, &mut has_read).map_err(|_| error)
         }
-        let notes =
-            bound.keys().map(|name| Note::ValuesCompiledIn { input: name.clone() }).collect();
-        Ok(Imported { notes, bound_inputs: bound, ..graph.into() })
-    })?;
+        imported => imported,
+    }?;
     Ok(Imported { files: tensors.into_files(), ..imported })
+}
+
+fn finish(Builder { mut graph, bound, .. }: Builder, options: &Dimensions) -> Result<Imported> {
+    if let Some(settings) = &options.cache {
+        graph = super::cache::in_place(&graph, settings)?;
+    }
+    let notes = bound.keys().map(|name| Note::ValuesCompiledIn { input: name.clone() }).collect();
+    Ok(Imported { notes, bound_inputs: bound, ..graph.into() })
 }
 
 /// What is the same in every attempt to import the main graph.
@@ -98,18 +123,30 @@ impl<'m> MainGraph<'m> {
             refuse!("the graph has no outputs");
         }
         let order = order::topological(&proto.node)?;
-        let source = |(index, (node, layer)): (usize, (&NodeProto, Layer))| {
-            let (name, op, location) =
-                (node.name.clone(), node.op_type.clone(), scopes::location(node));
-            (Source { index, name, op, layer: layer.path.clone(), location }, layer)
-        };
-        let sources =
-            proto.node.iter().zip(layers::assign(proto, &order)).enumerate().map(source).collect();
+        let sources = sources_of(proto, &order, 0, None);
         Ok(Self { proto, initializers, order, sources })
     }
 }
 
-fn read_initializers(graph: &GraphProto, tensors: &mut TensorReader) -> Result<Vec<Constant>> {
+/// Each node of `graph` as a source, numbered from `first`, with its layer.
+pub(super) fn sources_of(
+    graph: &GraphProto,
+    order: &[usize],
+    first: usize,
+    owner: Option<&Layer>,
+) -> Vec<(Source, Layer)> {
+    let source = |(index, (node, layer)): (usize, (&NodeProto, Layer))| {
+        let (name, op, location) =
+            (node.name.clone(), node.op_type.clone(), scopes::location(node));
+        (Source { index, name, op, layer: layer.path.clone(), location }, layer)
+    };
+    (first..).zip(graph.node.iter().zip(layers::assign(graph, order, owner))).map(source).collect()
+}
+
+pub(super) fn read_initializers(
+    graph: &GraphProto,
+    tensors: &mut TensorReader,
+) -> Result<Vec<Constant>> {
     if !graph.sparse_initializer.is_empty() {
         refuse!("sparse initializers are not supported");
     }
@@ -159,7 +196,7 @@ fn refuse_unsupported<'m>(main: &'m GraphProto, functions: &Functions<'m>) -> Re
 }
 
 impl<'m> Walker<'m> {
-    fn initializers(
+    pub fn initializers(
         &mut self,
         graph: &'m GraphProto,
         constants: &[Constant],
@@ -185,8 +222,9 @@ impl<'m> Walker<'m> {
         }
         self.initializers(main.proto, &main.initializers, frame);
         frame.values.extend(fed);
-        self.builder.graph.sources =
-            main.sources.iter().map(|(source, _)| source.clone()).collect();
+        for ((source, _), node) in main.sources.iter().zip(&main.proto.node) {
+            self.builder.graph.add_source_in(source.clone(), scopes::function(node));
+        }
         let origins =
             |position: usize| Origins::new(main.sources[position].1.clone(), SourceId(position));
         self.nodes(&main.proto.node, &main.order, frame, &origins)?;
@@ -208,6 +246,7 @@ impl<'m> Walker<'m> {
     ) -> Result<()> {
         for &position in order {
             let node = &nodes[position];
+            self.builder.host.place = node.describe(position);
             let results = self.node(node, frame, origins(position));
             let defined = results.and_then(|results| frame.define(&node.output, &results));
             defined.map_err(|error| error.within(node.describe(position)))?;
@@ -216,7 +255,7 @@ impl<'m> Walker<'m> {
     }
 
     /// Imports the body of a function or a branch in place of the node that contains it.
-    fn nested(
+    pub fn nested(
         &mut self,
         nodes: &'m [NodeProto],
         frame: &mut Frame<'m>,
@@ -318,9 +357,19 @@ impl<'m> Walker<'m> {
                 Some(Value::Sequence(tensors)) => vec![import(&mut node, &tensors)?],
                 _ => refuse!("its first input is not a sequence"),
             },
-            Importer::Branch(choose) => {
-                let (branch, origins) = (choose(&mut node)?, node.origins);
-                return self.branch(branch, frame, origins);
+            Importer::Control(kind) => {
+                let import = match kind {
+                    Control::If => Self::branch,
+                    Control::Loop => Self::repeat,
+                    Control::Scan => Self::scan,
+                };
+                let Node { attributes, inputs, origins, .. } = node;
+                let results = import(
+                    self,
+                    &Owner { proto, attributes: &attributes, inputs, origins },
+                    frame,
+                )?;
+                return attributes.refuse_unread().map(|()| results);
             }
         };
         node.attributes.refuse_unread()?;
@@ -351,7 +400,8 @@ impl<'m> Walker<'m> {
         function.output.iter().map(|name| frame.output(name)).collect()
     }
 
-    fn branch(
+    /// Imports the side of a branch that is known to be taken.
+    pub fn inline(
         &mut self,
         graph: &'m GraphProto,
         frame: &mut Frame<'m>,
@@ -377,7 +427,7 @@ impl<'m> Walker<'m> {
 }
 
 impl<'m> Frame<'m> {
-    fn input(&self, name: &str) -> Result<Option<Value>> {
+    pub fn input(&self, name: &str) -> Result<Option<Value>> {
         match self.values.get(name) {
             _ if name.is_empty() => Ok(None),
             Some(value) => Ok(value.clone()),
@@ -385,7 +435,7 @@ impl<'m> Frame<'m> {
         }
     }
 
-    fn output(&self, name: &str) -> Result<Value> {
+    pub fn output(&self, name: &str) -> Result<Value> {
         match self.values.get(name) {
             Some(Some(value)) => Ok(value.clone()),
             _ => refuse!("nothing defines the output `{name}`"),

@@ -3,7 +3,7 @@
 /// How an operator reads its operands. The fusion rules are written in these terms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Class {
-    /// An input or a constant.
+    /// An input, a constant or a variable.
     Leaf,
     /// Only rearranges its operand's elements, or masks them by position. Each reader applies it
     /// to its own indices, at no cost.

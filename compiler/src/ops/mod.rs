@@ -11,6 +11,7 @@ mod attention;
 mod class;
 pub(crate) mod contraction;
 pub(crate) mod cumulative;
+pub(crate) mod determinant;
 mod elementwise;
 pub(crate) mod gather;
 pub(crate) mod gguf;
@@ -18,6 +19,7 @@ mod layout;
 pub(crate) mod linear_attention;
 pub(crate) mod math;
 pub(crate) mod narrow;
+pub(crate) mod nonzero;
 mod norm;
 pub(crate) mod packing;
 pub(crate) mod pad;
@@ -25,14 +27,17 @@ pub(crate) mod pool;
 pub(crate) mod position;
 mod product;
 pub(crate) mod quantize;
+pub(crate) mod random;
 pub(crate) mod recurrent;
 mod reduce;
 pub(crate) mod resize;
+pub(crate) mod roi_align;
 pub(crate) mod sample;
 pub(crate) mod scatter;
 pub(crate) mod signal;
 pub(crate) mod special;
 pub(crate) mod statistics;
+pub(crate) mod suppression;
 mod window;
 
 use std::fmt;
@@ -54,6 +59,8 @@ use crate::size::Size;
 pub(crate) enum Op {
     Input(usize),
     Constant(Constant),
+    /// A tensor that a [step](crate::graph::Step) assigns.
+    Variable(usize),
     /// Broadcasts its operands, as NumPy does.
     Elementwise(Function),
     Reshape(Vec<Size>),
@@ -110,6 +117,8 @@ pub(crate) struct Defined {
     class: Class,
     cost: u64,
     is_attention: bool,
+    /// Whether it is computed in every run, even from constants.
+    varies: bool,
     /// The task's name is the operator's word.
     task: Arc<Task>,
 }
@@ -123,7 +132,13 @@ impl Op {
         body: impl FnOnce(&mut TaskBuilder, &[TensorRef]) -> Result<TensorRef>,
     ) -> Result<Self> {
         let task = build_task(word, operands, body)?;
-        Ok(Self::Defined(Defined { class, cost: class.cost(), is_attention: false, task }))
+        Ok(Self::Defined(Defined {
+            class,
+            cost: class.cost(),
+            is_attention: false,
+            varies: false,
+            task,
+        }))
     }
 
     /// An operator with this one's word, class and cost, but with `body` as its definition.
@@ -137,7 +152,22 @@ impl Op {
     ) -> Result<Self> {
         let task = build_task(&self.word(), operands, body)?;
         let (class, cost, is_attention) = (self.class(), self.cost(), self.is_attention());
-        Ok(Self::Defined(Defined { class, cost, is_attention, task }))
+        Ok(Self::Defined(Defined { class, cost, is_attention, varies: self.varies(), task }))
+    }
+
+    /// The same defined operator, which is never folded into a constant.
+    pub fn in_every_run(self) -> Self {
+        let Self::Defined(defined) = self else { unreachable!("only a defined operator can vary") };
+        Self::Defined(Defined { varies: true, ..defined })
+    }
+
+    /// Whether it has no value at compile time, even if its operands have.
+    pub fn varies(&self) -> bool {
+        matches!(self, Self::Variable(_) | Self::Defined(Defined { varies: true, .. }))
+    }
+
+    pub fn is_leaf(&self) -> bool {
+        self.class() == Class::Leaf
     }
 
     pub fn binary(op: BinaryOp) -> Self {
@@ -157,6 +187,12 @@ impl Op {
             refuse!("`{}` takes ({}), not ({})", task.name(), list(&expected), list(operands));
         }
         Ok(task.clone())
+    }
+
+    /// Its result on constants.
+    pub fn compute(&self, operands: Vec<Constant>) -> Result<Constant> {
+        let task = self.define(&operands.iter().map(Constant::ty).collect::<Vec<_>>())?;
+        Constant::computed(task, operands)
     }
 
     /// Adds its nodes to `task`, so that one operator can be defined by others.
@@ -198,7 +234,7 @@ impl Op {
                 let types: Vec<_> = operands.iter().map(|operand| &operand.ty).collect();
                 Ok(task.call(&*self.define(&types)?, operands).swap_remove(0))
             }
-            (Self::Input(_) | Self::Constant(_) | Self::Result(_), _) => {
+            (Self::Input(_) | Self::Constant(_) | Self::Variable(_) | Self::Result(_), _) => {
                 Err(Error::bug("ops", format!("`{self}` has no definition")))
             }
             _ => refuse!("`{}` cannot take {} operands", self.word(), operands.len()),
@@ -207,7 +243,7 @@ impl Op {
 
     pub fn class(&self) -> Class {
         match self {
-            Self::Input(_) | Self::Constant(_) => Class::Leaf,
+            Self::Input(_) | Self::Constant(_) | Self::Variable(_) => Class::Leaf,
             Self::Reshape(_) | Self::Transpose(_) | Self::Expand(_) | Self::Slice(_) => Class::View,
             Self::Elementwise(_) | Self::BatchNorm { .. } => Class::Elementwise,
             Self::Concat(_) | Self::Append(_) | Self::UpdateCache { .. } => Class::Indexing,
@@ -242,6 +278,7 @@ impl Op {
             Self::Defined(Defined { task, .. }) | Self::Call(task) => task.name(),
             Self::Input(_) => "input",
             Self::Constant(_) => "constant",
+            Self::Variable(_) => "variable",
             Self::Reshape(_) => "reshape",
             Self::Transpose(_) => "transpose",
             Self::Expand(_) => "expand",
@@ -292,7 +329,9 @@ impl fmt::Display for Op {
             | Self::LayerNorm { axes, .. }
             | Self::RmsNorm { axes, .. }
             | Self::Reduce(Reduce { axes, .. }) => write!(f, "{axes:?}"),
-            Self::Concat(number) | Self::Result(number) => write!(f, "[{number}]"),
+            Self::Concat(number) | Self::Result(number) | Self::Variable(number) => {
+                write!(f, "[{number}]")
+            }
             Self::UpdateCache { axis, circular } => write!(f, "[{axis}, circular: {circular}]"),
             Self::Slice(axes) => {
                 write!(f, "{:?}", axes.iter().map(|a| a.start).collect::<Vec<_>>())

@@ -51,6 +51,11 @@ impl Diagnostic {
         Self { help: Some(help.into()), ..self }
     }
 
+    /// Changes the error from another part of the compiler that it carries, if there is one.
+    pub fn map_cause(self, change: impl FnOnce(Error) -> Error) -> Self {
+        Self { cause: self.cause.map(|cause| change(*cause).into()), ..self }
+    }
+
     pub fn label(mut self, span: Span, label: impl Into<String>) -> Self {
         self.context.push((span, label.into()));
         self

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::syntax::{
-    Axis, Constant, Definition, GraphStatement, Input, Name, Node, Operator, Precedence, Program,
-    Scan, Scatter, TaskStatement, Term, TermKind, UPDATES,
+    Axis, Branch, Constant, Definition, GraphStatement, Input, Name, Node, Operator, Precedence,
+    Program, Repeat, Scan, Scatter, TaskStatement, Term, TermKind, UPDATES,
 };
 use crate::dsl::Scalar;
 
@@ -99,6 +99,28 @@ impl Display for GraphStatement<'_> {
             Self::Let(constant) => constant.fmt(f),
             Self::Assign(names, value) => write!(f, "{} = {value}", commas(names)),
             Self::Layer(path, body) => write!(f, "layer {path} {}", block(body)),
+            Self::Size(Constant { name, value }) => write!(f, "size {name} = {value}"),
+            Self::If(Branch { condition, results, sides: [then, otherwise] }) => {
+                write!(
+                    f,
+                    "if {condition} -> {} {} else {}",
+                    commas(results),
+                    block(then),
+                    block(otherwise)
+                )
+            }
+            Self::Loop(Repeat { round, carried, body, next, stacked, until }) => {
+                let clause = |word: &str, list: &[Constant]| match list {
+                    [] => String::new(),
+                    _ => format!(
+                        " {word} {}",
+                        commas(list.iter().map(|it| format!("{} = {}", it.name, it.value)))
+                    ),
+                };
+                write!(f, "loop {round}{} {}", clause("with", carried), block(body))?;
+                write!(f, "{}{}", clause("next", next), clause("stack", stacked))?;
+                until.iter().try_for_each(|done| write!(f, " until {done}"))
+            }
         }
     }
 }

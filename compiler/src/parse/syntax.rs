@@ -100,6 +100,56 @@ pub(super) enum GraphStatement<'s> {
     Assign(Vec<Name<'s>>, Term<'s>),
     /// `layer path { body }`.
     Layer(String, Vec<GraphStatement<'s>>),
+    /// `size name = value`, where the value is a tensor of one integer.
+    Size(Constant<'s>),
+    If(Branch<'s>),
+    Loop(Repeat<'s>),
+}
+
+/// `if condition -> results { then } else { otherwise }`. Each side defines all the results.
+#[derive(Debug)]
+pub(super) struct Branch<'s> {
+    pub condition: Term<'s>,
+    pub results: Vec<Name<'s>>,
+    pub sides: [Vec<GraphStatement<'s>>; 2],
+}
+
+/// `loop round < limit with carried = initial { body } next carried = value stack name = value until done`.
+#[derive(Debug)]
+pub(super) struct Repeat<'s> {
+    pub round: Axis<'s>,
+    pub carried: Vec<Constant<'s>>,
+    pub body: Vec<GraphStatement<'s>>,
+    pub next: Vec<Constant<'s>>,
+    pub stacked: Vec<Constant<'s>>,
+    pub until: Option<Term<'s>>,
+}
+
+impl<'s> GraphStatement<'s> {
+    /// Its terms, and those of the statements inside it.
+    pub fn terms(&self) -> Vec<&Term<'s>> {
+        match self {
+            Self::Let(Constant { value, .. })
+            | Self::Size(Constant { value, .. })
+            | Self::Assign(_, value) => vec![value],
+            Self::Layer(_, body) => body.iter().flat_map(Self::terms).collect(),
+            Self::If(Branch { condition, sides, .. }) => {
+                sides.iter().flatten().flat_map(Self::terms).chain([condition]).collect()
+            }
+            Self::Loop(repeat) => {
+                let initial = repeat.carried.iter().map(|it| &it.value);
+                initial.chain(&repeat.round.length).chain(repeat.inner_terms()).collect()
+            }
+        }
+    }
+}
+
+impl<'s> Repeat<'s> {
+    /// The terms that each round computes.
+    pub fn inner_terms(&self) -> Vec<&Term<'s>> {
+        let ends = self.next.iter().chain(&self.stacked).map(|it| &it.value);
+        self.body.iter().flat_map(GraphStatement::terms).chain(ends).chain(&self.until).collect()
+    }
 }
 
 /// An expression. Its value is one element in a task, and a whole tensor in a graph.

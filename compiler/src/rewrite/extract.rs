@@ -71,6 +71,7 @@ pub(super) fn extract(
         }
         let value = match &record.op {
             Op::Input(position) => graph.inputs[*position],
+            Op::Variable(position) => graph.variables[*position],
             Op::Constant(constant) => graph.add_constant(constant.clone()),
             op => {
                 let operands: Vec<_> = operands.iter().map(|operand| values[operand]).collect();
@@ -86,7 +87,6 @@ pub(super) fn extract(
             graph.remarks.entry(value).or_insert(text);
         }
     }
-    let names = original.outputs.keys().cloned();
-    graph.outputs = names.zip(outputs.iter().map(|class| values[class])).collect();
+    graph.set_roots(original, outputs.iter().map(|class| values[class]));
     Ok(graph)
 }

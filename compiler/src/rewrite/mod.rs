@@ -30,7 +30,7 @@ const MAX_ROUNDS: usize = 12;
 const MAX_GROWTH: usize = 8;
 
 pub(crate) fn rewrite(graph: &Graph) -> Result<Graph> {
-    let live = graph.needed_by(graph.outputs.values().copied());
+    let live = graph.needed_by(graph.roots());
     let (mut terms, outputs) = to_egraph(graph, &live);
     let (matched_by, remarks) = saturate(&mut terms);
     let mut rewritten = extract::extract(graph, terms, &outputs, remarks)?;
@@ -50,7 +50,7 @@ pub(crate) fn rewrite(graph: &Graph) -> Result<Graph> {
     Ok(rewritten)
 }
 
-/// Gives the e-graph of the live nodes, and the class of each output.
+/// Gives the e-graph of the live nodes, and the class of each root.
 fn to_egraph(graph: &Graph, live: &[bool]) -> (Terms, Vec<Id>) {
     let mut terms = Terms::new(&graph.sources);
     let mut classes: HashMap<ValueId, Id> = HashMap::new();
@@ -58,7 +58,7 @@ fn to_egraph(graph: &Graph, live: &[bool]) -> (Terms, Vec<Id>) {
         let operands: Vec<_> = graph[value].inputs.iter().map(|input| classes[input]).collect();
         classes.insert(value, terms.add_original(&graph[value], &operands));
     }
-    let outputs: Vec<_> = graph.outputs.values().map(|output| classes[output]).collect();
+    let outputs: Vec<_> = graph.roots().map(|root| classes[&root]).collect();
     outputs.iter().for_each(|&output| terms.mark_output(output));
     terms.rebuild();
     (terms, outputs)

@@ -293,7 +293,8 @@ impl Analysis<Term> for Facts {
 
     fn make(egraph: &mut EGraph<Term, Self>, term: &Term, _: Id) -> ClassFacts {
         let varies = |record: usize| {
-            matches!(egraph.analysis.records[record].op, Op::Input(_) | Op::Call(_))
+            let op = &egraph.analysis.records[record].op;
+            op.varies() || matches!(op, Op::Input(_) | Op::Call(_))
         };
         let is_constant =
             !term.record.is_some_and(varies) && term.all(|child| egraph[child].data.is_constant);

@@ -6,11 +6,11 @@ use super::{Size, intern};
 /// The largest value of a dimension for which no range was given.
 pub(crate) const MAX_DIM: i64 = i32::MAX as i64;
 
-/// A dimension whose size is given with each call.
+/// A dimension whose size is given with each call, or found during it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Dim {
     pub name: String,
-    /// The range, with both ends included. `low` is not negative.
+    /// The range, with both ends included. Only a found dimension can be negative.
     pub low: i64,
     pub high: i64,
     /// It is `residue` more than a multiple of `step`, and so are both ends of its range.
@@ -18,11 +18,13 @@ pub(crate) struct Dim {
     pub residue: i64,
     /// A typical value. It guides choices, and never decides a result.
     pub example: i64,
+    /// If a run finds it, its number among those. They follow the inputs' dimensions, in that order.
+    pub found: Option<usize>,
 }
 
 impl Dim {
     pub fn new(name: impl Into<String>, low: i64, high: i64, example: i64) -> Self {
-        Self { name: name.into(), low, high, step: 1, residue: 0, example }
+        Self { name: name.into(), low, high, step: 1, residue: 0, example, found: None }
     }
 
     /// The nearest value that it may have, below `value` if there is one.

@@ -22,7 +22,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::{Product, Sum};
 use std::ops::{Add, AddAssign, Div, Mul, MulAssign, Neg, Rem, Sub};
 
-pub(crate) use assume::{Assumptions, Variable, View};
+pub(crate) use assume::{Assumptions, FoundDims, Variable, View, Wanted};
 pub(crate) use dims::{Dim, MAX_DIM, OpenDims};
 pub(crate) use polynomial::{Factor, Polynomial};
 pub use question::Question;
@@ -105,6 +105,34 @@ impl Size {
 
     pub(crate) fn dims(self) -> Option<&'static OpenDims> {
         if let Repr::Open(open) = self.0 { Some(open.dims) } else { None }
+    }
+
+    /// The number of each found dimension that it depends on, in ascending order.
+    pub(crate) fn found(self) -> Vec<usize> {
+        let Repr::Open(Open { dims, polynomial, .. }) = self.0 else { return Vec::new() };
+        if dims.dims.last().is_none_or(|last| last.found.is_none()) {
+            return Vec::new();
+        }
+        polynomial.dims().into_iter().filter_map(|dim| dims.dims[dim].found).collect()
+    }
+
+    pub(crate) fn last_found(self) -> Option<usize> {
+        self.found().pop()
+    }
+
+    /// Whether it depends on data, so that what is assumed about it cannot be mended by compiling again.
+    pub(crate) fn is_found(self) -> bool {
+        self.last_found().is_some()
+    }
+
+    /// One where it is positive, and otherwise zero.
+    pub(crate) fn is_positive(self) -> Self {
+        self.max(0).min(1)
+    }
+
+    /// One where it is zero, and otherwise zero.
+    pub(crate) fn is_zero(self) -> Self {
+        Self::ONE - self.max(-self).min(1)
     }
 
     /// The position of the dimension that it equals.

@@ -19,6 +19,8 @@ const SMALL_VALUES: i64 = 128;
 
 struct Prover<'a> {
     dims: &'a OpenDims,
+    /// For each fact, its last dimension if that is a found one.
+    last_found: &'a [Option<usize>],
     steps_left: Cell<usize>,
 }
 
@@ -26,7 +28,11 @@ pub(super) fn is_nonnegative(claim: &Polynomial, dims: &OpenDims) -> bool {
     // Exporters write `i64::MAX` for "to the end". A lesser constant only makes the claim stronger.
     let excess = claim.constant().saturating_sub(MAX_COEFFICIENT as i64 / 2).max(0);
     let claim = &(claim - &excess.into());
-    let proves = |dims| Prover { dims, steps_left: Cell::new(MAX_STEPS) }.holds(claim, 0);
+    let last =
+        |fact: &Polynomial| fact.dims().pop_last().filter(|&it| dims.dims[it].found.is_some());
+    let last_found = &Vec::from_iter(dims.facts.iter().map(last));
+    let proves =
+        |dims| Prover { dims, last_found, steps_left: Cell::new(MAX_STEPS) }.holds(claim, 0);
     proves(dims) || without_small_values(claim, dims).as_ref().is_some_and(proves)
 }
 
@@ -131,7 +137,7 @@ impl Prover<'_> {
 
     fn is_nonnegative_factor(&self, factor: &Factor) -> bool {
         match factor {
-            Factor::Dim(_) => true,
+            Factor::Dim(dim) => self.dims.dims[*dim].low >= 0,
             Factor::Div(dividend, _) => self.holds(dividend, 0),
             Factor::Min(a, b) => self.holds(a, 0) && self.holds(b, 0),
             Factor::Max(a, b) => self.holds(a, 0) || self.holds(b, 0),
@@ -143,6 +149,12 @@ impl Prover<'_> {
         let Some(known) = self.dims.facts.get(fact).filter(|it| it.as_constant().is_none()) else {
             return false;
         };
+        // A run checks such a fact only when it finds its last size, so earlier sizes must not rely on it.
+        if let Some(last) = self.last_found[fact]
+            && !claim.dims().contains(&last)
+        {
+            return false;
+        }
         let (multiple, rest) = claim.div_rem(known);
         (multiple != 0.into() && self.holds(&multiple, fact + 1) && self.holds(&rest, fact + 1))
             || (multiple != 1.into()

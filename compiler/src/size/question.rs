@@ -18,6 +18,8 @@ pub enum Question {
     AtMost(Size, Size),
     /// Are the two equal, or is one of them 1?
     Broadcast(Size, Size),
+    /// Nothing is asked, but the import has learned something that changes what it has done so far.
+    Again,
 }
 
 impl Size {
@@ -31,9 +33,15 @@ impl Size {
         self.known().ok_or(Question::Value(self))
     }
 
+    /// An equation between found sizes may only be known as two facts, with the formulas left apart.
+    fn is_same(self, other: Self) -> bool {
+        self == other
+            || ((self - other).is_found() && self.is_at_most(other) && other.is_at_most(self))
+    }
+
     pub(crate) fn equals(self, other: impl Into<Self>) -> Result<bool, Question> {
         let other = other.into();
-        if self == other {
+        if self.is_same(other) {
             return Ok(true);
         }
         let differs = self.is_less_than(other) || other.is_less_than(self);
@@ -64,7 +72,7 @@ impl Size {
 
     /// The length that NumPy's broadcasting gives to two axes, if they suit each other.
     pub(crate) fn broadcast(self, other: Self) -> Result<Option<Self>, Question> {
-        if self == other || other == 1 {
+        if self.is_same(other) || other == 1 {
             return Ok(Some(self));
         }
         if self == 1 {
@@ -97,6 +105,7 @@ impl fmt::Display for Question {
             Self::Equal(a, b) => write!(f, "whether {a} equals {b}"),
             Self::AtMost(a, b) => write!(f, "whether {a} is at most {b}"),
             Self::Broadcast(a, b) => write!(f, "how {a} and {b} broadcast"),
+            Self::Again => f.write_str("too many sizes that a run finds"),
         }
     }
 }

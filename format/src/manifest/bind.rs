@@ -1,5 +1,7 @@
 //! Finds the open dimensions from a call's shapes, and checks that the artifact can run at them.
 
+use std::cell::LazyCell;
+
 use indexmap::IndexMap;
 
 use super::{Formula, Manifest, Open, OpenDim, SizeId, Sizes};
@@ -35,6 +37,10 @@ pub enum SizeError {
     #[error("{message}; the inputs have {dims}")]
     Condition { message: String, dims: String },
 
+    /// A size that the run found breaks a limit or an assumption. `values` says what was found.
+    #[error("{message}; but {values}")]
+    Found { message: String, values: String },
+
     #[error("the model has no dimension `{name}`; it has {known:?}")]
     UnknownDimension { name: String, known: Vec<String> },
 
@@ -46,7 +52,7 @@ type Result<T> = std::result::Result<T, SizeError>;
 
 /// Every method needs a valid manifest, and panics unless `shapes` has one entry for each input.
 impl Manifest {
-    /// The sizes of a run whose inputs have `shapes`.
+    /// The sizes of a run whose inputs have `shapes`. What the run has yet to find has its example.
     pub fn sizes_for(&self, shapes: &[impl AsRef<[usize]>]) -> Result<Sizes> {
         let shapes: Vec<_> = shapes.iter().map(|shape| Some(shape.as_ref())).collect();
         Ok(self.complete_sizes(&shapes, &IndexMap::new())?.0)
@@ -84,7 +90,12 @@ impl Manifest {
             .unzip();
 
         let values = open.evaluate(&dims);
-        let broken = open.conditions.iter().find(|condition| values[condition.size.0] < 0);
+        // The run checks those that depend on what it finds.
+        let last_found = LazyCell::new(|| open.last_found());
+        let broken = open
+            .conditions
+            .iter()
+            .find(|it| values[it.size.0] < 0 && last_found[it.size.0].is_none());
         for ((dim, &value), source) in open.dims.iter().zip(&dims).zip(sources) {
             if !(dim.low..=dim.high).contains(&value) {
                 return Err(SizeError::Range {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::validate::validate;
 use super::validate_open::validate_open;
+use super::validate_steps::validate_steps;
 use super::{FORMAT, Manifest};
 use crate::error::Error;
 
@@ -35,7 +36,8 @@ impl Manifest {
         };
         let check_open =
             |open| validate_open(&manifest, open).map_err(|why| format!("`open`: {why}"));
-        let checked = validate(&manifest)
+        let checked = validate_steps(&manifest)
+            .and_then(|()| validate(&manifest))
             .and_then(|()| manifest.open.as_ref().map_or(Ok(()), check_open))
             .and_then(|()| check_own_digest(json));
         checked.map(|()| manifest).map_err(|reason| Error::damaged(path, reason))

@@ -6,6 +6,8 @@
 
 mod bind;
 mod cache;
+mod find;
+mod formula;
 pub mod instrumentation;
 mod json;
 mod kernel;
@@ -15,20 +17,24 @@ mod open_tests;
 mod port;
 mod random;
 mod sizes;
+mod steps;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod text;
 mod validate;
 mod validate_open;
+mod validate_steps;
 
 pub use bind::SizeError;
 pub use cache::{CachePorts, CacheTensor, CacheWrites};
+pub use formula::{Formula, SizeId};
 pub use kernel::{Kernel, KernelInfo, Launch, Shaped, Work};
 use kernym_naming::Removed;
-pub use open::{Condition, Formula, Open, OpenBody, OpenDim, OpenKernel, SizeId};
+pub use open::{Condition, Open, OpenBody, OpenDim, OpenKernel};
 use serde::{Deserialize, Serialize};
 pub use sizes::Sizes;
+pub use steps::{DRAWN_BITS, FoundSize, Step, drawn, size_of_element};
 pub use tensor_map::{Extent, TensorMap};
 
 pub use crate::digest::digest;
@@ -91,7 +97,7 @@ pub struct Manifest {
     pub cache: Option<CachePorts>,
     /// All memory that kernels read and write.
     pub buffers: Vec<Buffer>,
-    /// The kernels in launch order; each is launched once in a run.
+    /// The kernels in launch order. Each is launched once in a run, unless there are [steps](Self::steps).
     pub kernels: Vec<Kernel>,
     /// For each CUDA body that takes tensor maps, those in order.
     #[serde(default, skip_serializing_if = "indexmap::IndexMap::is_empty")]

@@ -3,36 +3,12 @@
 //! The rest of the manifest describes such an artifact at one example of those values. This part
 //! gives each number that can change as a formula.
 
+use std::ops::Range;
+
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::Launch;
-
-/// A position in [`Open::formulas`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SizeId(pub usize);
-
-/// One step of arithmetic on the results of earlier steps. Results saturate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Formula {
-    /// A constant.
-    Number(i64),
-    /// The value of the dimension at this position in [`Open::dims`].
-    Dim(usize),
-    /// A sum.
-    Add(SizeId, SizeId),
-    /// A product.
-    Mul(SizeId, SizeId),
-    /// A quotient, rounded down. It is zero if the divisor is not positive.
-    Div(SizeId, SizeId),
-    /// The lesser of two.
-    Min(SizeId, SizeId),
-    /// The greater of two.
-    Max(SizeId, SizeId),
-    /// The third if the first is at most the second, and otherwise the fourth.
-    IfAtMost(SizeId, SizeId, SizeId, SizeId),
-}
+use super::{Formula, FoundSize, Launch, SizeId, Step};
 
 /// The part of a manifest that describes open dimensions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +32,12 @@ pub struct Open {
     pub buffers: Vec<SizeId>,
     /// One for each kernel.
     pub kernels: Vec<OpenKernel>,
+    /// The sizes that get their values during a run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub found: Vec<FoundSize>,
+    /// What a run does, if it does more than launch each kernel once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
 }
 
 /// A dimension whose value each call takes from the shape of an input.
@@ -122,14 +104,26 @@ pub struct OpenBody {
 }
 
 impl Open {
-    /// The value of each formula, given that of each dimension. The manifest must be valid.
+    /// The value of each formula, given that of each dimension. Found sizes have their examples.
+    /// The manifest must be valid.
     pub fn evaluate(&self, dims: &[usize]) -> Vec<i64> {
-        let mut values: Vec<i64> = Vec::with_capacity(self.formulas.len());
+        let mut values = Vec::with_capacity(self.formulas.len());
+        self.evaluate_into(dims, &self.found_examples(), &mut values);
+        values
+    }
+
+    pub(super) fn found_examples(&self) -> Vec<i64> {
+        self.found.iter().map(|it| it.example).collect()
+    }
+
+    pub(super) fn evaluate_into(&self, dims: &[usize], found: &[i64], values: &mut Vec<i64>) {
+        values.clear();
         for formula in &self.formulas {
             let get = |id: SizeId| values[id.0];
             values.push(match *formula {
                 Formula::Number(number) => number,
                 Formula::Dim(dim) => dims[dim].try_into().unwrap_or(i64::MAX),
+                Formula::Found(position) => found[position],
                 Formula::Add(a, b) => get(a).saturating_add(get(b)),
                 Formula::Mul(a, b) => get(a).saturating_mul(get(b)),
                 Formula::Div(a, b) if get(b) > 0 => get(a).div_euclid(get(b)),
@@ -141,6 +135,25 @@ impl Open {
                 }
             });
         }
-        values
+    }
+
+    /// For each formula, the last of [`found`](Self::found) that it depends on.
+    pub fn last_found(&self) -> Vec<Option<usize>> {
+        let mut last: Vec<Option<usize>> = Vec::with_capacity(self.formulas.len());
+        for formula in &self.formulas {
+            last.push(match *formula {
+                Formula::Found(found) => Some(found),
+                _ => formula.operands().filter_map(|id| last[id.0]).max(),
+            });
+        }
+        last
+    }
+
+    /// The steps of each loop.
+    pub fn loops(&self) -> impl Iterator<Item = Range<usize>> {
+        self.steps.iter().enumerate().filter_map(|(position, step)| match *step {
+            Step::Jump { to } if to <= position => Some(to..position + 1),
+            _ => None,
+        })
     }
 }

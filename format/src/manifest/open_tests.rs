@@ -128,6 +128,33 @@ fn each_inconsistency_is_named() {
     }
 }
 
+#[test]
+fn steps_are_checked() {
+    let with = |steps: Value| {
+        let mut manifest = serde_json::to_value(valid()).unwrap();
+        manifest["open"]["steps"] = steps;
+        parse(&manifest.to_string())
+    };
+    let launch = json!({ "launch": { "kernels": { "start": 0, "end": 1 } } });
+    with(json!([{ "jump_unless": { "condition": 0, "to": 2 } }, launch])).unwrap();
+    for (step, expected) in [
+        (launch.clone(), "launches the wrong kernels"),
+        (json!({ "jump": { "to": 3 } }), "cannot jump to 3"),
+        (json!({ "jump_unless": { "condition": 0, "to": 0 } }), "cannot jump to 0"),
+        (json!({ "jump_unless": { "condition": 10, "to": 2 } }), "no formula 10"),
+        (json!({ "draw": { "sizes": [0] } }), "finds an unknown size"),
+        (json!({ "read": { "buffer": 4, "dtype": "u8", "sizes": [] } }), "unknown buffer"),
+        (json!({ "read": { "buffer": 3, "dtype": "f32", "sizes": [] } }), "sizes of f32"),
+        (json!({ "assign": { "sizes": [], "buffers": [[0, 3]] } }), "replaces an input"),
+        (json!({ "append": { "to": 3, "from": 3 } }), "cannot append"),
+    ] {
+        let message = with(json!([launch, step])).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+    let message = with(json!([{ "jump": { "to": 1 } }])).unwrap_err().to_string();
+    assert!(message.contains("no step launches kernel 0"), "{message}");
+}
+
 /// The JSON pointer of each number and each array in `value`.
 fn pointers(value: &Value, at: &str) -> Vec<String> {
     let within = |(key, value): (String, _)| pointers(value, &format!("{at}/{key}"));

@@ -20,80 +20,112 @@ pub struct Sizes {
     pub buffers: Vec<u64>,
     /// For each kernel, the position in [`Manifest::bodies`] of the body to launch, and its launch.
     pub launches: Vec<(usize, Launch)>,
+    /// The value of each of [`Open::found`].
+    pub(super) found: Vec<i64>,
     /// The value of each of [`Open::formulas`].
-    values: Vec<i64>,
+    pub(super) values: Vec<i64>,
 }
 
 impl Sizes {
     /// Evaluates `open`, whose indices must be valid. `values` are those of its formulas at `dims`.
+    /// If it has steps, only the inputs are checked now, and the rest as a run reaches it.
     pub(super) fn new(
         manifest: &Manifest,
         open: &Open,
         dims: Vec<usize>,
         values: Vec<i64>,
     ) -> Checked<Self> {
-        let number = |id: SizeId| {
-            u64::try_from(values[id.0]).map_err(|_| format!("a size is {}", values[id.0]))
-        };
-        let buffers: Vec<u64> =
-            open.buffers.iter().map(|&id| number(id)).collect::<Checked<_>>()?;
-        let total = buffers.iter().copied().fold(0, u64::saturating_add);
-        ensure!(total <= MAX_BYTES, "its buffers are impossibly large");
-        for (index, (buffer, &bytes)) in manifest.buffers.iter().zip(&buffers).enumerate() {
-            let is_weight = buffer.weight_offset.is_some();
-            ensure!(!is_weight || buffer.bytes == bytes, "weight {index} changes its size");
+        let ((inputs, outputs, launches), is_final) = (Default::default(), open.steps.is_empty());
+        let buffers = open.buffers.iter().map(|id| values[id.0].max(0).cast_unsigned()).collect();
+        let mut sizes =
+            Self { dims, inputs, outputs, buffers, launches, found: open.found_examples(), values };
+        if is_final {
+            (0..open.buffers.len())
+                .try_for_each(|buffer| sizes.size_buffer(manifest, open, buffer))?;
+            let total = sizes.buffers.iter().copied().fold(0, u64::saturating_add);
+            ensure!(total <= MAX_BYTES, "its buffers are impossibly large");
         }
+        for (port, ids) in manifest.inputs.iter().zip(&open.inputs) {
+            sizes.size_buffer(manifest, open, port.buffer)?;
+            sizes.inputs.push(sizes.shape(port, ids, true)?);
+        }
+        for (port, ids) in manifest.outputs.iter().zip(&open.outputs) {
+            sizes.outputs.push(sizes.shape(port, ids, is_final)?);
+        }
+        for (kernel, open) in manifest.kernels.iter().zip(&open.kernels) {
+            sizes.launches.push(sizes.launch(manifest, kernel, open, is_final)?);
+        }
+        Ok(sizes)
+    }
 
-        let shape = |(port, ids): (&Port, &Vec<SizeId>)| {
-            let Port { name, dtype, .. } = port;
-            let shape: Vec<_> =
-                ids.iter().map(|&id| Ok(number(id)? as usize)).collect::<Checked<_>>()?;
-            let room = buffers[port.buffer];
-            let fits = dtype.bytes_for(&shape).is_some_and(|bytes| bytes as u64 <= room);
-            ensure!(fits, "{name:?}, of {dtype} {shape:?}, does not fit in {room} bytes");
-            let keeps_values = port.fixed_bytes.is_none() || shape == port.shape;
-            ensure!(keeps_values, "{name:?} has fixed values, but changes its shape");
-            Ok(shape)
+    /// The value of one of [`Open::formulas`].
+    pub fn value(&self, id: SizeId) -> i64 {
+        self.values[id.0]
+    }
+
+    fn count(&self, id: SizeId, is_checked: bool) -> Checked<u64> {
+        ensure!(!is_checked || self.value(id) >= 0, "a size is {}", self.value(id));
+        Ok(self.number(id))
+    }
+
+    pub(super) fn size_buffer(
+        &mut self,
+        manifest: &Manifest,
+        open: &Open,
+        index: usize,
+    ) -> Checked {
+        let (buffer, bytes) = (&manifest.buffers[index], self.count(open.buffers[index], true)?);
+        ensure!(bytes <= MAX_BYTES, "its buffers are impossibly large");
+        ensure!(
+            buffer.weight_offset.is_none() || buffer.bytes == bytes,
+            "weight {index} changes its size"
+        );
+        self.buffers[index] = bytes;
+        Ok(())
+    }
+
+    pub(super) fn shape(
+        &self,
+        port: &Port,
+        ids: &[SizeId],
+        is_checked: bool,
+    ) -> Checked<Vec<usize>> {
+        let (Port { name, dtype, .. }, room) = (port, self.buffers[port.buffer]);
+        let shape = ids.iter().map(|&id| Ok(self.count(id, is_checked)? as usize));
+        let shape: Vec<_> = shape.collect::<Checked<_>>()?;
+        let fits = !is_checked || dtype.bytes_for(&shape).is_some_and(|bytes| bytes as u64 <= room);
+        ensure!(fits, "{name:?}, of {dtype} {shape:?}, does not fit in {room} bytes");
+        let keeps_values = port.fixed_bytes.is_none() || shape == port.shape;
+        ensure!(keeps_values, "{name:?} has fixed values, but changes its shape");
+        Ok(shape)
+    }
+
+    pub(super) fn launch(
+        &self,
+        manifest: &Manifest,
+        kernel: &Kernel,
+        open: &OpenKernel,
+        is_checked: bool,
+    ) -> Checked<(usize, Launch)> {
+        let (number, symbol) = (|id| self.count(id, is_checked), &kernel.symbol);
+        let position = number(open.selection)? as usize;
+        let body = open.bodies.get(position);
+        let body = body.ok_or_else(|| format!("kernel {symbol} has no body {position}"))?;
+        let count = number(body.count)?;
+        let launch = match body.launch {
+            Launch::Cpu { scratch_bytes, .. } => Launch::Cpu {
+                units: count,
+                scratch_bytes: body.scratch_bytes.map_or(Ok(scratch_bytes), number)?,
+            },
+            Launch::Cuda { threads, shared_bytes, .. } => {
+                Launch::Cuda { blocks: count.try_into().unwrap_or(u32::MAX), threads, shared_bytes }
+            }
         };
-        let launch = |(kernel, open): (&Kernel, &OpenKernel)| {
-            let position = number(open.selection)? as usize;
-            let symbol = &kernel.symbol;
-            let body = open.bodies.get(position);
-            let body = body.ok_or_else(|| format!("kernel {symbol} has no body {position}"))?;
-            let count = number(body.count)?;
-            let launch = match body.launch {
-                Launch::Cpu { scratch_bytes, .. } => Launch::Cpu {
-                    units: count,
-                    scratch_bytes: body.scratch_bytes.map_or(Ok(scratch_bytes), number)?,
-                },
-                Launch::Cuda { threads, shared_bytes, .. } => Launch::Cuda {
-                    blocks: count.try_into().unwrap_or(u32::MAX),
-                    threads,
-                    shared_bytes,
-                },
-            };
+        if is_checked {
             check_launch(&manifest.machine, launch)
                 .map_err(|why| format!("kernel {symbol}: {why}"))?;
-            Ok((position, launch))
-        };
-        Ok(Self {
-            inputs: manifest.inputs.iter().zip(&open.inputs).map(shape).collect::<Checked<_>>()?,
-            outputs: manifest
-                .outputs
-                .iter()
-                .zip(&open.outputs)
-                .map(shape)
-                .collect::<Checked<_>>()?,
-            launches: manifest
-                .kernels
-                .iter()
-                .zip(&open.kernels)
-                .map(launch)
-                .collect::<Checked<_>>()?,
-            dims,
-            buffers,
-            values,
-        })
+        }
+        Ok((position, launch))
     }
 
     /// The sizes that a manifest states outside its `open` part.
@@ -105,6 +137,7 @@ impl Sizes {
             outputs: shapes(&manifest.outputs),
             buffers: manifest.buffers.iter().map(|buffer| buffer.bytes).collect(),
             launches: manifest.kernels.iter().map(|kernel| (0, kernel.launch)).collect(),
+            found: Vec::new(),
             values: Vec::new(),
         }
     }
@@ -170,6 +203,8 @@ impl Manifest {
     pub fn at(&self, sizes: &Sizes) -> Self {
         let mut copy = self.clone();
         let Some(open) = &self.open else { return copy };
+        let found = copy.open.iter_mut().flat_map(|open| &mut open.found);
+        found.zip(&sizes.found).for_each(|(found, &value)| found.example = value);
         for (name, &id) in &open.named {
             copy.dims.insert(name.clone(), sizes.number(id) as usize);
         }

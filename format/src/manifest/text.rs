@@ -38,6 +38,7 @@ impl Open {
         match self.formulas[id.0] {
             Formula::Number(number) => number.to_string(),
             Formula::Dim(dim) => self.dims[dim].name.clone(),
+            Formula::Found(found) => self.found[found].name.clone(),
             Formula::Add(a, b) => format!("{} + {}", operand(a, false), operand(b, false)),
             Formula::Mul(a, b) => format!("{} * {}", operand(a, true), operand(b, true)),
             Formula::Div(a, b) if matches!(self.formulas[b.0], Formula::Mul(..)) => {

@@ -6,7 +6,8 @@
 use std::collections::HashSet;
 
 use super::{
-    BUFFER_ALIGNMENT, Buffer, Formula, Kernel, Launch, Machine, Manifest, Port, is_weight_file,
+    BUFFER_ALIGNMENT, Buffer, Formula, Kernel, Launch, Machine, Manifest, Port, Step,
+    is_weight_file,
 };
 use crate::arch::Arch;
 
@@ -67,6 +68,13 @@ pub(super) fn validate(manifest: &Manifest) -> Checked {
         };
         let has_lengths = is_length(cache.past_length) && is_length(cache.present_length);
         ensure!(has_lengths && cache.tensors.iter().all(is_pair), "its cache has the wrong ports");
+    }
+
+    // A run checks that these have been given memory by the time that they are read.
+    for step in manifest.steps() {
+        if let Step::Assign { buffers, .. } = step {
+            buffers.iter().for_each(|&(to, _)| filled[to] = true);
+        }
     }
 
     let mut symbols = HashSet::new();

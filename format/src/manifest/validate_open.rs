@@ -41,21 +41,16 @@ pub(super) fn validate_open(manifest: &Manifest, open: &Open) -> Checked {
 fn check_formulas(open: &Open) -> Checked {
     for (position, formula) in open.formulas.iter().enumerate() {
         let is_valid = match *formula {
-            Formula::Number(_) => true,
             Formula::Dim(dim) => dim < open.dims.len(),
-            Formula::Add(a, b)
-            | Formula::Mul(a, b)
-            | Formula::Div(a, b)
-            | Formula::Min(a, b)
-            | Formula::Max(a, b) => a.0.max(b.0) < position,
-            Formula::IfAtMost(a, b, c, d) => [a, b, c, d].iter().all(|id| id.0 < position),
+            Formula::Found(found) => found < open.found.len(),
+            _ => formula.operands().all(|id| id.0 < position),
         };
         ensure!(is_valid, "formula {position} refers to something that does not come before it");
     }
     Ok(())
 }
 
-fn check_ids<'a>(open: &Open, ids: impl IntoIterator<Item = &'a SizeId>) -> Checked {
+pub(super) fn check_ids<'a>(open: &Open, ids: impl IntoIterator<Item = &'a SizeId>) -> Checked {
     match ids.into_iter().find(|id| id.0 >= open.formulas.len()) {
         Some(id) => Err(format!("there is no formula {}", id.0)),
         None => Ok(()),

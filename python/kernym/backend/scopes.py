@@ -24,7 +24,7 @@ from .serialise import Place
 _MODULE_CALL = nn.Module._call_impl.__code__
 # The start of a source such as `L['self'].layers.0` or `G['models'][1].fc`.
 _VARIABLE = re.compile(r"[LG]\['([^']*)'\]((?:\[[^]]*\])*)\.?")
-_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_FRAME = re.compile(r'File "([^"]*)", line (\d+)(?:, in (\S+))?')
 
 
 def running_module() -> nn.Module | None:
@@ -162,8 +162,9 @@ def place(layers: Mapping[fx.Node, tuple[str, int]], source: Source) -> Place:
     frames = _FRAME.findall(source.node.meta.get("stack_trace") or "")[::-1]
     authors = [frame for frame in frames if "torch" not in frame[0].split(os.sep)]
     # Folders are dropped, so that the cache serves the same code wherever it is installed.
-    location = next((f"{os.path.basename(file)}:{line}" for file, line in authors + frames), None)
-    return f"{path}.{source.inner}".strip("."), call, location
+    places = ((f"{os.path.basename(file)}:{line}", name) for file, line, name in authors + frames)
+    location, function = next(places, (None, None))
+    return f"{path}.{source.inner}".strip("."), call, location, function
 
 
 def _moved(path: str, old: str, new: str) -> str:

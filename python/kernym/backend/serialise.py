@@ -27,7 +27,7 @@ _ON_PAIRS = names(
 )
 
 # A source's layer, which call of that layer it is in, and its file and line.
-Place = tuple[str, int, str | None]
+Place = tuple[str, int, str | None, str | None]
 
 
 def pair_shape(value: Value) -> list[Any]:
@@ -88,8 +88,8 @@ class Writer:
     def _source(self, source: Source) -> int:
         if source not in self._sources:
             self._sources[source] = len(self._sources)
-            layer, call, location = self._place(source)
-            entry = {"layer": layer, "call": call, "location": location}
+            layer, call, location, function = self._place(source)
+            entry = {"layer": layer, "call": call, "location": location, "function": function}
             self._lists["sources"].append({"name": source.node.name, "op": source.op} | entry)
         return self._sources[source]
 
@@ -144,7 +144,7 @@ def refusal(node: Node) -> str | None:
     """Why the compiler cannot take `node` at the sizes that were traced, if it cannot."""
     if not _native.has_operator(node.name):
         return f"kernym has no definition of `{node.name}`"
-    writer = Writer(lambda _: ("", 1, None), _checked_hint)
+    writer = Writer(lambda _: ("", 1, None, None), _checked_hint)
     try:
         for position, operand in enumerate(dict.fromkeys(node.operands)):
             writer.input(str(position), operand)

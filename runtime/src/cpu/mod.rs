@@ -7,6 +7,7 @@ mod recorder;
 mod region;
 mod weights;
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -44,6 +45,7 @@ pub(crate) struct CpuCode {
 
 pub(crate) struct CpuBackend {
     pub(crate) steps: Vec<Step>,
+    pub(crate) committed: Range<usize>,
     pool: Pool,
     arena: Region,
     recorder: Option<Recorder>,
@@ -104,7 +106,16 @@ impl CpuBackend {
         let new_pool = if code.borrows_threads { Pool::for_guests } else { Pool::new };
         let (steps, pool) = (code.kernels.iter().map(step).collect(), new_pool(code.threads)?);
         let (arena, meter) = (Region::new(0)?, code.meter.clone());
-        Ok(Self { steps, pool, arena, recorder: None, meter, is_metered: false, code })
+        Ok(Self {
+            steps,
+            committed: 0..0,
+            pool,
+            arena,
+            recorder: None,
+            meter,
+            is_metered: false,
+            code,
+        })
     }
 
     pub(crate) fn guests(&self) -> Option<Guests> {
@@ -118,6 +129,7 @@ impl CpuBackend {
                 self.code.weights[file].bytes()[offset as usize..].as_ptr().cast_mut()
             }
             Place::Arena(offset) => self.arena.pointer(offset),
+            Place::Address(address) => pointer_to(address),
         }
     }
 }
@@ -142,11 +154,8 @@ impl Backend for CpuBackend {
     }
 
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
-        let (memory, offset) = match place {
-            Place::Weights { file, offset } => (self.code.weights[file].bytes(), offset),
-            Place::Arena(offset) => (self.arena.bytes(), offset),
-        };
-        bytes.copy_from_slice(&memory[offset as usize..][..bytes.len()]);
+        // SAFETY: a session reads only its fault words, and buffers that it has found to be large enough.
+        unsafe { ptr::copy_nonoverlapping(self.pointer(place), bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 
@@ -166,14 +175,24 @@ impl Backend for CpuBackend {
         step.arguments.extend(arguments.iter().copied().map(pointer_to));
     }
 
-    fn commit_launches(&mut self) -> Result<()> {
-        self.pool.reserve_scratch(self.steps.iter().map(|it| it.scratch_bytes).max().unwrap_or(0))
+    fn commit_launches(&mut self, kernels: Range<usize>) -> Result<()> {
+        self.committed = kernels.clone();
+        self.pool.reserve_scratch(
+            self.steps[kernels].iter().map(|it| it.scratch_bytes).max().unwrap_or(0),
+        )
+    }
+
+    fn begin_run(&mut self) {
+        self.is_metered = self.meter.begin();
+    }
+
+    fn end_run(&mut self) {
+        if self.is_metered {
+            self.meter.end();
+        }
     }
 
     fn submit(&mut self, index: usize) -> Result<()> {
-        if index == 0 {
-            self.is_metered = self.meter.begin();
-        }
         let (step, start) = (&self.steps[index], self.is_metered.then(Instant::now));
         let call = KernelCall { function: step.function, arguments: step.arguments.as_ptr() };
         // SAFETY: the artifact's code is trusted to keep to its manifest, from which these
@@ -190,7 +209,7 @@ impl Backend for CpuBackend {
     }
 
     fn submit_all(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
-        (0..self.steps.len()).try_for_each(|step| {
+        self.committed.clone().try_for_each(|step| {
             if step > 0 && is_interrupted() { Err(Error::Interrupted) } else { self.submit(step) }
         })
     }

@@ -1,6 +1,8 @@
 //! One session on the GPU: its arena, streams, events and graph.
 
+use std::collections::HashMap;
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,11 +46,13 @@ impl Code for CudaCode {
 struct CudaBackend {
     subscription: Option<Subscription>,
     timing: Timing,
-    graphs: Graphs,
+    /// By the first kernel of each stretch that has been committed.
+    graphs: HashMap<usize, Graphs>,
     /// The [`cupti::epoch`] in which the graphs were made.
     graph_epoch: u64,
     calls: Vec<Call>,
-    /// Whether `calls` are complete, and have not changed since they were committed.
+    committed: Range<usize>,
+    /// Whether those `calls` are complete, and have not changed since they were committed.
     is_committed: bool,
     order: StreamSchedule,
     /// For each kernel that another stream waits for, the event that is recorded after it.
@@ -73,9 +77,10 @@ impl CudaBackend {
         Ok(Self {
             subscription: None,
             timing: Timing::default(),
-            graphs: Graphs::default(),
+            graphs: HashMap::new(),
             graph_epoch: 0,
             calls: order.slots.iter().map(|_| Call::default()).collect(),
+            committed: 0..0,
             is_committed: false,
             events: events.map(Option::transpose).collect::<Result<_>>()?,
             streams: order.streams.iter().map(|_| Stream::new(device)).collect::<Result<_>>()?,
@@ -92,7 +97,7 @@ impl CudaBackend {
     /// every node recorded, and when it ends, so that later runs do not pay for the
     /// instrumentation.
     fn renew_graph(&mut self) -> Result<()> {
-        (self.graphs, self.graph_epoch) = (Graphs::default(), cupti::epoch());
+        (self.graphs, self.graph_epoch) = (HashMap::new(), cupti::epoch());
         if self.is_committed { self.select_graph() } else { Ok(()) }
     }
 
@@ -102,8 +107,11 @@ impl CudaBackend {
         if !use_graphs || self.captured.is_some() {
             return Ok(());
         }
-        self.graphs.select(functions, &self.calls, || {
-            Graph::new(device, functions, &self.calls, &self.order, self.code.starts_early())
+        let first = self.committed.start;
+        let (functions, calls) =
+            (&functions[self.committed.clone()], &self.calls[self.committed.clone()]);
+        self.graphs.entry(first).or_default().select(functions, calls, || {
+            Graph::new(device, functions, calls, (&self.order, first), self.code.starts_early())
         })
     }
 
@@ -114,7 +122,7 @@ impl CudaBackend {
     }
 
     /// Turns the kernels' timestamps on or off for the next run. The context must be bound.
-    fn begin_run(&mut self, is_chain: bool) -> Result<()> {
+    fn begin_timing(&mut self, is_chain: bool) -> Result<()> {
         if self.timing.begin_run(&self.code, is_chain, self.captured.is_some())? {
             for step in 0..self.calls.len() {
                 let instruments = self.instruments(step, self.calls[step].body);
@@ -147,13 +155,14 @@ impl CudaBackend {
         Ok(())
     }
 
-    fn locate(&self, place: Place) -> (&Memory, u64) {
+    fn locate(&self, place: Place, bytes: usize) -> u64 {
         match place {
             Place::Weights { file, offset } => {
                 let slice = &self.code.weights[file];
-                (&slice.block, slice.offset + offset)
+                slice.block.address(slice.offset + offset, bytes)
             }
-            Place::Arena(offset) => (&self.arena, offset),
+            Place::Arena(offset) => self.arena.address(offset, bytes),
+            Place::Address(address) => address,
         }
     }
 
@@ -203,8 +212,7 @@ impl Backend for CudaBackend {
     }
 
     fn address(&self, place: Place) -> u64 {
-        let (memory, offset) = self.locate(place);
-        memory.address(offset, 0)
+        self.locate(place, 0)
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -217,8 +225,8 @@ impl Backend for CudaBackend {
 
     fn read(&self, place: Place, bytes: &mut [u8]) -> Result<()> {
         let _context = self.bind()?;
-        let (memory, offset) = self.locate(place);
-        self.streams[0].download(memory, offset, bytes)
+        // SAFETY: a session reads only its fault words, and buffers that it has found to be large enough.
+        unsafe { self.streams[0].download_from(self.locate(place, bytes.len()), bytes) }
     }
 
     unsafe fn copy(&mut self, to: u64, from: u64, bytes: usize) -> Result<()> {
@@ -237,14 +245,16 @@ impl Backend for CudaBackend {
         self.is_committed = false;
     }
 
-    fn commit_launches(&mut self) -> Result<()> {
+    fn commit_launches(&mut self, kernels: Range<usize>) -> Result<()> {
         let _context = self.bind()?;
         if self.graph_epoch != cupti::epoch() {
-            (self.graphs, self.graph_epoch) = (Graphs::default(), cupti::epoch());
+            (self.graphs, self.graph_epoch) = (HashMap::new(), cupti::epoch());
         }
-        for (call, bodies) in self.calls.iter_mut().zip(&self.code.functions) {
-            call.encode_tensor_maps(&bodies[call.body])?;
+        for step in kernels.clone() {
+            let call = &mut self.calls[step];
+            call.encode_tensor_maps(&self.code.functions[step][call.body])?;
         }
+        self.committed = kernels;
         self.select_graph()?;
         self.is_committed = true;
         Ok(())
@@ -286,7 +296,7 @@ impl Backend for CudaBackend {
     fn submit(&mut self, step: usize) -> Result<()> {
         let _context = self.bind()?;
         if step == 0 {
-            self.begin_run(false)?;
+            self.begin_timing(false)?;
         }
         self.enqueue(step)
     }
@@ -296,12 +306,12 @@ impl Backend for CudaBackend {
         if self.graph_epoch != cupti::epoch() {
             self.renew_graph()?;
         }
-        self.begin_run(self.runs_as_one_chain())?;
+        self.begin_timing(self.runs_as_one_chain())?;
         if self.captured.is_some() {
             return self.enqueue_captured();
         }
-        let Some(graph) = self.graphs.current() else {
-            return (0..self.calls.len()).try_for_each(|step| self.enqueue(step));
+        let Some(graph) = self.graphs.get(&self.committed.start).and_then(Graphs::current) else {
+            return self.committed.clone().try_for_each(|step| self.enqueue(step));
         };
         self.busy_streams = 1;
         // SAFETY: as in `enqueue`.
@@ -313,6 +323,11 @@ impl Backend for CudaBackend {
         // Every stream is waited for, even after one has failed.
         let busy_streams = &self.streams[..mem::take(&mut self.busy_streams)];
         self.timing.wait(|| busy_streams.iter().map(Stream::wait).fold(Ok(()), Result::and))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let _context = self.bind()?;
+        self.streams[0].wait()
     }
 
     fn set_profiling(&mut self, on: bool) -> Result<()> {

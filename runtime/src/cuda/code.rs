@@ -24,6 +24,7 @@ pub(crate) struct CudaCode {
     is_real_run: bool,
     /// Whether the options ask for device-side assertions.
     pub(super) asserts: bool,
+    pub(super) has_steps: bool,
     /// Whether every body can write timestamps and assert. Those of older artifacts cannot.
     pub(super) is_instrumented: bool,
     pub(super) messages: Messages,
@@ -62,6 +63,7 @@ impl CudaCode {
             use_graphs: options.graph,
             is_real_run: options.real_run,
             asserts: options.asserts,
+            has_steps: !manifest.steps().is_empty(),
             is_instrumented: bodies.values().all(|body| body.is_instrumented),
             messages: Messages::upload(&device, manifest)?,
             meter: Meter::new(manifest),

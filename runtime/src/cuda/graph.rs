@@ -1,4 +1,4 @@
-//! A CUDA graph that launches all the kernels of a run.
+//! A CUDA graph that launches all the kernels of a run, or of one stretch of it.
 
 use cudarc::driver::sys::{
     self, CUgraph, CUgraphDependencyType, CUgraphEdgeData, CUgraphExec, CUgraphNode,
@@ -36,12 +36,12 @@ impl Graph {
     /// Gives the graph the same dependencies as `order` gives its streams, so that one memory plan
     /// is valid for both. With `overlaps`, a kernel that can start early gets a programmatic edge.
     ///
-    /// Nodes are added one by one. Capturing a stream would fail if another thread synchronised.
+    /// The kernels are those from `first` on. Nodes are added one by one. Capturing a stream would fail if another thread synchronised.
     pub(super) fn new(
         device: &Device,
         functions: &[Vec<Function>],
         calls: &[Call],
-        order: &StreamSchedule,
+        (order, first): (&StreamSchedule, usize),
         overlaps: bool,
     ) -> Result<Self> {
         let overlaps = overlaps && order.streams.len() == 1;
@@ -49,11 +49,11 @@ impl Graph {
         let graph = unsafe { device.own(|g| sys::cuGraphCreate(g, 0), sys::cuGraphDestroy) }
             .during("create a graph")?;
         let mut nodes: Vec<CUgraphNode> = Vec::new();
-        for ((bodies, call), slot) in functions.iter().zip(calls).zip(&order.slots) {
+        for ((bodies, call), slot) in functions.iter().zip(calls).zip(&order.slots[first..]) {
             let function = &bodies[call.body];
-            let overlapped =
-                slot.follows.filter(|_| overlaps && function.placement.can_start_early);
-            let finished = slot.follows.iter().filter(|_| overlapped.is_none()).chain(&slot.awaits);
+            let follows = slot.follows.and_then(|step| step.checked_sub(first));
+            let overlapped = follows.filter(|_| overlaps && function.placement.can_start_early);
+            let finished = follows.iter().filter(|_| overlapped.is_none()).chain(&slot.awaits);
             let after: Vec<_> = finished.map(|&step| nodes[step]).collect();
             let first = after.first().map_or(std::ptr::null(), |_| after.as_ptr());
             let launch = function.node(call)?;

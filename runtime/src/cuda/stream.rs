@@ -113,13 +113,22 @@ impl Stream {
     }
 
     pub(super) fn download(&self, memory: &Memory, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the range is inside the memory.
+        unsafe { self.download_from(memory.address(offset, bytes.len()), bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// The GPU must have that many bytes at `from`.
+    pub(super) unsafe fn download_from(&self, from: u64, bytes: &mut [u8]) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());
         }
-        let (to, from) = (bytes.as_mut_ptr().cast(), memory.address(offset, bytes.len()));
-        // SAFETY: as in `upload`.
-        unsafe { sys::cuMemcpyDtoHAsync_v2(to, from, bytes.len(), self.handle()) }
-            .during("copy from the GPU")?;
+        // SAFETY: the caller's promise, and `bytes` stays borrowed until the copy has been waited for.
+        unsafe {
+            sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), from, bytes.len(), self.handle())
+        }
+        .during("copy from the GPU")?;
         self.wait()
     }
 }

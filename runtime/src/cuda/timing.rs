@@ -112,6 +112,7 @@ fn chain(code: &CudaCode) -> Row {
     Row { kernels: code.functions.len(), is_chain: true }
 }
 
+/// The log has a row for each run, in which every kernel must write exactly once.
 fn can_time(code: &CudaCode, row: Row) -> bool {
-    code.is_instrumented && row.kernels > 0 && row.capacity() > 1
+    code.is_instrumented && !code.has_steps && row.kernels > 0 && row.capacity() > 1
 }

@@ -11,7 +11,7 @@ use super::registry::{self, Phase};
 /// One session's times in its current run.
 ///
 /// A backend calls [`begin`](Self::begin) when a run starts. If that says so, it then gives each
-/// kernel's time to [`add`](Self::add), in order. One that learns the times only after the run
+/// kernel's time to [`add`](Self::add), and calls [`end`](Self::end). One that learns the times only after the run
 /// has ended calls [`add_run`](Self::add_run) instead.
 #[derive(Clone)]
 pub(crate) struct Meter {
@@ -46,13 +46,17 @@ impl Meter {
         if self.begin() {
             self.phase.clone_from(phase);
             times.enumerate().for_each(|(step, time)| self.add(step, time));
+            self.end();
         }
     }
 
-    /// The last kernel's time completes the run, so a run that is interrupted is not counted.
     pub(crate) fn add(&mut self, step: usize, time: Duration) {
         self.times[self.layer_of_step[step]] += time;
-        if step + 1 == self.layer_of_step.len() {
+    }
+
+    /// A run that is interrupted never gets here, and so is not counted.
+    pub(crate) fn end(&self) {
+        if !self.layers.is_empty() {
             registry::publish(&self.phase, &self.layers, &self.times);
         }
     }

@@ -8,12 +8,11 @@ use kernym_format::manifest::Machine;
 use super::model::ModelState;
 use crate::backend::Backend;
 use crate::error::{Error, Result};
-use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, MemoryPlan, Place};
+use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, MemoryPlan, Place, room_for};
 use crate::tools::Allocation;
 
-/// A buffer that outgrows its room gets this much of what it needs, in percent.
-const BUFFER_HEADROOM: u64 = 150;
-/// The same for the arena of a model with open dimensions. Host pages take no memory until they
+/// The arena of a model with open dimensions gets this much of what it needs, in percent.
+/// Host pages take no memory until they
 /// are touched, and a new arena has to fault all its pages in again, so the host gets much more.
 const GPU_HEADROOM: u64 = 125;
 const HOST_HEADROOM: u64 = 400;
@@ -41,9 +40,7 @@ impl Arena {
         backend: &mut dyn Backend,
         buffers: &[u64],
     ) -> Result<()> {
-        let grown = |(&bytes, room): (&u64, u64)| {
-            if bytes <= room { room } else { bytes * BUFFER_HEADROOM / 100 }
-        };
+        let grown = |(&bytes, room): (&u64, u64)| room_for(bytes, room);
         let capacities = match self.capacities.take() {
             Some(old) => buffers.iter().zip(old).map(grown).collect(),
             None => buffers.to_vec(),

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use kernym_format::manifest::{Port, Sizes};
+use kernym_format::manifest::Port;
 
 use super::{Session, bytes_of};
 use crate::cuda::Capture;
@@ -29,6 +29,9 @@ pub struct Lent<'a> {
     pub stream: Option<usize>,
 }
 
+/// Gives an address for each output, given their shapes. It gives `None` to end the run.
+pub type Allocate<'a> = dyn FnMut(&[Vec<usize>]) -> Option<Vec<Address>> + 'a;
+
 impl Address {
     /// Kernels use a tensor in place if it starts at a multiple of this many bytes, or if their
     /// manifest says that they take any address.
@@ -45,7 +48,8 @@ impl Session {
     /// the target's memory and [aligned](Address::ALIGNMENT); any other is copied.
     ///
     /// If the model has open dimensions, [`set_input_shapes`](Self::set_input_shapes) comes first.
-    /// It also gives the shapes that the outputs must have.
+    /// It also gives the shapes that the outputs must have. If those depend on data, this fails, and
+    /// [`run_allocating`](Self::run_allocating) takes its place.
     ///
     /// On a stream, this returns without waiting, unless there is a tensor in host memory, a kernel
     /// that can raise a fault, a tool attached, or more than one stream in the session's options.
@@ -82,12 +86,18 @@ impl Session {
         tensors: Lent<'_>,
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
-        let manifest = self.manifest();
-        let mut addresses = tensors.inputs.iter().chain(tensors.outputs);
-        assert_eq!(tensors.inputs.len(), manifest.inputs.len(), "one address for each input");
-        assert_eq!(tensors.outputs.len(), manifest.outputs.len(), "one address for each output");
-        assert!(self.is_on_gpu() || addresses.all(|address| matches!(address, Address::Host(_))));
-
+        self.check_addresses(tensors.inputs, &self.manifest().inputs);
+        self.check_addresses(tensors.outputs, &self.manifest().outputs);
+        if self.has_steps() {
+            if self.manifest().finds_output_shapes() {
+                return Err(Error::OutputShapesUnknown);
+            }
+            let allocate = &mut |_: &[_]| Some(tensors.outputs.to_vec());
+            // SAFETY: the caller's promise.
+            return unsafe {
+                self.run_allocating(tensors.inputs, tensors.stream, allocate, is_interrupted)
+            };
+        }
         let _context = self.backend.bind()?;
         let stream = tensors.stream.filter(|_| self.is_on_gpu());
         // SAFETY: the caller's promise.
@@ -99,6 +109,49 @@ impl Session {
         }
     }
 
+    /// As [`run_on_until`](Self::run_on_until), but it asks for the outputs' memory once their shapes
+    /// are known. This suits every model. One that has [steps](kernym_format::manifest::Manifest::steps) asks after its last
+    /// kernel, and copies its outputs. If `allocate` refuses, the run ends with [`Error::Interrupted`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`run_on`](Self::run_on).
+    pub unsafe fn run_allocating(
+        &mut self,
+        inputs: &[Address],
+        stream: Option<usize>,
+        allocate: &mut Allocate,
+        is_interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        if !self.has_steps() {
+            let outputs = &allocate(&self.sizes()?.outputs).ok_or(Error::Interrupted)?;
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_on_until(Lent { inputs, outputs, stream }, is_interrupted) };
+        }
+        self.check_addresses(inputs, &self.manifest().inputs);
+        let (_context, stream) = (self.backend.bind()?, stream.filter(|_| self.is_on_gpu()));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if stream.map(|stream| Capture::of(stream)).transpose()?.flatten().is_some() {
+                return Err(Error::Capture(
+                    "the host decides its sizes, branches or random numbers".into(),
+                ));
+            }
+            self.on_stream(stream, |session| {
+                session.bind_and_submit(inputs, &[], is_interrupted)?;
+                let outputs = allocate(&session.sizes()?.outputs).ok_or(Error::Interrupted)?;
+                session.check_addresses(&outputs, &session.manifest().outputs);
+                session.copy_outputs(&outputs)?;
+                Ok(is_any_on_host(inputs) || is_any_on_host(&outputs))
+            })
+        }
+    }
+
+    fn check_addresses(&self, addresses: &[Address], ports: &[Port]) {
+        assert_eq!(addresses.len(), ports.len(), "one address for each port");
+        assert!(self.is_on_gpu() || addresses.iter().all(|it| matches!(it, Address::Host(_))));
+    }
+
     /// # Safety
     ///
     /// As for [`run_on`](Self::run_on).
@@ -107,17 +160,30 @@ impl Session {
         tensors: Lent<'_>,
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.on_stream(tensors.stream, |session| {
+                session.bind_and_submit(tensors.inputs, tensors.outputs, is_interrupted)?;
+                session.copy_outputs(tensors.outputs)?;
+                Ok(is_any_on_host(tensors.inputs) || is_any_on_host(tensors.outputs))
+            })
+        }
+    }
+
+    /// Does `work` on the caller's stream. It says whether it uses host memory, and must be waited for.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive.
+    unsafe fn on_stream(
+        &mut self,
+        stream: Option<usize>,
+        work: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
         self.invalidate_ports();
         // SAFETY: the caller's promise.
-        let result = unsafe {
-            self.backend
-                .enter_stream(tensors.stream)
-                .and_then(|()| self.bind_and_submit(tensors, is_interrupted))
-        };
-        let on_host = |address: &Address| matches!(address, Address::Host(_));
-        let must_finish = result.is_err()
-            || tensors.stream.is_none()
-            || tensors.inputs.iter().chain(tensors.outputs).any(on_host);
+        let result = unsafe { self.backend.enter_stream(stream) }.and_then(|()| work(self));
+        let must_finish = stream.is_none() || !matches!(result, Ok(false));
         let waited = if must_finish && !self.is_captured { self.backend.wait() } else { Ok(()) };
         result.and(waited).and(self.backend.leave_stream())
     }
@@ -127,7 +193,8 @@ impl Session {
     /// As for [`run_on`](Self::run_on).
     unsafe fn bind_and_submit(
         &mut self,
-        Lent { inputs, outputs, .. }: Lent<'_>,
+        inputs: &[Address],
+        outputs: &[Address],
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         let model = self.model.clone();
@@ -153,40 +220,47 @@ impl Session {
                 self.launches.bind(port.buffer, address.get());
             }
         }
-        self.launches.commit(&mut *self.backend, manifest, &sizes)?;
-
-        // SAFETY: each copy is between a port's buffer and the caller's tensor of the same size.
-        unsafe {
-            for ((port, shape), address) in inputs() {
+        self.commit(&sizes)?;
+        for ((port, shape), address) in inputs() {
+            // SAFETY: each copy is between a port's buffer and the caller's tensor of the same size.
+            unsafe {
                 match &port.fixed_bytes {
-                    Some(fixed) => self.check_fixed_input(port, address, fixed)?,
-                    None => self.copy_port(Direction::In, port, shape, address)?,
+                    Some(fixed) => self.check_fixed_input(port, address, fixed),
+                    None => self.copy_port(Direction::In, port, shape, address),
                 }
-            }
-            self.submit_checked(&sizes, is_interrupted)?;
-            outputs().try_for_each(|((port, shape), address)| {
-                self.copy_port(Direction::Out, port, shape, address)
-            })
+            }?;
         }
+        // Steps change the sizes, and would have to copy them if they were shared.
+        drop(sizes);
+        self.submit_checked(is_interrupted)
     }
 
-    fn submit_checked(
-        &mut self,
-        sizes: &Sizes,
-        is_interrupted: &mut dyn FnMut() -> bool,
-    ) -> Result<()> {
+    /// # Safety
+    ///
+    /// Each address must hold a tensor of its output's shape.
+    unsafe fn copy_outputs(&mut self, outputs: &[Address]) -> Result<()> {
+        let (model, sizes) = (self.model.clone(), self.sizes()?);
+        let mut outputs = model.manifest().outputs.iter().zip(&sizes.outputs).zip(outputs);
+        // SAFETY: the caller's promise.
+        outputs.try_for_each(|((port, shape), &address)| unsafe {
+            self.copy_port(Direction::Out, port, shape, address)
+        })
+    }
+
+    fn submit_checked(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         self.clear_faults()?;
-        let must_wait =
-            self.model.0.hooks.is_some() || self.model.0.planner.order.streams.len() > 1;
-        if must_wait && !self.is_captured {
+        if self.is_captured {
+            return self.backend.submit_all(is_interrupted);
+        }
+        if self.model.0.hooks.is_some() || self.model.0.planner.order.streams.len() > 1 {
             // The session's other streams are not ordered after the work on the caller's stream.
             self.backend.wait()?;
             self.launch_and_wait(is_interrupted)?;
         } else {
-            self.stale_faults = self.can_fault;
-            self.backend.submit_all(is_interrupted)?;
+            self.submit(is_interrupted)?;
         }
-        self.check_faults(sizes)
+        let sizes = self.sizes()?;
+        self.check_faults(&sizes)
     }
 
     fn can_use_in_place(&self, port: &Port, address: Address) -> bool {
@@ -272,4 +346,8 @@ impl Session {
         }
         if given == fixed { Ok(()) } else { Err(Error::InputValue { name: port.name.clone() }) }
     }
+}
+
+fn is_any_on_host(addresses: &[Address]) -> bool {
+    addresses.iter().any(|address| matches!(address, Address::Host(_)))
 }

@@ -88,6 +88,7 @@ impl Session {
     }
 
     /// The sizes of a run at the shapes that the inputs have now, or why there can be no such run.
+    /// Those that depend on data are right only after a run.
     pub fn sizes(&mut self) -> Result<Arc<Sizes>> {
         if let Some(sizes) = &self.sizes {
             return Ok(Arc::clone(sizes));
@@ -122,7 +123,11 @@ impl Session {
         let sizes = self.sizes()?;
         if !self.is_laid_out {
             let own = |(&bytes, &is_external): (&u64, &bool)| if is_external { 0 } else { bytes };
-            let needed = || sizes.buffers.iter().zip(&self.is_external).map(own);
+            let (has_steps, is_given) = (self.has_steps(), &self.model.0.planner.is_given);
+            let planned =
+                |(bytes, &is_given): (u64, &bool)| if has_steps && !is_given { 0 } else { bytes };
+            let needed =
+                || sizes.buffers.iter().zip(&self.is_external).map(own).zip(is_given).map(planned);
             if !self.arena.has_room_for(needed()) {
                 self.inputs.iter_mut().for_each(|input| input.is_in_arena = false);
                 self.arena.grow(&self.model.0, &mut *self.backend, &Vec::from_iter(needed()))?;

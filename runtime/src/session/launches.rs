@@ -1,5 +1,7 @@
 //! Keeps a backend's launches in step with the run's sizes and the addresses of its buffers.
 
+use std::ops::Range;
+
 use kernym_format::manifest::{Manifest, Port, Sizes};
 
 use crate::backend::Backend;
@@ -49,7 +51,7 @@ impl Launches {
         self.addresses[buffer]
     }
 
-    /// Moves the buffer of an input or an output.
+    /// Moves the buffer of an input or an output, or any buffer in a run that has steps.
     pub(super) fn bind(&mut self, buffer: usize, address: u64) {
         if self.addresses[buffer] != address {
             (self.addresses[buffer], self.is_committed) = (address, false);
@@ -67,8 +69,34 @@ impl Launches {
         if self.is_committed {
             return Ok(());
         }
+        self.commit_stale(backend, manifest, sizes, 0..manifest.kernels.len())?;
+        self.is_committed = true;
+        Ok(())
+    }
+
+    /// Tells the backend of the launches that it is to submit next, in a run that has steps.
+    pub(super) fn commit_stretch(
+        &mut self,
+        backend: &mut dyn Backend,
+        manifest: &Manifest,
+        sizes: &Sizes,
+        kernels: Range<usize>,
+    ) -> Result<()> {
+        self.is_stale[kernels.clone()].fill(true);
+        self.commit_stale(backend, manifest, sizes, kernels)
+    }
+
+    fn commit_stale(
+        &mut self,
+        backend: &mut dyn Backend,
+        manifest: &Manifest,
+        sizes: &Sizes,
+        kernels: Range<usize>,
+    ) -> Result<()> {
         let faults = backend.address(Place::Arena(FAULTS_OFFSET));
-        for (step, is_stale) in self.is_stale.iter_mut().enumerate().filter(|it| *it.1) {
+        for (step, is_stale) in
+            kernels.clone().zip(&mut self.is_stale[kernels.clone()]).filter(|it| *it.1)
+        {
             let (kernel, (body, launch)) = (&manifest.kernels[step], sizes.launches[step]);
             let buffers = kernel.reads.iter().chain(&kernel.writes);
             self.arguments.clear();
@@ -78,8 +106,6 @@ impl Launches {
             backend.set_launch(step, body, launch, &self.arguments);
             *is_stale = false;
         }
-        backend.commit_launches()?;
-        self.is_committed = true;
-        Ok(())
+        backend.commit_launches(kernels)
     }
 }

@@ -4,15 +4,17 @@ mod arena;
 mod binding;
 mod capture;
 mod guests;
+mod heap;
 mod inputs;
 mod launches;
 mod model;
+mod steps;
 
 use std::fmt;
 use std::sync::Arc;
 
 use arena::Arena;
-pub use binding::{Address, Lent};
+pub use binding::{Address, Allocate, Lent};
 use capture::Captured;
 use indexmap::IndexMap;
 use inputs::Input;
@@ -21,6 +23,7 @@ use kernym_format::manifest::{Machine, Manifest, Port, Sizes};
 use launches::Launches;
 pub use model::LoadedModel;
 pub(crate) use model::ModelState;
+use steps::StepMemory;
 
 use crate::artifact::Artifact;
 use crate::backend::Backend;
@@ -40,6 +43,8 @@ pub struct Session {
     /// Declared before `backend`, so that tools are told of the arena's release before it is freed.
     pub(crate) arena: Arena,
     pub(crate) backend: Box<dyn Backend>,
+    /// Declared after `backend`, which waits for its kernels when it is dropped.
+    steps: StepMemory,
     pub(crate) model: LoadedModel,
     inputs: Vec<Input>,
     /// The sizes for the shapes of `inputs`, once those are known to be valid.
@@ -97,6 +102,7 @@ impl Session {
         let mut session = Self {
             arena: Arena::default(),
             backend: Arc::clone(&model.0.code).backend(&model.0.planner.order)?,
+            steps: StepMemory::default(),
             model: model.clone(),
             inputs: vec![Input::default(); manifest.inputs.len()],
             sizes: None,
@@ -133,11 +139,14 @@ impl Session {
 
     /// Runs the model once. The first fault that a kernel raised is an error.
     ///
-    /// It allocates only if the shapes of the inputs have changed since the last run.
+    /// It allocates only if the shapes of the inputs have changed since the last run, or if the
+    /// model has [steps](Manifest::steps).
     pub fn run(&mut self) -> Result<()> {
-        let sizes = self.prepare_own_inputs()?;
+        self.has_outputs = false;
+        self.prepare_own_inputs()?;
         self.clear_faults()?;
         self.launch_and_wait(&mut || false)?;
+        let sizes = self.sizes()?;
         self.check_faults(&sizes)?;
         self.has_outputs = true;
         Ok(())
@@ -149,10 +158,15 @@ impl Session {
     /// Faults go unnoticed, so outputs can be read only after a [`run`](Self::run).
     pub fn launch(&mut self) -> Result<()> {
         self.prepare_own_inputs()?;
+        if self.has_steps() {
+            // Its sizes and its memory may change, and it looks for faults before it reads a size.
+            self.has_outputs = false;
+            self.clear_faults()?;
+        }
         self.launch_and_wait(&mut || false)
     }
 
-    fn prepare_own_inputs(&mut self) -> Result<Arc<Sizes>> {
+    fn prepare_own_inputs(&mut self) -> Result<()> {
         if self.missing_inputs().next().is_some() {
             return Err(Error::MissingInputs { names: names(self.missing_inputs()) });
         }
@@ -160,20 +174,40 @@ impl Session {
         self.prepare()
     }
 
-    fn prepare(&mut self) -> Result<Arc<Sizes>> {
+    fn prepare(&mut self) -> Result<()> {
         let sizes = self.lay_out()?;
-        self.launches.commit(&mut *self.backend, self.model.manifest(), &sizes)?;
-        Ok(sizes)
+        self.commit(&sizes)
+    }
+
+    /// A run that has steps commits each stretch of kernels when it gets there.
+    fn commit(&mut self, sizes: &Sizes) -> Result<()> {
+        if self.has_steps() {
+            return Ok(());
+        }
+        self.launches.commit(&mut *self.backend, self.model.manifest(), sizes)
+    }
+
+    pub(crate) fn has_steps(&self) -> bool {
+        !self.manifest().steps().is_empty()
     }
 
     fn launch_and_wait(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         let _context = self.backend.bind()?;
-        self.stale_faults = self.can_fault;
-        if let Some(hooks) = &self.model.0.hooks {
-            return hooks.launch(&mut *self.backend, is_interrupted);
-        }
-        let submitted = self.backend.submit_all(is_interrupted);
+        let submitted = self.submit(is_interrupted);
         submitted.and(self.backend.wait())
+    }
+
+    fn submit(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
+        if self.has_steps() {
+            return self.submit_steps(is_interrupted);
+        }
+        self.stale_faults = self.can_fault;
+        self.backend.begin_run();
+        match &self.model.0.hooks {
+            Some(hooks) => hooks.launch(&mut *self.backend, 0, is_interrupted),
+            None => self.backend.submit_all(is_interrupted),
+        }
+        .inspect(|()| self.backend.end_run())
     }
 
     /// Turns a CUDA profiler on or off. The profiler must have been told to wait for this, as with
@@ -202,7 +236,8 @@ impl Session {
         let sizes = self.sizes.as_ref().filter(|_| self.has_outputs).ok_or(Error::NoOutputs)?;
         let (port, shape) = (&self.model.manifest().outputs[output], &sizes.outputs[output]);
         let mut bytes = vec![0; bytes_of(port, shape)];
-        let (place, host) = (self.arena.plan.places[port.buffer], &raw const bytes[..]);
+        let (place, host) =
+            (Place::Address(self.launches.address(port.buffer)), &raw const bytes[..]);
         let mut read = || self.backend.read(place, &mut bytes);
         match &self.model.0.hooks {
             Some(hooks) => {
@@ -226,7 +261,7 @@ impl Session {
     }
 
     fn check_faults(&mut self, sizes: &Sizes) -> Result<()> {
-        if !self.can_fault {
+        if !self.stale_faults {
             return Ok(());
         }
         self.backend.read(Place::Arena(FAULTS_OFFSET), &mut self.faults)?;

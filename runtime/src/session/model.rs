@@ -3,10 +3,11 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use kernym_format::WeakMap;
 use kernym_format::files::InUse;
-use kernym_format::manifest::{Machine, Manifest};
+use kernym_format::manifest::{Machine, Manifest, Open};
 
 use crate::artifact::Artifact;
 use crate::backend::Code;
@@ -44,6 +45,11 @@ pub(crate) struct ModelState {
     pub(crate) hooks: Option<Hooks>,
     pub(crate) threads: Option<NonZeroUsize>,
     pub(crate) gpu: usize,
+    pub(super) seed: u64,
+    /// How many random numbers its sessions have drawn.
+    pub(super) draws: AtomicU64,
+    /// For each formula, the last found size that it depends on.
+    pub(super) last_found: Vec<Option<usize>>,
     /// Declared before `code`, so that tools are told of the weights' release before they are
     /// freed.
     _weights: Vec<Arc<Option<Allocation>>>,
@@ -62,10 +68,15 @@ impl LoadedModel {
                 (Arc::new(CudaCode::load(artifact, arch, options)?), options.streams.get())
             }
         };
-        let planner = Planner::new(&manifest, streams);
+        // The host waits between stretches of kernels, and their memory counts on a single order.
+        let planner =
+            Planner::new(&manifest, if manifest.steps().is_empty() { streams } else { 1 });
         let announce = |hooks| announce_weights(hooks, &manifest, &*code);
         let _weights = hooks.as_ref().map(announce).unwrap_or_default();
         Ok(Self(Arc::new(ModelState {
+            seed: options.seed,
+            draws: AtomicU64::new(0),
+            last_found: manifest.open.as_ref().map(Open::last_found).unwrap_or_default(),
             manifest,
             planner,
             hooks,

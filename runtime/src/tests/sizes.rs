@@ -73,6 +73,8 @@ fn leave_open(mut fixture: Fixture) -> Fixture {
     });
     let kernels = kernels.collect();
     manifest.open = Some(Open {
+        found: Vec::new(),
+        steps: Vec::new(),
         dims: vec![OpenDim { name: "n".into(), low: 0, high: HIGH, input: 0, axis: 0 }],
         conditions: vec![],
         assumptions: vec![],

@@ -200,7 +200,7 @@ impl Backend for Logging {
         unreachable!("no port is bound to external memory")
     }
 
-    fn commit_launches(&mut self) -> Result<()> {
+    fn commit_launches(&mut self, _: std::ops::Range<usize>) -> Result<()> {
         unreachable!("no launch changes")
     }
 

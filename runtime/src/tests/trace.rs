@@ -21,7 +21,9 @@ fn differences(tamper: impl FnOnce(&mut Vec<Step>)) -> Vec<Difference> {
     let fixture = Fixture::cpu();
     let mut session = fixture.ready(&threads(2));
     let backend: &mut dyn Any = &mut *session.backend;
-    tamper(&mut backend.downcast_mut::<CpuBackend>().unwrap().steps);
+    let backend = backend.downcast_mut::<CpuBackend>().unwrap();
+    tamper(&mut backend.steps);
+    backend.committed = 0..backend.steps.len();
     trace(&mut session, 1).check(&fixture.manifest).unwrap_err().differences
 }
 

@@ -7,6 +7,7 @@ mod kokkos;
 mod kokkos_abi;
 mod nvtx;
 
+use std::collections::HashMap;
 use std::ffi::CStr;
 
 use commands::{Command, commands_for, label};
@@ -24,7 +25,8 @@ use crate::options::SessionOptions;
 const RUN_FENCE: &CStr = c"kernym::fence: end of run";
 
 pub(crate) struct Hooks {
-    commands: Vec<Command>,
+    /// By the first kernel of each stretch.
+    commands: HashMap<usize, Vec<Command>>,
     tool: Option<&'static Tool>,
     nvtx: Option<Nvtx>,
     device: DeviceId,
@@ -57,16 +59,17 @@ impl Hooks {
         Ok(Some(Self { commands: commands_for(manifest, focus)?, tool, nvtx, device, space }))
     }
 
-    /// Runs the model kernel by kernel, because tools cannot be called between the kernels of a
+    /// Runs the stretch that starts at `first` kernel by kernel, because tools cannot be called between the kernels of a
     /// graph.
     pub(crate) fn launch(
         &self,
         backend: &mut dyn Backend,
+        first: usize,
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         let tool = self.lock_tool();
         let mut result = Ok(());
-        for command in &self.commands {
+        for command in &self.commands[&first] {
             match (command, &tool) {
                 // After a failure we skip the launches but not the ranges, so that open ranges get
                 // closed.

@@ -37,7 +37,20 @@ pub enum Difference {
 impl Trace {
     /// Checks that each run launched the kernels of `manifest`, and nothing else. On one stream
     /// they must come in its order; on several, each must come after those that it depends on.
+    ///
+    /// If the model has branches or loops, each run must have taken one of the paths through them.
     pub fn check(&self, manifest: &Manifest) -> Result<(), Mismatch> {
+        let mut differences = match manifest.steps() {
+            [] => self.differences(manifest),
+            _ => Vec::from_iter(self.departure_from_steps(manifest)),
+        };
+        if self.dropped > 0 {
+            differences.insert(0, Difference::Dropped { records: self.dropped });
+        }
+        if differences.is_empty() { Ok(()) } else { Err(Mismatch { differences }) }
+    }
+
+    fn differences(&self, manifest: &Manifest) -> Vec<Difference> {
         let plan = (0..self.runs).flat_map(|_| &manifest.kernels).map(|k| k.symbol.as_str());
         let mut counts: IndexMap<&str, (usize, usize)> = IndexMap::new();
         plan.clone().for_each(|name| counts.entry(name).or_default().0 += 1);
@@ -60,10 +73,7 @@ impl Trace {
             let (planned, launched) = (planned.into(), launched.into());
             differences.push(Difference::Order { position, planned, launched });
         }
-        if self.dropped > 0 {
-            differences.insert(0, Difference::Dropped { records: self.dropped });
-        }
-        if differences.is_empty() { Ok(()) } else { Err(Mismatch { differences }) }
+        differences
     }
 
     /// Each kernel must have been launched once in every run.

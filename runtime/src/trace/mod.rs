@@ -22,6 +22,7 @@ mod assert;
 mod check;
 mod critical;
 mod kineto;
+mod paths;
 mod phases;
 mod rank;
 mod save;

@@ -38,9 +38,10 @@ struct State {
     models: Vec<(Weak<ModelState>, usize)>,
     manifests: Vec<Manifest>,
     threads: Vec<Option<usize>>,
-    /// The sizes that ran, by model and open dimensions. Their workloads are worked out at the end,
+    /// The sizes that ran, by model, open dimensions and the bytes of buffers that data decides.
+    /// Their workloads are worked out at the end,
     /// so that this does not delay the traced program.
-    sizes: IndexMap<(usize, Vec<usize>), Arc<Sizes>>,
+    sizes: IndexMap<(usize, Vec<usize>, Vec<u64>), Arc<Sizes>>,
     /// For each such run, its launches in `host` and its position in `sizes`.
     host_runs: Vec<(Range<usize>, usize)>,
     /// The model behind each run on the GPU. CUPTI gives only names, which models may share.
@@ -113,7 +114,7 @@ impl SharedTracer {
             ..
         } = std::mem::take(&mut *self.state());
         let mut workloads: Vec<Workloads> = Vec::new();
-        for ((model, _), sizes) in &sizes {
+        for ((model, ..), sizes) in &sizes {
             let mut next = Workloads::new(&manifests[*model], sizes, threads[*model]);
             if let Some(previous) = workloads.last() {
                 next.share_with(previous);
@@ -193,7 +194,9 @@ impl State {
         let first = launches.len();
         launches.append(&mut recorded.launches);
         let sizes = session.sizes.as_ref()?;
-        let (position, _) = self.sizes.insert_full((index, sizes.dims.clone()), Arc::clone(sizes));
+        let found = if session.has_steps() { sizes.buffers.clone() } else { Vec::new() };
+        let (position, _) =
+            self.sizes.insert_full((index, sizes.dims.clone(), found), Arc::clone(sizes));
         self.host_runs.push((first..launches.len(), position));
         Some(position)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use super::Trace;
+use super::{Launched, Trace};
 
 /// All the launches of one kernel in a [`Trace`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,20 +18,41 @@ pub struct KernelSummary {
     pub total: Duration,
     /// The median of its durations.
     pub median: Duration,
+    /// Its time in the typical run. That differs from `median` if a loop repeats it, or if some runs
+    /// skip it.
+    pub per_run: Duration,
 }
 
 impl Trace {
     /// One row for each kernel, in the order of their first launches.
     pub fn summary(&self) -> Vec<KernelSummary> {
-        let mut durations: IndexMap<&str, Vec<Duration>> = IndexMap::new();
-        for launch in &self.launches {
-            durations.entry(&*launch.name).or_default().push(launch.duration);
+        // For each kernel, the time of each launch, and its time in each run.
+        let mut times: IndexMap<&str, [Vec<Duration>; 2]> = IndexMap::new();
+        let runs = self.run_spans.len().max(1);
+        for (run, launches) in self.launches_by_run().enumerate() {
+            for launch in launches {
+                let no_times = || [Vec::new(), vec![Duration::ZERO; runs]];
+                let [each, by_run] = times.entry(&*launch.name).or_insert_with(no_times);
+                each.push(launch.duration);
+                by_run[run] += launch.duration;
+            }
         }
-        let rows = durations.into_iter().map(|(name, mut durations)| {
-            let (count, median) = (durations.len(), median(&mut durations));
-            KernelSummary { name: name.to_owned(), count, total: durations.iter().sum(), median }
+        let rows = times.into_iter().map(|(name, [mut each, mut by_run])| KernelSummary {
+            name: name.to_owned(),
+            count: each.len(),
+            total: each.iter().sum(),
+            median: median(&mut each),
+            per_run: median(&mut by_run),
         });
         rows.collect()
+    }
+
+    /// The launches of each run. Each run must have finished before the next began.
+    pub fn launches_by_run(&self) -> impl Iterator<Item = &[Launched]> {
+        let ends = self.run_spans.iter().skip(1).map(|run| run.start).chain([Duration::MAX]);
+        ends.scan(&self.launches[..], |later, end| {
+            later.split_off(..later.partition_point(|launch| launch.start < end))
+        })
     }
 
     /// The median over the runs of the time in which no kernel ran: launching, and waiting.

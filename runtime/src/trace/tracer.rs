@@ -2,7 +2,10 @@
 
 use std::mem;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
+
+use kernym_format::manifest::Sizes;
 
 use super::Trace;
 use super::workload::{Workloads, threads_of};
@@ -24,6 +27,8 @@ pub struct Tracer<'s> {
     runs: usize,
     /// When each run began and ended, for as many runs as there may be records.
     spans: Vec<Range<Duration>>,
+    /// The sizes of the runs, each with when the first run at them began. Only data can change them.
+    sizes: Vec<(Duration, Arc<Sizes>)>,
     limit: usize,
 }
 
@@ -52,7 +57,7 @@ impl<'s> Tracer<'s> {
 
     fn start_in(session: &'s mut Session, scope: Scope, records: usize) -> Result<Self> {
         session.backend.start_recording(scope, records)?;
-        Ok(Self { session, runs: 0, spans: Vec::new(), limit: records })
+        Ok(Self { session, runs: 0, spans: Vec::new(), sizes: Vec::new(), limit: records })
     }
 
     /// Runs the model once, as [`Session::run`] does.
@@ -72,6 +77,11 @@ impl<'s> Tracer<'s> {
             self.runs += 1;
             if self.spans.len() < self.limit {
                 self.spans.push(start..self.session.backend.now()?);
+                let is_new = |now: &Arc<Sizes>| {
+                    self.sizes.last().is_none_or(|it| it.1.buffers != now.buffers)
+                };
+                let changed = self.session.sizes.clone().filter(is_new);
+                self.sizes.extend(changed.map(|sizes| (start, sizes)));
             }
         }
         result
@@ -96,12 +106,16 @@ impl<'s> Tracer<'s> {
     }
 
     fn finish(&mut self) -> Result<Trace> {
-        let mut trace = self.take_recording()?.into_trace();
-        // The inputs cannot change while the session is borrowed, so all the runs had these sizes.
-        if let Some(sizes) = &self.session.sizes {
-            Workloads::new(self.session.manifest(), sizes, threads_of(self.session))
-                .mark(&mut trace.launches);
+        let mut recording = self.take_recording()?;
+        recording.launches.sort_by_key(|launch| launch.start);
+        let mut earlier = &mut recording.launches[..];
+        for (position, (start, sizes)) in self.sizes.iter().enumerate().rev() {
+            let first = earlier.partition_point(|launch| position > 0 && launch.start < *start);
+            let (rest, own) = earlier.split_at_mut(first);
+            Workloads::new(self.session.manifest(), sizes, threads_of(self.session)).mark(own);
+            earlier = rest;
         }
+        let trace = recording.into_trace();
         let gpu_name = self.session.is_on_gpu().then(|| Gpu::numbered(self.session.model.0.gpu));
         let gpu_name = gpu_name.transpose()?.map(|gpu| gpu.name);
         Ok(Trace { runs: self.runs, gpu_name, ..trace })

@@ -3,13 +3,13 @@
 //! A symbol is the same at every size and precision, so it does not say how much work a launch did.
 //! The tracer knows which model ran and at which sizes, and attaches that workload to each launch.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use kernym_format::manifest::{Launch, Manifest, Sizes};
+use kernym_format::manifest::{Launch, Manifest, Sizes, Step};
 
 use crate::record::{ApiCall, Detail, Launched, Recording, Workload};
 use crate::session::Session;
@@ -41,9 +41,30 @@ pub(super) fn threads_of(session: &Session) -> Option<usize> {
     if session.is_on_gpu() { None } else { threads().map(usize::from) }
 }
 
+/// The kernels of loops whose work may differ from round to round. A run keeps only its last sizes.
+fn varying_kernels(manifest: &Manifest) -> HashSet<usize> {
+    let Some(open) = manifest.open.as_ref().filter(|it| it.loops().next().is_some()) else {
+        return HashSet::new();
+    };
+    let repeated = open.loops().flat_map(|steps| &open.steps[steps]).flat_map(|step| match step {
+        Step::Launch { kernels } => kernels.clone(),
+        _ => 0..0,
+    });
+    let last_found = open.last_found();
+    let varies = |&step: &usize| {
+        [open.kernels[step].flops, open.kernels[step].bytes]
+            .iter()
+            .any(|id| last_found[id.0].is_some())
+    };
+    repeated.filter(varies).collect()
+}
+
 impl Workloads {
     pub(crate) fn new(manifest: &Manifest, sizes: &Sizes, threads: Option<usize>) -> Self {
-        let entries = manifest.kernels.iter().enumerate().map(|(step, kernel)| {
+        let varying = varying_kernels(manifest);
+        let steady =
+            manifest.kernels.iter().enumerate().filter(|(step, _)| !varying.contains(step));
+        let entries = steady.map(|(step, kernel)| {
             let workload = Workload::new(manifest, step, sizes, threads);
             (kernel.symbol.to_string(), (sizes.launches[step].1, Arc::new(workload)))
         });

@@ -28,7 +28,7 @@ pub struct SessionArgs {
     /// Show profilers and tools only the kernels with this symbol or layer; * stands for any text
     #[arg(long, value_name = "PATTERN")]
     focus: Option<String>,
-    /// The seed of the inputs that are not given [default: 0]
+    /// The seed of the inputs that are not given, and of random operators [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
@@ -57,6 +57,7 @@ impl SessionArgs {
         session.real_run = self.real_run;
         session.streams = self.streams;
         session.focus = self.focus.clone();
+        session.seed = self.seed();
         Ok((request, opened))
     }
 

@@ -28,7 +28,7 @@ pub struct Trace {
     session: SessionArgs,
     #[command(flatten)]
     generation: GenerationArgs,
-    /// How many runs to trace; each kernel's time is its median. With --prompt, it counts prompts
+    /// How many runs to trace; each kernel's time is that of its median run. With --prompt, it counts prompts
     #[arg(long, value_name = "N", default_value = "10")]
     runs: NonZeroUsize,
     /// Where to write the timeline, as Kineto's JSON for Perfetto and Holistic Trace Analysis. In a
@@ -79,11 +79,14 @@ impl Trace {
             }
         }?;
         trace.check(manifest).map_err(|mismatch| Failure::Check(mismatch.to_string()))?;
-        say(format_args!(
-            "read back {} names in each of {} runs, all as planned",
-            manifest.kernels.len(),
-            trace.runs
-        ));
+        let counts = || trace.launches_by_run().map(<[_]>::len);
+        let names = match (counts().min(), counts().max()) {
+            (Some(least), Some(most)) if least < most && !manifest.steps().is_empty() => {
+                format!("{least} to {most}")
+            }
+            _ => (trace.launches.len() / trace.runs.max(1)).to_string(),
+        };
+        say(format_args!("read back {names} names in each of {} runs, all as planned", trace.runs));
         Ok(())
     }
 
@@ -132,10 +135,10 @@ impl Trace {
 }
 
 fn describe(trace: &kernym::Trace, manifest: &Manifest) -> Value {
-    let launched: Vec<_> =
-        trace.names().take(trace.launches.len().div_ceil(trace.runs.max(1))).collect();
+    let first_run = trace.launches_by_run().next().unwrap_or_default();
+    let launched = Vec::from_iter(first_run.iter().map(|launch| &*launch.name));
     let kernels = trace.summary().into_iter().map(|kernel| {
-        json!({ "symbol": kernel.name, "count": kernel.count, "total_us": micros(kernel.total), "median_us": micros(kernel.median) })
+        json!({ "symbol": kernel.name, "count": kernel.count, "total_us": micros(kernel.total), "median_us": micros(kernel.median), "per_run_us": micros(kernel.per_run) })
     });
     let path = trace.critical_path(manifest).into_iter().map(|launch| &*launch.name);
     json!({
@@ -152,13 +155,17 @@ fn describe(trace: &kernym::Trace, manifest: &Manifest) -> Value {
 /// Slowest first.
 fn table(trace: &kernym::Trace) -> String {
     let mut kernels = trace.summary();
-    kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.median));
-    let total = micros(kernels.iter().map(|kernel| kernel.median).sum());
+    kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.per_run));
+    let total = micros(kernels.iter().map(|kernel| kernel.per_run).sum());
     let row = |time: f64, name: &str| {
         format!("{time:10.1} {:5.1}%  {name}\n", 100.0 * time / total.max(f64::MIN_POSITIVE))
     };
-    let rows: String =
-        kernels.iter().map(|kernel| row(micros(kernel.median), &kernel.name)).collect();
+    let rows = String::from_iter(kernels.iter().map(|kernel| {
+        let (count, name, runs) = (kernel.count, &kernel.name, trace.runs);
+        let label =
+            if count == runs { name } else { &format!("{name} ({count} launches in {runs} runs)") };
+        row(micros(kernel.per_run), label)
+    }));
     format!(
         "{:>10} {:>6}  kernel\n{rows}{}",
         "us",
@@ -169,7 +176,7 @@ fn table(trace: &kernym::Trace) -> String {
 
 /// The rows that take the kernels' total to the time of a run, which is what `bench` measures.
 fn whole_run(trace: &kernym::Trace) -> String {
-    let kernels = trace.summary().into_iter().map(|kernel| kernel.median).sum::<Duration>();
+    let kernels = trace.summary().into_iter().map(|kernel| kernel.per_run).sum::<Duration>();
     let idle = trace.idle_time();
     let row = |time, name: &str| format!("{:10.1} {:6}  {name}\n", micros(time), "");
     row(idle, "outside kernels: launching and waiting") + &row(kernels + idle, "in all")

@@ -31,11 +31,13 @@ pub struct Verify {
 
 impl Verify {
     pub fn execute(self) -> Outcome {
-        let (request, Opened::Model(model, options)) = self.session.open(Purpose::Run)? else {
+        let (mut request, Opened::Model(model, options)) = self.session.open(Purpose::Run)? else {
             return Err(Failure::Refused(
                 "an artifact holds no definitions to compare with; give its model".into(),
             ));
         };
+        // The reference takes the random numbers of a model's first run, from the seed 0.
+        request.settings.session.seed = 0;
         let (plan, folder) = (model.plan(&options)?, request.cache.staging_folder()?);
         plan.write_exposed(folder.path())?;
         let artifact = open_just_written(folder.path())?;
@@ -56,6 +58,9 @@ impl Verify {
         let mut quantization = QuantizationError::for_request(&request)?;
         let (mut described, mut departure) = (Vec::new(), None);
         for sizes in sizes_to_verify(manifest, sizes, &free) {
+            if model.has_steps() {
+                session = request.load_artifact(&artifact)?.session()?;
+            }
             let (comparisons, inputs) = compare(&plan, &mut session, &sizes, &given.inputs, seed)?;
             let dims = manifest.open.as_ref().map(|open| open.dims_text(&sizes.dims));
             let at = dims.map_or(String::new(), |dims| format!(" at {dims}"));

@@ -14,6 +14,21 @@ const LONGEST_WAITS: usize = 5;
 
 /// The critical path and the longest waits.
 pub fn table(trace: &Trace, manifest: &Manifest) -> String {
+    // A run with steps has one stream, so every launch is on its critical path.
+    let mut text =
+        if manifest.steps().is_empty() { critical_path(trace, manifest) } else { String::new() };
+    if !trace.launches.is_empty() {
+        text += &format!("\n{:>10} {:>6}  longest waits\n", "us", "times");
+    }
+    text.extend(
+        longest_waits(trace).into_iter().map(|(wait, (longest, times))| {
+            format!("{:10.1} {times:6}  {wait}\n", micros(longest))
+        }),
+    );
+    text
+}
+
+fn critical_path(trace: &Trace, manifest: &Manifest) -> String {
     let path = trace.critical_path(manifest);
     let (Some(first), Some(last)) = (path.first(), path.last()) else { return String::new() };
     let busy: Duration = path.iter().map(|launch| launch.duration).sum();
@@ -31,12 +46,6 @@ pub fn table(trace: &Trace, manifest: &Manifest) -> String {
             format!("{:10.1} {:6}  {}\n", micros(launch.duration), launch.stream, launch.name)
         }));
     }
-    text += &format!("\n{:>10} {:>6}  longest waits\n", "us", "times");
-    text.extend(
-        longest_waits(trace).into_iter().map(|(wait, (longest, times))| {
-            format!("{:10.1} {times:6}  {wait}\n", micros(longest))
-        }),
-    );
     text
 }
 

@@ -61,6 +61,9 @@ impl Case {
         let on_gpu = gpu_target().map(|gpu| natively(&model.plan(&tuned(gpu))?, &mut inputs));
         let on_gpu = on_gpu.transpose()?;
 
+        if self.operator == "Bernoulli" {
+            return check_draws(&model.evaluate(&inputs)?, results.iter().chain(&on_gpu));
+        }
         let is_disputed = folder.ends_with(DISPUTED);
         let stated = read_npz(folder.join("expected.npz"))?;
         let expected = if is_disputed { &model.evaluate(&inputs)? } else { &stated };
@@ -85,6 +88,15 @@ impl Case {
         let rtol = if dtype == DType::Bf16 { self.rtol.max(accuracy(dtype)) } else { self.rtol };
         self.atol + rtol * value.abs()
     }
+}
+
+/// The expected outputs are one draw of NumPy's. Every target must make the reference's draw instead.
+fn check_draws<'a>(
+    reference: &Tensors,
+    mut results: impl Iterator<Item = &'a Tensors>,
+) -> Verdict<Outcome> {
+    results.try_for_each(|outputs| compare(outputs, reference, |_, _, _| 0.0))?;
+    Ok(Outcome::Differs("the expected outputs are NumPy's random numbers"))
 }
 
 /// The share of the largest output past which an error is a wrong answer. For halves it is two

@@ -46,7 +46,7 @@ kernym passes {passed} of the {total} backend node tests of `onnx` {onnx}. It re
 and {differing} run but differ from the expected outputs.
 
 A case passes when the generated CPU kernels (AVX2), and the CUDA kernels in the kernel interpreter,
-are both within the case's own tolerance. An input that decides a shape or an axis is compiled in.
+are both within the case's own tolerance. A small input that decides a shape or an axis is compiled in.
 A case that differs for a reason of rounding misses that tolerance, but stays within 1e-4 of the largest
 output (two units in its last place for halves). Where there is a GPU, every case must meet that bound there.
 
@@ -74,7 +74,7 @@ FlexAttention is one `attention` kernel if it has no `prob_mod`, and its `score_
 DequantizePacked takes GGUF's formats, except `iq1_*`, `iq2_*` and `iq3_*`.
 [Types](types.md) says how float8 and the other narrow types are cast and passed.
 
-A sequence may live inside a model, if its length and the positions used in it are known at compile time.
+[Branches, loops and sizes from data](control-flow.md) has the limits of If, Loop, Scan and sequences.
 DFT and STFT are products with a constant matrix, of up to 8,192 points. LinearAttention stores its state after every token.
 
 These operators of ONNX Runtime, in `com.microsoft`, are imported too, and tested against it:

@@ -1,5 +1,6 @@
 //! Programs in the text form.
 
+mod control;
 mod examples;
 mod graphs;
 mod lines;

@@ -52,3 +52,20 @@ def test_generate_gives_eagers_tokens(cache, most_compiles, device, compiles):
     assert len(expected[0, -12:].unique()) > 6
     words = {"dynamic": "rotary_k_concat", "static": "rotary_q_rotary_k_scatter_scatter"}[cache]
     trace.assert_ran(f"model_layers_1_self_attn_compute_{words}")
+
+
+def _decode_boxes(deltas, boxes):
+    sizes = boxes * 0.5 - deltas
+    return (deltas.exp() * sizes + boxes).abs().sqrt() / (sizes * sizes + 1)
+
+
+class Decode(torch.nn.Module):
+    def forward(self, deltas, boxes):
+        return _decode_boxes(deltas, boxes).tanh()
+
+
+@pytest.mark.parametrize("route", ["torch.export", "onnx"])
+def test_a_long_run_of_arithmetic_is_named_for_its_function(route):
+    export = torch.export.export if route == "torch.export" else torch.onnx.export
+    exported = export(Decode().eval(), (torch.rand(9, 4), torch.rand(9, 4)))
+    assert kernym.compile(exported).names == ["model_compute_decode_boxes_tanh"]

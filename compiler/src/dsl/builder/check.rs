@@ -59,11 +59,20 @@ fn check_part(part: &Expr, own: &[Var], earlier: &[TaskTensor]) -> Result<()> {
     if foreign {
         refuse!("it uses an index of another node");
     }
-    // An index that fails its check becomes 0, so there must be an element there to read.
-    if let Kind::Checked { bound, fault, .. } = part.kind()
-        && !bound.at_least(1)?
-    {
-        refuse!("{fault}");
+    // An index that fails its check becomes 0, so there must be an element there to read. An axis
+    // that depends on data is often empty, and may be as long as nothing is then computed.
+    if let Kind::Checked { bound, fault, .. } = part.kind() {
+        let is_used = || {
+            own.iter()
+                .map(|var| var.extent)
+                .filter(|it| !it.is_at_least(1))
+                .product::<Size>()
+                .min(1)
+        };
+        let may_be_empty = bound.is_found() && !bound.is_at_least(1);
+        if !bound.at_least(if may_be_empty { is_used() } else { Size::ONE })? {
+            refuse!("{fault}");
+        }
     }
     let Some(load) = part.as_load() else { return Ok(()) };
     let fits = |read: &TaskTensor| {

@@ -2,11 +2,13 @@
 
 mod einsum;
 mod fourier;
+mod steer;
 
 use kernym_format::DType;
 
 pub(crate) use einsum::einsum;
 pub(crate) use fourier::{MAX_TRANSFORM_LENGTH, fourier, fourier_basis};
+pub(crate) use steer::Steer;
 
 use super::{Graph, Origins, Removal, ValueId};
 use crate::constant::Constant;

@@ -7,10 +7,9 @@ use kernym_format::DType;
 use crate::constant::Constant;
 use crate::dsl::{Expr, Scalar, TensorType, compute_type};
 use crate::error::{Result, refuse};
-use crate::graph::{Build, ValueId};
+use crate::graph::{Build, Steer, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, extent, size};
-use crate::import::proto::GraphProto;
 use crate::ops::{Class, Op};
 use crate::size::Size;
 
@@ -70,6 +69,10 @@ pub(super) fn element_count(node: &mut Node) -> Result<ValueId> {
 pub(super) fn range(node: &mut Node) -> Result<ValueId> {
     node.attributes.ignore(&["stash_type"]);
     let dtype = node.dtype(node.input(0)?);
+    let given = [node.input(0)?, node.input(1)?, node.input(2)?];
+    if !given.iter().all(|&it| node.builder.is_known(it)) {
+        return found_range(node, given);
+    }
     let operands = [node.constant(0)?, node.constant(1)?, node.constant(2)?];
     if let [Some(start), Some(limit), Some(delta)] = &operands
         && (start.is_open() || limit.is_open())
@@ -77,15 +80,7 @@ pub(super) fn range(node: &mut Node) -> Result<ValueId> {
             [whole(start)?, whole(limit)?, whole(delta)?]
         && let delta @ (..=-1 | 1..) = delta.fixed()?
     {
-        let length = ((limit - start) * delta.signum()).div_ceil(delta.saturating_abs()).max(0);
-        let start = Expr::from(start).cast(dtype).cast(compute_type(dtype));
-        return count_from(
-            node,
-            start,
-            Scalar::Int(delta),
-            extent(length, 0, "the length")?,
-            dtype,
-        );
+        return whole_range(node, [start, limit], delta, dtype);
     }
     let start = required(node.known_scalar(0)?, "start")?;
     let limit = required(node.known_scalar(1)?, "limit")?;
@@ -100,6 +95,41 @@ pub(super) fn range(node: &mut Node) -> Result<ValueId> {
     };
     let length = size(length, 0, "the length")?;
     count_from(node, Expr::scalar(start.fit(dtype), dtype), delta, length.into(), dtype)
+}
+
+fn whole_range(
+    node: &mut Node,
+    [start, limit]: [Size; 2],
+    delta: i64,
+    dtype: DType,
+) -> Result<ValueId> {
+    let length = ((limit - start) * delta.signum()).div_ceil(delta.saturating_abs()).max(0);
+    let start = Expr::from(start).cast(dtype).cast(compute_type(dtype));
+    count_from(node, start, Scalar::Int(delta), extent(length, 0, "the length")?, dtype)
+}
+
+/// A range whose start, limit or step depends on data.
+fn found_range(node: &mut Node, given @ [start, _, delta]: [ValueId; 3]) -> Result<ValueId> {
+    let (dtype, step) =
+        (node.dtype(start), node.graph().constant(delta).and_then(Constant::scalar));
+    if let Some(Scalar::Int(step @ (..=-1 | 1..))) = step {
+        let ends = [required(node.size(0)?, "start")?, required(node.size(1)?, "limit")?];
+        return whole_range(node, ends, step, dtype);
+    }
+    let scalars = given.into_iter().map(|it| node.reshape(it, &[])).collect::<Result<Vec<_>>>()?;
+    let length = node.define("range_length", Class::Indexing, &scalars, |task, x| {
+        let [start, limit, delta] = [0, 1, 2].map(|it| x[it].broadcast_at(&[]).cast(DType::F64));
+        // A step of zero gives a length that is past every limit.
+        let steps = delta.equals(0.0).select(2f64.powi(62), ((limit - start) / delta).ceil());
+        Ok(task.map("length", &[], |_| steps.max(0.0).min(2f64.powi(62)).cast(DType::I64)))
+    })?;
+    let length = node.count(length)?;
+    node.define("range", Class::Indexing, &[scalars[0], scalars[2]], |task, x| {
+        let [start, delta] = [0, 1].map(|it| x[it].broadcast_at(&[]));
+        Ok(task.map_as("range", dtype, &[length], |i| {
+            Expr::from(i[0].clone()).cast(delta.dtype()) * delta + start
+        }))
+    })
 }
 
 /// The only element of `constant`, if that is a whole number.
@@ -123,11 +153,9 @@ fn count_from(
     })
 }
 
-/// The branch of an `If` that its condition picks.
-pub(super) fn branch<'m>(node: &mut Node<'_, 'm>) -> Result<&'m GraphProto> {
-    let condition = required(node.known_scalar(0)?, "cond")?;
-    let name = if condition.int() != 0 { "then_branch" } else { "else_branch" };
-    required(node.attributes.graph(name)?, name)
+pub(super) fn has_element(node: &mut Node) -> Result<ValueId> {
+    let is_given = Scalar::Int(node.optional(0).is_some().into());
+    Ok(node.folded(Constant::from_scalars(&TensorType::scalar(DType::Bool), [is_given])))
 }
 
 pub(super) fn eye(node: &mut Node) -> Result<ValueId> {

@@ -45,7 +45,7 @@ pub(super) fn nd(node: &mut Node) -> Result<ValueId> {
 
 pub(super) fn one_hot(node: &mut Node) -> Result<ValueId> {
     let inputs = [node.input(0)?, node.input(2)?];
-    let depth = extent(required(node.known_size(1)?, "depth")?, 0, "`depth`")?;
+    let depth = extent(required(node.size(1)?, "depth")?, 0, "`depth`")?;
     let axis = axis(node.attributes.int_or("axis", -1)?, node.rank(inputs[0]) + 1)?;
     node.define("one_hot", Class::Indexing, &inputs, |task, x| {
         gather::one_hot(task, &x[0], &x[1], axis, depth)

@@ -3,7 +3,7 @@
 use super::window::spatial;
 use crate::dsl::{MAX_ELEMENTS, TensorType};
 use crate::error::{Result, refuse};
-use crate::graph::{Build, ValueId};
+use crate::graph::{Build, Steer, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, axes, axis, extent, size};
 use crate::ops::{Op, SliceAxis};
@@ -13,9 +13,18 @@ pub(super) fn reshape(node: &mut Node) -> Result<ValueId> {
     let x = node.input(0)?;
     let (from, wanted) = (node.shape(x), required(node.size_list("shape", 1)?, "shape")?);
     let zero_copies = !node.attributes.flag("allowzero", false)?;
+    if node.optional(1).is_some_and(|shape| node.builder.is_opaque(shape)) {
+        let shape = resolved(node, &from, &wanted, zero_copies)?;
+        return node.reshape(x, &shape);
+    }
+    // An empty axis is its own copy, and one that depends on data may well be empty.
+    let is_copy = |entry: Size, same: Size| match entry.is_found() && same.is_found() {
+        true => entry.at_least(same.min(1)).map(|is_literal| !is_literal),
+        false => entry.equals(0),
+    };
     let inferred = wanted.iter().position(|entry| entry.as_int() == Some(-1));
     let entry = |(axis, &entry): (usize, &Size)| match from.get(axis) {
-        Some(&same) if zero_copies && (entry == same || entry.equals(0)?) => Ok(same),
+        Some(&same) if zero_copies && (entry == same || is_copy(entry, same)?) => Ok(same),
         _ if Some(axis) == inferred => Ok(Size::ONE),
         _ => extent(entry, 0, "a size"),
     };
@@ -29,6 +38,28 @@ pub(super) fn reshape(node: &mut Node) -> Result<ValueId> {
         }
     }
     node.reshape(x, &to.shape)
+}
+
+/// The shape for entries that are all data, so that any may be 0 or -1.
+fn resolved(
+    node: &mut Node,
+    from: &[Size],
+    wanted: &[Size],
+    zero_copies: bool,
+) -> Result<Vec<Size>> {
+    let mut stated = Vec::new();
+    for (axis, &entry) in wanted.iter().enumerate() {
+        extent(entry, -1, "a size")?;
+        let copied = from
+            .get(axis)
+            .filter(|_| zero_copies)
+            .map_or(Size::ZERO, |&same| same * entry.is_zero());
+        stated.push(entry.max(-entry) + copied);
+    }
+    let stated = node.named(&stated)?;
+    let rest = from.iter().product::<Size>() / stated.iter().product::<Size>();
+    let size = |(&stated, &entry): (&Size, &Size)| stated + (rest - 1) * (-entry).is_positive();
+    node.named(&Vec::from_iter(stated.iter().zip(wanted).map(size)))
 }
 
 pub(super) fn flatten(node: &mut Node) -> Result<ValueId> {
@@ -102,22 +133,29 @@ pub(super) fn slice(node: &mut Node) -> Result<ValueId> {
     }
     let mut slices: Vec<_> = shape.iter().copied().map(SliceAxis::whole).collect();
     for (entry, axis) in axes(&sliced, shape.len())?.into_iter().enumerate() {
-        slices[axis] = slice_axis(shape[axis], starts[entry], ends[entry], steps[entry])?;
+        let start = position(node, starts[entry], shape[axis])?;
+        let end = position(node, ends[entry], shape[axis])?;
+        slices[axis] = slice_axis(shape[axis], start, end, steps[entry])?;
     }
     node.add(Op::Slice(slices), &[x])
 }
 
+/// Where a slice's `bound` is along an axis of length `size`. It may be outside it.
+fn position(node: &mut Node, bound: Size, size: Size) -> Result<Size> {
+    Ok(match bound.as_int() {
+        // No axis is this long, so such a bound means one of its ends.
+        Some(far) if far >= MAX_ELEMENTS as i64 => size,
+        Some(far) if far < -(MAX_ELEMENTS as i64) => -Size::ONE,
+        _ if bound.is_found() && bound.at_least(0).is_err() => {
+            let position = bound + size * (-bound).is_positive();
+            node.named(&[position.min(size).max(-1) + 1])?[0] - 1
+        }
+        _ if bound.at_least(0)? => bound,
+        _ => bound + size,
+    })
+}
+
 fn slice_axis(size: Size, start: Size, end: Size, step: i64) -> Result<SliceAxis> {
-    // No axis is this long, so such a bound means one of its ends.
-    let position = |bound: Size| -> Result<Size> {
-        Ok(match bound.as_int() {
-            Some(far) if far >= MAX_ELEMENTS as i64 => size,
-            Some(far) if far < -(MAX_ELEMENTS as i64) => -Size::ONE,
-            _ if bound.at_least(0)? => bound,
-            _ => bound + size,
-        })
-    };
-    let (start, end) = (position(start)?, position(end)?);
     let (start, span) = match step.signum() {
         0 => refuse!("a step is zero"),
         1 => {

@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod constant;
+mod detection;
 mod elementwise;
 mod flex_attention;
 mod gather;
@@ -19,11 +20,13 @@ mod pool;
 mod product;
 mod qdq;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
 mod sample;
 mod scatter;
+mod select;
 mod sequence;
 mod signal;
 mod window;
@@ -32,7 +35,7 @@ pub(super) use narrow::admit_narrow;
 pub(super) use opsets::check_opset;
 
 use super::node::{Node, Value};
-use super::proto::{GraphProto, NodeProto, is_standard};
+use super::proto::{NodeProto, is_standard};
 use crate::dsl::{BinaryOp, Expr, Reduction, UnaryOp};
 use crate::error::Result;
 use crate::graph::{Build, ValueId};
@@ -47,13 +50,20 @@ pub(super) enum Importer {
     Formula(&'static str, fn(Expr) -> Expr),
     One(fn(&mut Node) -> Result<ValueId>),
     Many(fn(&mut Node) -> Result<Vec<ValueId>>),
-    /// Chooses a subgraph, whose outputs are the node's.
-    Branch(for<'m> fn(&mut Node<'_, 'm>) -> Result<&'m GraphProto>),
+    /// A branch or a loop, which the walker imports itself.
+    Control(Control),
     /// Takes the tensors of the sequence that is its first input.
     OfSequence(fn(&mut Node, &[ValueId]) -> Result<Value>),
     ToSequence(fn(&mut Node) -> Result<Vec<ValueId>>),
     /// Runs these in turn. Each names the attribute whose subgraph, if any, modifies its result.
     Steps(&'static [(flex_attention::Step, Option<&'static str>)]),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Control {
+    If,
+    Loop,
+    Scan,
 }
 
 pub(super) fn find(node: &NodeProto) -> Option<Importer> {
@@ -68,7 +78,7 @@ pub(super) fn find(node: &NodeProto) -> Option<Importer> {
 
 /// The importer of an operator of ONNX's own domain.
 pub(super) fn standard(op_type: &str) -> Option<Importer> {
-    use Importer::{Branch, Formula, Many, OfSequence, One, ToSequence};
+    use Importer::{Formula, Many, OfSequence, One, ToSequence};
     let function = Importer::Function;
     let unary = |op| function(Function::Unary(op));
     let binary = |op| function(Function::Binary(op));
@@ -88,6 +98,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Attention" => Many(attention::attention),
         "AveragePool" => One(pool::average),
         "BatchNormalization" => One(norm::batch),
+        "Bernoulli" => One(random::bernoulli),
         "BitCast" => One(elementwise::bitcast),
         "BitShift" => One(elementwise::shift),
         "BlackmanWindow" => One(|node| constant::cosine_window(node, [0.42, 0.5, 0.08])),
@@ -99,6 +110,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "CenterCropPad" => One(pad::centre),
         "Clip" => One(activation::clip),
         "Col2Im" => One(sample::fold),
+        "Compress" => One(select::compress),
         "Concat" => One(layout::concat),
         "ConcatFromSequence" => OfSequence(sequence::concat),
         "Constant" => One(constant::constant),
@@ -114,6 +126,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "DepthToSpace" => One(layout::depth_to_space),
         "DequantizeLinear" => One(quantize::dequantize),
         "DequantizePacked" => One(packing::dequantize),
+        "Det" => One(product::determinant),
         "DFT" => One(signal::fourier),
         "Div" => binary(BinaryOp::Div),
         "Dropout" => Many(elementwise::dropout),
@@ -149,7 +162,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "HardSigmoid" => One(activation::hard_sigmoid),
         "HardSwish" => Formula("hard_swish", formula::hard_swish),
         "Identity" => One(|node| Ok(node.unchanged(node.input(0)?))),
-        "If" => Branch(constant::branch),
+        "If" => Importer::Control(Control::If),
         "InstanceNormalization" => One(norm::instance),
         "IsInf" => One(elementwise::is_infinite),
         "IsNaN" => function(Function::IsNan),
@@ -162,6 +175,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Log1p" => Formula("log1p", math::log1p),
         "LogCumSumExp" => One(reduce::log_cumulative_sum_exp),
         "LogSoftmax" => One(norm::log_softmax),
+        "Loop" => Importer::Control(Control::Loop),
         "LpNormalization" => One(norm::unit),
         "LpPool" => One(pool::norm),
         "LRN" => One(norm::local_response),
@@ -178,10 +192,16 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "Mish" => Formula("mish", formula::mish),
         "Mod" => One(elementwise::remainder),
         "Mul" => binary(BinaryOp::Mul),
+        "Multinomial" => One(random::multinomial),
         "Neg" => unary(UnaryOp::Neg),
         "NegativeLogLikelihoodLoss" => One(loss::negative_log_likelihood),
+        "NonMaxSuppression" => One(detection::suppress),
+        "NonZero" => One(select::nonzero),
         "Not" | "BitwiseNot" => unary(UnaryOp::Not),
         "OneHot" => One(gather::one_hot),
+        // A graph's own optional values are never empty, and so stand for what they hold.
+        "Optional" | "OptionalGetElement" => One(|node| Ok(node.unchanged(node.input(0)?))),
+        "OptionalHasElement" => One(constant::has_element),
         "Or" | "BitwiseOr" => binary(BinaryOp::Or),
         "Pack" => One(packing::pack),
         "Pad" => One(pad::pad),
@@ -190,6 +210,8 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "QLinearConv" => One(quantize::linear_conv),
         "QLinearMatMul" => One(quantize::linear_matmul),
         "QuantizeLinear" => One(quantize::quantize),
+        "RandomNormal" | "RandomNormalLike" => One(random::normal),
+        "RandomUniform" | "RandomUniformLike" => One(random::uniform),
         "Range" => One(constant::range),
         "Reciprocal" => function(Function::Reciprocal),
         "ReduceL1" => One(|node| reduce::summary(node, Summary::L1)),
@@ -208,8 +230,10 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "ReverseSequence" => One(gather::reverse_sequence),
         "RMSNormalization" | "SimplifiedLayerNormalization" => One(norm::rms),
         "RNN" => Many(recurrent::plain),
+        "RoiAlign" => One(detection::roi_align),
         "RotaryEmbedding" => One(attention::rotary),
         "Round" => unary(UnaryOp::Round),
+        "Scan" => Importer::Control(Control::Scan),
         "ScatterElements" | "Scatter" => One(scatter::elements),
         "ScatterND" => One(scatter::nd),
         "Selu" => One(activation::selu),
@@ -251,6 +275,7 @@ pub(super) fn standard(op_type: &str) -> Option<Importer> {
         "TopK" => Many(reduce::top_k),
         "Transpose" => One(layout::transpose),
         "Trilu" => One(pad::triangle),
+        "Unique" => Many(select::unique),
         "Unpack" => One(packing::unpack),
         "Unsqueeze" => One(layout::unsqueeze),
         "Upsample" => One(resize::upsample),

@@ -164,3 +164,15 @@ pub(super) fn grouped_matmul(node: &mut Node) -> Result<ValueId> {
         contraction::routed_matmul(task, [&x[0], &x[1], &x[2]], x.get(3))
     })
 }
+
+pub(super) fn determinant(node: &mut Node) -> Result<ValueId> {
+    let x = node.input(0)?;
+    match node.shape(x)[..] {
+        [.., rows, columns]
+            if node.dtype(x).is_float() && rows.equals(columns)? && rows.at_least(1)? => {}
+        _ => refuse!("{} is not square matrices of floats", node.graph()[x].ty),
+    }
+    node.define("det", Class::Opaque, &[x], |task, x| {
+        Ok(crate::ops::determinant::determinant(task, &x[0]))
+    })
+}

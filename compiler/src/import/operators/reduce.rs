@@ -83,7 +83,7 @@ pub(super) fn top_k(node: &mut Node) -> Result<Vec<ValueId>> {
     let (shape, axis) = (node.shape(x), node.axis_of(x, -1)?);
     let count = match node.attributes.int("k")? {
         Some(count) => Size::from(count),
-        None => required(node.known_size(1)?, "k")?,
+        None => required(node.size(1)?, "k")?,
     };
     if !count.at_least(0)? || !count.at_most(shape[axis])? {
         refuse!("`k` must be between 0 and {}, not {count}", shape[axis]);

@@ -58,9 +58,10 @@ impl AxisResize {
         if !(scale > 0.0 && scale.is_finite()) {
             refuse!("a scale must be positive, not {scale}");
         }
-        let outputs = match short_fraction(scale) {
+        let limit = if reciprocal(scale).is_some() { MAX_EXACT / 4 } else { MAX_EXACT };
+        let outputs = match fraction(scale) {
             Some((times, over))
-                if length.is_open() && (scale == 1.0 || (length * times).at_most(MAX_EXACT)?) =>
+                if length.is_open() && (scale == 1.0 || (length * times).at_most(limit)?) =>
             {
                 length * times / over
             }
@@ -90,7 +91,7 @@ impl AxisResize {
         if !(length.is_open() || outputs.is_open()) || !length.at_least(1)? {
             return Ok(None);
         }
-        let (times, over) = match self.factor.and_then(short_fraction) {
+        let (times, over) = match self.factor.and_then(fraction) {
             Some((times, over)) => (times.into(), over.into()),
             None => {
                 let common =
@@ -100,6 +101,11 @@ impl AxisResize {
         };
         let line = |slope, offset, divisor| Some(Coordinate { slope, offset, divisor });
         Ok(match mode {
+            // A single output takes the first pixel.
+            PytorchHalfPixel if outputs.is_found() => {
+                let are_several = (outputs - 1).is_positive();
+                line(over * 2, (over - times) * are_several, times * 2)
+            }
             PytorchHalfPixel if !outputs.at_least(2)? => line(Size::ZERO, Size::ZERO, Size::ONE),
             HalfPixelSymmetric if outputs * over != length * times => None,
             HalfPixel | HalfPixelSymmetric | PytorchHalfPixel => {
@@ -154,20 +160,25 @@ impl AxisResize {
     }
 }
 
-fn constant(node: &mut Node, position: usize) -> Result<Option<Constant>> {
-    // Opset 11 has no optional inputs here, so an empty tensor stands for none.
-    if node.optional(position).is_none_or(|value| node.shape(value).contains(&Size::ZERO)) {
-        return Ok(None);
-    }
-    node.constant(position)
+fn fraction(scale: f64) -> Option<(i64, i64)> {
+    short_fraction(scale).or_else(|| Some((1, reciprocal(scale)?)))
 }
 
-fn floats(constant: Constant) -> Result<Vec<f64>> {
-    Ok(constant.scalars()?.into_iter().map(Scalar::float).collect())
+/// `k`, if `scale` is `1 / k` rounded up to an `f32`. It then gives the same lengths as `1 / k` does.
+fn reciprocal(scale: f64) -> Option<i64> {
+    let k = scale.recip().round();
+    (k <= MAX_EXACT as f64 && scale == f64::from(k.recip() as f32) && scale > k.recip())
+        .then_some(k as i64)
+}
+
+/// Opset 11 has no optional inputs here, so an empty tensor stands for none.
+fn given(node: &Node, position: usize) -> Option<ValueId> {
+    node.optional(position).filter(|&value| !node.shape(value).contains(&Size::ZERO))
 }
 
 fn numbers(node: &mut Node, position: usize) -> Result<Option<Vec<f64>>> {
-    constant(node, position)?.map(floats).transpose()
+    let known = if given(node, position).is_some() { node.known(position)? } else { None };
+    Ok(known.map(|all| all.into_iter().map(Scalar::float).collect()))
 }
 
 pub(super) fn upsample(node: &mut Node) -> Result<ValueId> {
@@ -219,33 +230,33 @@ fn axis_resizes(node: &mut Node, mode: CoordinateMode) -> Result<Vec<AxisResize>
         Some(list) => axes(list, shape.len())?,
         None => (0..shape.len()).collect(),
     };
-    let (targets, are_sizes) = match (constant(node, 2)?, constant(node, 3)?) {
+    let (targets, are_sizes) = match (given(node, 2), given(node, 3)) {
         (Some(scales), None) => (scales, false),
         (None, Some(sizes)) => (sizes, true),
         _ => refuse!("it needs either `scales` or `sizes`"),
     };
     let region = if mode == CoordinateMode::Crop { numbers(node, 1)? } else { None };
     let count = resized.len();
-    if !targets.ty().elements().equals(count)?
+    if !node.graph()[targets].ty.elements().equals(count)?
         || region.as_ref().is_some_and(|region| region.len() != 2 * count)
     {
         refuse!("its scales, sizes or region do not suit {count} axes");
     }
     // The scale of each resized axis, unless each goes to a size of its own.
     let scales = match policy {
-        _ if !are_sizes => Some(floats(targets.clone())?),
+        _ if !are_sizes => numbers(node, 2)?,
         Some(choose) => {
             let ratio = |(&axis, size): (&usize, f64)| Ok(size / shape[axis].fixed()? as f64);
             let ratios = resized
                 .iter()
-                .zip(floats(targets.clone())?)
+                .zip(required(numbers(node, 3)?, "sizes")?)
                 .map(ratio)
                 .collect::<Result<Vec<_>>>()?;
             ratios.into_iter().reduce(choose).map(|common| vec![common; count])
         }
         None => None,
     };
-    let sizes = if scales.is_none() { targets.sizes()? } else { Vec::new() };
+    let sizes = if scales.is_none() { required(node.sizes(3)?, "sizes")? } else { Vec::new() };
     let same = |&length: &Size| AxisResize {
         length,
         outputs: length,
@@ -288,8 +299,12 @@ fn resample(
     let drops_outside = node.attributes.flag("exclude_outside", false)?;
     let mut resampling = Resampling::new(filter, drops_outside);
     for resize in axis_resizes {
-        let has_plain_taps =
-            !drops_outside && (!antialias || resize.length.is_at_most(resize.outputs));
+        // The nearest pixel depends on how the scale was rounded.
+        let is_rounded =
+            matches!(filter, Filter::Nearest(_)) && resize.factor.and_then(reciprocal).is_some();
+        let has_plain_taps = !drops_outside
+            && !is_rounded
+            && (!antialias || resize.length.is_at_most(resize.outputs));
         if resize.is_unchanged() {
             resampling.keep_axis(resize.length);
         } else if has_plain_taps && let Some(coordinate) = resize.open_coordinate(mode)? {

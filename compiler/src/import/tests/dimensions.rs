@@ -1,6 +1,6 @@
 use kernym_format::Tensor;
 
-use super::{Dimensions, FLOAT, GraphProto, INT64, Imported, assert_fails, assert_refused};
+use super::{Dimensions, FLOAT, GraphProto, INT64, Imported, assert_fails};
 use super::{graph, import, node};
 
 fn decoder() -> GraphProto {
@@ -55,7 +55,8 @@ fn only_values_that_decide_a_shape_are_compiled_in() {
     let model = graph([node("Abs", "sizes", "shape"), node("Reshape", "x shape", "y")])
         .fed("x", FLOAT, "6")
         .fed("sizes", INT64, "2");
-    assert_refused(model.clone(), "values of input `sizes`");
+    let open = import(model.clone(), &Dimensions::default()).unwrap();
+    assert!(open.bound_inputs.is_empty() && open.graph.control.found.len() == 2);
     let inputs = [
         ("x".into(), Tensor::from_slice(&[6], &[0f32; 6]).unwrap()),
         ("sizes".into(), Tensor::from_slice(&[2], &[-3i32, 2]).unwrap()),

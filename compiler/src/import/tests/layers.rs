@@ -4,7 +4,7 @@ use crate::import::{layers, order, scopes};
 /// Each node's path, followed by `#2`, `#3` and so on for later calls.
 fn paths(graph: GraphProto) -> Vec<String> {
     let graph = graph.fed("x", FLOAT, "2");
-    let layers = layers::assign(&graph, &order::topological(&graph.node).unwrap());
+    let layers = layers::assign(&graph, &order::topological(&graph.node).unwrap(), None);
     let text = |layer: crate::graph::Layer| match layer.call {
         1 => layer.path,
         call => format!("{}#{call}", layer.path),
@@ -165,4 +165,5 @@ fn the_location_is_the_authors_innermost_frame() {
     assert_eq!(scopes::location(&relu), None);
     relu.doc_string = "/lib/torch/nn/functional.py(9): relu\n/src/net.py(31): forward\n".into();
     assert_eq!(scopes::location(&relu).unwrap(), "net.py:31");
+    assert_eq!([&traced, &relu].map(scopes::function), [Some("forward"); 2]);
 }

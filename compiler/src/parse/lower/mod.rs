@@ -19,6 +19,7 @@ use super::source::{SourceFile, Span};
 use super::syntax::{Definition, Input, Name, Program, TaskStatement};
 use crate::dsl::{Task, TensorType};
 use crate::error::Result;
+use crate::graph::Host;
 use crate::import::{Dimensions, Imported, import_with_sizes};
 use graph::GraphLowerer;
 use scope::Scope;
@@ -42,13 +43,15 @@ pub(super) fn lower<'s>(
     let (name, inputs) = entry(program).map_err(located)?;
     let signature =
         signature::entry(name, inputs, &globals.constants, dimensions).map_err(located)?;
-    import_with_sizes(&signature, dimensions, &mut |types| {
-        let lowered = GraphLowerer::new(&globals, name, inputs, types).and_then(|lowerer| {
-            match &program.graph {
-                Some(graph) => lowerer.graph(graph),
-                None => lowerer.single_task(&program.tasks[0]),
-            }
-        });
+    import_with_sizes(&signature, dimensions, &mut |types, found| {
+        let host = Host::new(Some(found), &dimensions.inputs);
+        let lowered =
+            GraphLowerer::new(&globals, name, inputs, types, host).and_then(
+                |lowerer| match &program.graph {
+                    Some(graph) => lowerer.graph(graph),
+                    None => lowerer.single_task(&program.tasks[0]),
+                },
+            );
         lowered.map_err(located)
     })
 }

@@ -56,6 +56,11 @@ impl<'s, T> Scope<'s, T> {
         })
     }
 
+    /// Gives a name another meaning, and returns the one that it had.
+    pub fn rebind(&mut self, name: &str, binding: Binding<T>) -> Binding<T> {
+        std::mem::replace(&mut self.0[name].0, binding)
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.0.contains_key(name)
     }

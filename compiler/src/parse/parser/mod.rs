@@ -12,8 +12,8 @@ use super::diagnostic::ParseResult;
 use super::lexer::{Token, TokenKind};
 use super::source::Span;
 use super::syntax::{
-    Constant, DTYPES, Definition, GraphStatement, Input, Name, Node, Program, Scan, Scatter,
-    TaskStatement, Term, UPDATES, dtype_named,
+    Branch, Constant, DTYPES, Definition, GraphStatement, Input, Name, Node, Program, Repeat, Scan,
+    Scatter, TaskStatement, Term, UPDATES, dtype_named,
 };
 use cursor::Parser;
 
@@ -174,13 +174,50 @@ impl<'s> Parser<'s> {
         if self.eat_keyword("layer") {
             return Ok(GraphStatement::Layer(self.path()?, self.block(Self::graph_statement)?));
         }
+        if self.eat_keyword("size") {
+            return self.constant().map(GraphStatement::Size);
+        }
+        if self.eat("if") {
+            return self.branch().map(GraphStatement::If);
+        }
+        if self.eat_keyword("loop") {
+            return self.repeat().map(GraphStatement::Loop);
+        }
         let names = self.comma_separated(Self::name)?;
         if self.at("[") {
             let error = self.expected("`=`");
             return Err(error.help("a graph works on whole tensors; write elements in a task"));
         }
-        self.assignment(names[0], &["let", "layer"])?;
+        self.assignment(names[0], &["let", "layer", "loop", "size"])?;
         Ok(GraphStatement::Assign(names, self.term()?))
+    }
+
+    fn branch(&mut self) -> ParseResult<Branch<'s>> {
+        let condition = self.term()?;
+        self.expect("->")
+            .map_err(|error| error.help("name what both sides define, as in `-> y`"))?;
+        let (results, then) =
+            (self.comma_separated(Self::name)?, self.block(Self::graph_statement)?);
+        self.expect("else")?;
+        Ok(Branch { condition, results, sides: [then, self.block(Self::graph_statement)?] })
+    }
+
+    fn repeat(&mut self) -> ParseResult<Repeat<'s>> {
+        let round = Self::axes(vec![self.term()?])?.remove(0);
+        let carried =
+            if self.eat("with") { self.comma_separated(Self::constant)? } else { Vec::new() };
+        let body = self.block(Self::graph_statement)?;
+        let mut clause = |word| {
+            if self.eat_keyword(word) {
+                self.comma_separated(Self::constant)
+            } else {
+                Ok(Vec::new())
+            }
+        };
+        let (next, stacked) = (clause("next")?, clause("stack")?);
+        let is_named = matches!(self.peek_second().text, "=" | ",");
+        let until = (!is_named && self.eat("until")).then(|| self.term()).transpose()?;
+        Ok(Repeat { round, carried, body, next, stacked, until })
     }
 
     fn path(&mut self) -> ParseResult<String> {

@@ -30,7 +30,7 @@ pub(crate) fn schedule(
     };
     let (mut state, mut chooser) = (State::new(tasks, options), Chooser::new(choices));
     let inputs = tasks.graph.inputs.values().map(|&input| state.buffer(input)).collect();
-    for index in tasks.tasks.node_indices() {
+    for index in tasks.in_launch_order() {
         task::schedule(&mut state, index, templates, &mut chooser)?;
     }
     Ok(state.finish(inputs))

@@ -46,6 +46,9 @@ pub(crate) struct Scheduled {
     pub buffers: Vec<Buffer>,
     pub inputs: Vec<BufferId>,
     pub outputs: Vec<BufferId>,
+    /// Those of the graph's steps.
+    pub operands: Vec<BufferId>,
+    pub variables: Vec<BufferId>,
     /// For each task's result, its buffer, the type that it is stored as, and its strides.
     pub results: HashMap<ValueId, (BufferId, DType, Vec<Size>)>,
     /// For a buffer whose elements are indices into tables, the length of the shortest table.

@@ -90,7 +90,11 @@ impl<'a> State<'a> {
 
     pub fn finish(mut self, inputs: Vec<BufferId>) -> Scheduled {
         let tasks = self.tasks;
-        let outputs = tasks.stored_outputs.iter().map(|&output| self.buffer(output)).collect();
+        let mut outputs: Vec<_> =
+            tasks.stored_outputs.iter().map(|&output| self.buffer(output)).collect();
+        let operands = outputs.split_off(tasks.graph.outputs.len());
+        let variables =
+            tasks.graph.variables.iter().map(|&variable| self.buffer(variable)).collect();
         let written = tasks.tasks.node_weights().flat_map(|task| task.outputs.iter().flatten());
         let locate = |&value: &ValueId| {
             let stored = self.stored(value);
@@ -104,7 +108,18 @@ impl<'a> State<'a> {
             kernel.bodies = own.into_iter().map(|body| bodies.insert_full(body).0).collect();
         }
         let buffers = buffers.into_list();
-        Scheduled { kernels, bodies, buffers, inputs, outputs, results, index_bounds, decisions }
+        Scheduled {
+            kernels,
+            bodies,
+            buffers,
+            inputs,
+            outputs,
+            operands,
+            variables,
+            results,
+            index_bounds,
+            decisions,
+        }
     }
 }
 

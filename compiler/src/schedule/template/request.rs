@@ -8,11 +8,11 @@ use super::choice::Chooser;
 use super::problem::Problem;
 use super::tensors::Tensors;
 use crate::device::Device;
-use crate::dsl::{Expr, Index, Ordered, Task, TensorId, Var};
+use crate::dsl::{Expr, Index, Ordered, Task, TensorId, Var, VarSet};
 use crate::options::Options;
 use crate::schedule::storage;
 use crate::schedule::structure::space::Assignment;
-use crate::schedule::structure::{Declined, Formula};
+use crate::schedule::structure::{Declined, Formula, Product};
 use crate::size::Size;
 
 pub(crate) type Built = Result<Box<dyn Template>, Declined>;
@@ -90,6 +90,19 @@ impl<'a> Request<'a, '_> {
 
     pub fn choose<P: Problem>(&mut self, problem: P) -> P::Candidate {
         self.chooser.choose(problem, self.device)
+    }
+
+    /// The product in `formula`. A convolution takes its columns from its filters even if they are
+    /// not constant. Its result then has its channels last, where the next one can read it in place.
+    pub fn product(&self, formula: &Formula) -> Result<Product, Declined> {
+        let is_constant = |expr: &Expr| self.tensors.is_constant(expr);
+        let shape = Product::find(formula, &is_constant)?;
+        let has_pixels_as_columns = shape.column_axes.len() > 1 && shape.row_digits.len() == 1;
+        if !has_pixels_as_columns || is_constant(&shape.right) || self.output.is_row_major {
+            return Ok(shape);
+        }
+        let pixels = VarSet::of(&shape.column_axes);
+        Ok(Product::find(formula, &|factor| !factor.free().intersects(pixels)).unwrap_or(shape))
     }
 
     /// The type that a product of `factors` rounds them to.

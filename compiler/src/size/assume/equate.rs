@@ -45,10 +45,22 @@ impl Assumptions {
             return Some(self.clone());
         }
         let equation = Equation { gap, ..equation };
+        if gap.dims().iter().any(|&variable| self.variables[variable].wanted.is_some()) {
+            return self.exactly(equation);
+        }
         (self.by_definition(equation))
             .or_else(|| self.by_extreme(equation))
             .or_else(|| self.by_multiples(equation))
             .or_else(|| self.by_fixing(equation))
+    }
+
+    /// Assumes no more than the equation itself. Anything stronger would be a guess at what a run finds.
+    fn exactly(&self, Equation { gap, place, .. }: Equation) -> Option<Self> {
+        let last = *gap.dims().last()?;
+        let is_linear = gap.split(&Factor::Dim(last)).0.as_constant().is_some();
+        let formula = root(gap, last).filter(|it| is_linear && it.as_constant().is_none());
+        (formula.and_then(|formula| self.clone().define(last, &formula, place)))
+            .or_else(|| self.clone().require(gap, place)?.require(&gap.scaled(-1), place))
     }
 
     /// Solves for one dimension, or else makes two of them the same, as in `a / 2 = b / 2`.

@@ -4,15 +4,18 @@
 //! the same as sizes, over only the dimensions that are still free.
 
 mod equate;
+mod found;
 mod point;
 mod require;
 
 use std::collections::BTreeSet;
 
+pub(crate) use found::{FoundDims, Wanted};
+
 use super::polynomial::{Factor, Polynomial};
 use super::{Dim, OpenDims, Question, Size};
 
-/// A dimension of the inputs. It is fixed if its range has one value.
+/// A dimension of the inputs, or one that a run finds. It is fixed if its range has one value.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Variable {
     /// Its `example` is the default guess, whatever the user gave.
@@ -31,6 +34,8 @@ pub(crate) struct Variable {
     pub step_cause: Option<String>,
     /// The place that left it only one value.
     pub fixed_by: Option<String>,
+    /// What the import asked for, if a run finds it.
+    pub wanted: Option<Wanted>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,6 +43,8 @@ pub(crate) struct Assumptions {
     pub variables: Vec<Variable>,
     /// Each is assumed not to be negative, because of the place that comes with it.
     facts: Vec<(Polynomial, String)>,
+    /// See [`FoundDims::learned`].
+    learned: BTreeSet<[usize; 3]>,
 }
 
 /// The sizes that one attempt at an import works with.
@@ -64,6 +71,7 @@ impl Variable {
             high_cause,
             step_cause,
             fixed_by,
+            wanted: None,
         }
     }
 
@@ -84,7 +92,7 @@ impl View {
 
 impl Assumptions {
     pub fn new(variables: Vec<Variable>) -> Self {
-        Self { variables, facts: Vec::new() }
+        Self { variables, ..Self::default() }
     }
 
     pub fn view(&self) -> View {
@@ -137,6 +145,9 @@ impl Assumptions {
         let equal = |a: Size, b: Size| self.equate(&gap(a, b), place);
         let value = |size: Size| self.value_of(&view.polynomial(size));
         let (mut answers, a, b) = match question {
+            // No value of the user's says what a run will find.
+            Question::Value(size) if size.is_found() => return Vec::new(),
+            Question::Again => return Vec::new(),
             Question::Value(size) => {
                 (vec![self.pin(&gap(size, value(size).into()), place)], size, size)
             }
@@ -182,9 +193,9 @@ impl Assumptions {
         self.restated()
     }
 
-    /// Fixes every free dimension at its value.
+    /// Fixes every free dimension of the inputs at its value, and forgets the found ones.
     pub fn all_fixed(&self) -> Self {
-        let mut variables = self.variables.clone();
+        let mut variables = self.clone().without_found().variables;
         for Variable { dim, value, .. } in variables.iter_mut().filter(|it| it.is_free()) {
             (dim.low, dim.high) = (*value, *value);
         }

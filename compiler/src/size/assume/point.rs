@@ -1,6 +1,7 @@
 //! Moves guessed values until every assumption holds at them.
 
 use super::Assumptions;
+use crate::size::Polynomial;
 
 /// Enough to halve or double a value across its whole range, and then to walk a short way.
 const MAX_LEAPS: usize = 64;
@@ -29,9 +30,15 @@ impl Assumptions {
                 point[position] = may_move(position).then_some(nearest)?;
             }
         }
+        // Moving one value at a time does not solve an equation. Only a run can, for what it finds.
+        let is_equation = |fact: &Polynomial| {
+            fact.dims().last().is_some_and(|&last| self.variables[last].wanted.is_some())
+                && self.facts.iter().any(|other| &other.0 + fact == 0.into())
+        };
+        let facts: Vec<_> = self.facts.iter().filter(|fact| !is_equation(&fact.0)).collect();
         for round in 0..MAX_MOVES {
             let value = |fact, point: &[i64]| self.evaluate(fact, &|variable| point[variable]);
-            let Some((fact, _)) = self.facts.iter().find(|fact| value(&fact.0, &point) < 0) else {
+            let Some((fact, _)) = facts.iter().find(|fact| value(&fact.0, &point) < 0) else {
                 return Some(point);
             };
             let before = point.clone();

@@ -3,10 +3,13 @@
 
 use std::ops::RangeInclusive;
 
+use kernym_format::DType;
+
 use super::options::{Options, items};
-use crate::dsl::{Reduction, TaskBuilder, TensorRef};
+use crate::dsl::{Expr, Index, Reduction, TaskBuilder, TensorRef, TensorType};
 use crate::error::Result;
-use crate::graph::{Graph, Origins, ValueId};
+use crate::graph::{Build, Graph, Host, Origins, Steer, ValueId};
+use crate::ops::random::Generator;
 use crate::ops::{
     Attention, Class, Op, Reduce, ReduceKind, SliceAxis, Window, WindowAxis, gather, pool,
 };
@@ -25,8 +28,9 @@ pub(super) struct Builtin {
     pub lower: fn(Call) -> ParseResult<ValueId>,
 }
 
-pub(super) struct Call<'a, 's> {
+pub(super) struct Call<'a, 's, 'h> {
     pub graph: &'a mut Graph,
+    pub host: &'a mut Host<'h>,
     pub inputs: Vec<ValueId>,
     pub options: Options<'a, 's>,
     pub origins: Origins,
@@ -46,7 +50,7 @@ const NORM: &[&str] = &["axis", "epsilon"];
 const POOL: &[&str] = &["size", "stride", "padding", "dilation"];
 const REDUCE: &[&str] = &["axis", "keep"];
 
-static BUILTINS: [Builtin; 20] = [
+static BUILTINS: [Builtin; 23] = [
     builtin("matmul", 2..=2, &[], |call| call.finish(Op::MatMul)),
     builtin("conv", 2..=3, &["stride", "padding", "dilation", "groups"], conv),
     builtin("attention", 3..=4, &["scale"], attention),
@@ -67,6 +71,15 @@ static BUILTINS: [Builtin; 20] = [
     builtin("slice", 1..=1, &["axis", "start", "end", "step"], slice),
     builtin("concat", 1..=MAX_CONCATENATED, &["axis"], concat),
     builtin("gather", 2..=2, &["axis"], gather),
+    builtin("nonzero", 1..=1, &[], |mut call| {
+        call.nonzero("nonzero", call.inputs[0]).map_err(|it| call.span.wrap(it))
+    }),
+    builtin("random_uniform", 0..=0, &["shape"], |call| {
+        random(call, "random_uniform", Generator::uniform)
+    }),
+    builtin("random_normal", 0..=0, &["shape"], |call| {
+        random(call, "random_normal", Generator::normal)
+    }),
 ];
 
 pub(super) fn named(name: &str) -> Option<&'static Builtin> {
@@ -93,7 +106,23 @@ impl Builtin {
     }
 }
 
-impl Call<'_, '_> {
+impl Build for Call<'_, '_, '_> {
+    fn graph(&self) -> &Graph {
+        self.graph
+    }
+
+    fn parts(&mut self) -> (&mut Graph, &Origins) {
+        (self.graph, &self.origins)
+    }
+}
+
+impl<'h> Steer<'h> for Call<'_, '_, 'h> {
+    fn host(&mut self) -> (&mut Host<'h>, &mut Graph) {
+        (self.host, self.graph)
+    }
+}
+
+impl Call<'_, '_, '_> {
     fn shape(&self, operand: usize) -> &[Size] {
         &self.graph[self.inputs[operand]].ty.shape
     }
@@ -278,4 +307,14 @@ fn concat(call: Call) -> ParseResult<ValueId> {
 fn gather(call: Call) -> ParseResult<ValueId> {
     let axis = call.options.axis(call.rank())?;
     call.define("gather", Class::Indexing, |task, x| gather::slices(task, &x[0], &x[1], axis))
+}
+
+fn random(
+    mut call: Call,
+    word: &str,
+    element: fn(Generator, &Index, DType) -> Expr,
+) -> ParseResult<ValueId> {
+    let ty = TensorType::new(DType::F32, &call.options.sizes("shape")?);
+    call.random(word, &ty, None, |it, position| element(it, position, ty.dtype))
+        .map_err(|error| call.span.wrap(error))
 }

@@ -2,6 +2,7 @@
 //! encloses it.
 
 mod builtin;
+mod control;
 mod options;
 mod tensor;
 
@@ -14,7 +15,7 @@ use super::scope::{Binding, Scope};
 use super::signature;
 use super::{Globals, TaskDefinition, task};
 use crate::dsl::{Task, TensorType};
-use crate::graph::{Graph, Layer, Origins, ValueId};
+use crate::graph::{Graph, Host, Layer, Origins, ValueId};
 use crate::import::{Imported, InputTypes, Note};
 use crate::ops::Op;
 use crate::parse::diagnostic::{ParseResult, pluralize};
@@ -25,6 +26,7 @@ pub(super) struct GraphLowerer<'g, 's> {
     globals: &'g Globals<'s>,
 
     graph: Graph,
+    host: Host<'g>,
     scope: Scope<'s, ValueId>,
     /// The program's name. It is the layer of the operators that are outside every `layer` block.
     name: &'s str,
@@ -44,6 +46,7 @@ impl<'g, 's> GraphLowerer<'g, 's> {
         name: Name<'s>,
         inputs: &[Input<'s>],
         types: &InputTypes,
+        host: Host<'g>,
     ) -> ParseResult<Self> {
         let types: Vec<_> = types.values().cloned().collect();
         let (mut graph, mut scope) = (Graph::default(), globals.constants.numbers());
@@ -54,7 +57,17 @@ impl<'g, 's> GraphLowerer<'g, 's> {
             scope.declare(input.name, Binding::Item(value))?;
         }
         let (name, calls, instances) = (name.text, HashMap::new(), HashMap::new());
-        Ok(Self { globals, graph, scope, name, layer: None, calls, assigned: name, instances })
+        Ok(Self {
+            globals,
+            graph,
+            host,
+            scope,
+            name,
+            layer: None,
+            calls,
+            assigned: name,
+            instances,
+        })
     }
 
     /// Lowers a file that has one task and no graph.
@@ -99,6 +112,9 @@ impl<'g, 's> GraphLowerer<'g, 's> {
         block.iter().try_for_each(|statement| match statement {
             GraphStatement::Let(constant) => self.scope.define(constant),
             GraphStatement::Assign(names, value) => self.assign(names, value),
+            GraphStatement::Size(size) => self.size(size),
+            GraphStatement::If(branch) => self.branch(branch),
+            GraphStatement::Loop(repeat) => self.repeat(repeat),
             GraphStatement::Layer(path, body) => {
                 let outer = self.layer.take();
                 let path = outer.as_ref().map_or(path.clone(), |o| format!("{}.{path}", o.path));

@@ -49,7 +49,12 @@ impl<'s> GraphLowerer<'_, 's> {
         self.constant(number.convert(dtype, span)?, dtype, span)
     }
 
-    fn constant(&mut self, value: Expr, dtype: DType, span: Span) -> ParseResult<ValueId> {
+    pub(super) fn constant(
+        &mut self,
+        value: Expr,
+        dtype: DType,
+        span: Span,
+    ) -> ParseResult<ValueId> {
         if let Some(known) = value.as_const() {
             return Ok(self
                 .graph
@@ -129,7 +134,15 @@ impl<'s> GraphLowerer<'_, 's> {
             let inputs = inputs.collect::<ParseResult<Vec<_>>>()?;
             let origins = self.source(function);
             let options = Options::new(function, options, builtin.options, &self.scope)?;
-            let call = builtin::Call { graph: &mut self.graph, inputs, options, origins, span };
+            self.host.place = self.globals.file.location(span);
+            let call = builtin::Call {
+                graph: &mut self.graph,
+                host: &mut self.host,
+                inputs,
+                options,
+                origins,
+                span,
+            };
             return (builtin.lower)(call);
         }
         let Some(operation) = operation else {

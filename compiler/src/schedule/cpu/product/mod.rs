@@ -26,7 +26,7 @@ pub(super) fn build(request: &mut Request) -> Built {
     let formula = request.formula()?;
     let (shape, exists) = match by_phases(formula) {
         Some((shape, exists)) => (shape, Some(exists)),
-        None => (find(formula, request)?, None),
+        None => (request.product(formula)?, None),
     };
     let has_weights = shape.has_weights(|expr| request.tensors.is_constant(expr));
     if !has_weights && is_plain_dots(&shape, request.device.lanes) {
@@ -88,19 +88,6 @@ fn by_phases(formula: &Formula) -> Option<(Product, Expr)> {
     shape.axes.extend(axes);
     let has_own_columns = shape.column_axes.iter().all(|axis| formula.axes.contains(axis));
     (has_own_columns && !exists.free().has(shape.column.id)).then_some((shape, exists))
-}
-
-/// A convolution takes its columns from its filters even if they are not constant. Its result then
-/// has its channels last, where the next one can read it in place.
-fn find(formula: &Formula, request: &Request) -> Result<Product, Declined> {
-    let is_constant = |expr: &Expr| request.tensors.is_constant(expr);
-    let shape = Product::find(formula, &is_constant)?;
-    let has_pixels_as_columns = shape.column_axes.len() > 1 && shape.row_digits.len() == 1;
-    if !has_pixels_as_columns || is_constant(&shape.right) || request.output.is_row_major {
-        return Ok(shape);
-    }
-    let pixels = VarSet::of(&shape.column_axes);
-    Ok(Product::find(formula, &|factor| !factor.free().intersects(pixels)).unwrap_or(shape))
 }
 
 /// Finds the levels of a right factor that is a quantised weight. The depth then has a fixed order.

@@ -79,7 +79,7 @@ struct Pipeline<'a, 'b> {
 
 pub(super) fn build(request: &mut Request) -> Built {
     let formula = request.formula()?;
-    let shape = structure::Product::find(formula, &|expr| request.tensors.is_constant(expr))?;
+    let shape = request.product(formula)?;
     if shape.is_integer() && !is_exact_in_halves(&shape) {
         decline!(
             "the product is not tiled: its integers are too large to multiply exactly as halves"

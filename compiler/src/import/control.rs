@@ -1,0 +1,276 @@
+//! ONNX's If, Loop and Scan. See [`crate::graph::Control`] for what they become.
+
+use std::{mem, ptr};
+
+use kernym_format::DType;
+
+use super::attributes::required;
+use super::node::{Builder, Value, axis, single};
+use super::proto::GraphProto;
+use super::walk::{Frame, Owner, Walker, read_initializers, sources_of};
+use super::{order, scopes};
+use crate::constant::Constant;
+use crate::dsl::TensorType;
+use crate::error::{Result, refuse};
+use crate::graph::{Branch, Graph, Loop, Origins, Region, Removal, Round, ValueId};
+use crate::ops::{Op, SliceAxis};
+use crate::size::{MAX_DIM, Question, Size};
+
+impl<'m> Owner<'_, 'm> {
+    fn site(&self) -> usize {
+        ptr::from_ref(self.proto).addr()
+    }
+
+    fn graph(&self, name: &str) -> Result<&'m GraphProto> {
+        required(self.attributes.graph(name)?, name)
+    }
+
+    fn inputs_from(&self, first: usize) -> Result<Vec<ValueId>> {
+        self.inputs.iter().skip(first).map(|&input| required(input, "an input")).collect()
+    }
+}
+
+impl<'m> Walker<'m> {
+    /// Only the side that is taken is imported, unless the condition depends on data.
+    pub(super) fn branch(
+        &mut self,
+        node: &Owner<'_, 'm>,
+        frame: &mut Frame<'m>,
+    ) -> Result<Vec<Value>> {
+        let sides = [node.graph("then_branch")?, node.graph("else_branch")?];
+        let (condition, assumed) = (required(self.number(node, 0)?, "cond")?, [node.site(), 0, 0]);
+        if !condition.is_found() || self.builder.host.found()?.learned.contains(&assumed) {
+            return self.inline(
+                sides[usize::from(condition.equals(0)?)],
+                frame,
+                node.origins.clone(),
+            );
+        }
+        let (mut branch, mut forms) = (Branch::new(condition), Vec::new());
+        for body in sides {
+            let Builder { graph, host, .. } = &mut self.builder;
+            let region = branch.enter(host, graph, captured(body, frame)?)?;
+            let results = self.body(node, body, (&region, &[]), frame)?;
+            let Builder { graph, host, .. } = &mut self.builder;
+            branch.leave(host, graph, region, results.iter().flat_map(Value::tensors).collect());
+            forms.push(results);
+        }
+        if !forms[0].iter().map(Value::length).eq(forms[1].iter().map(Value::length)) {
+            refuse!(
+                "its sides differ in the number of their results, or in the length of a sequence"
+            );
+        }
+        let Builder { graph, host, .. } = &mut self.builder;
+        // Exporters write a squeeze like this. Ranks are fixed, so one side has to be assumed.
+        if !branch.has_equal_ranks(graph) {
+            host.found()?.learned.insert(assumed);
+            return Err(Question::Again.into());
+        }
+        let mut results = branch.join(host, graph)?.into_iter();
+        Ok(forms[0]
+            .iter()
+            .map(|form| form.map(|_| results.next().expect("one for each tensor")))
+            .collect())
+    }
+
+    pub(super) fn repeat(
+        &mut self,
+        node: &Owner<'_, 'm>,
+        frame: &mut Frame<'m>,
+    ) -> Result<Vec<Value>> {
+        let (limit, body) =
+            (self.number(node, 0)?.filter(|it| !it.is_at_least(MAX_DIM)), node.graph("body")?);
+        let condition = Some(self.number(node, 1)?.unwrap_or(Size::ONE));
+        let looped = Loop { site: node.site(), limit, condition, carried: node.inputs_from(2)? };
+        let Builder { graph, host, .. } = &mut self.builder;
+        let round = looped.enter(host, graph, captured(body, frame)?)?;
+        let goes_on = graph
+            .add_constant(Constant::from_sizes(&TensorType::scalar(DType::Bool), vec![Size::ONE]));
+        let inputs = [&[round.number, goes_on], &round.carried[..]].concat();
+        let results = self.round(node, (&round, &inputs), 1, frame)?;
+        let condition = single(&self.builder.sizes(results[0], &node.origins)?, 0)?;
+        let (Builder { graph, host, .. }, parts) =
+            (&mut self.builder, results[1..].split_at(round.carried.len()));
+        Ok(round
+            .leave(host, graph, condition, parts.into())?
+            .into_iter()
+            .map(Value::Tensor)
+            .collect())
+    }
+
+    pub(super) fn scan(
+        &mut self,
+        node: &Owner<'_, 'm>,
+        frame: &mut Frame<'m>,
+    ) -> Result<Vec<Value>> {
+        if frame.opset < 9 {
+            refuse!("opset 8's form, with a batch axis, is not supported");
+        }
+        let (mut carried, count) = (
+            node.inputs_from(0)?,
+            required(node.attributes.int("num_scan_inputs")?, "num_scan_inputs")?,
+        );
+        if !(1..=carried.len() as i64).contains(&count) {
+            refuse!("it cannot scan {count} of its {} inputs", carried.len());
+        }
+        // The axis that a tensor is scanned or stacked along, and whether that is backwards.
+        let way = |kind: &str, position: usize, rank: usize| -> Result<(usize, bool)> {
+            let [along, direction] = ["axes", "directions"]
+                .map(|list| node.attributes.ints(&format!("scan_{kind}_{list}")));
+            let [along, direction] = [along?, direction?]
+                .map(|list| list.and_then(|it| it.get(position)).map_or(0, |it| *it));
+            Ok((axis(along, rank)?, direction != 0))
+        };
+        node.attributes.ignore(&["scan_output_axes", "scan_output_directions"]);
+        let (scanned, Builder { graph, host, .. }) =
+            (carried.split_off(carried.len() - count as usize), &mut self.builder);
+        let (mut ways, mut limit) = (Vec::new(), None);
+        for (position, &value) in scanned.iter().enumerate() {
+            let shape = &graph[value].ty.shape;
+            ways.push(way("input", position, shape.len())?);
+            if !limit.get_or_insert(shape[ways[position].0]).equals(shape[ways[position].0])? {
+                refuse!("the tensors that it scans differ in length");
+            }
+        }
+        let used = captured(node.graph("body")?, frame)?.into_iter().chain(scanned.clone());
+        let round =
+            Loop { site: node.site(), limit, condition: None, carried }.enter(host, graph, used)?;
+        let mut inputs = round.carried.clone();
+        for (&value, way) in scanned.iter().zip(ways) {
+            inputs.push(slice(
+                graph,
+                [round.region.inside(value), round.number],
+                way,
+                &node.origins,
+            )?);
+        }
+        let (results, states) =
+            (self.round(node, (&round, &inputs), 0, frame)?, round.carried.len());
+        let Builder { graph, host, .. } = &mut self.builder;
+        let mut results = round.leave(host, graph, Size::ONE, results.split_at(states).into())?;
+        for (position, stack) in results[states..].iter_mut().enumerate() {
+            *stack = arrange(
+                graph,
+                *stack,
+                way("output", position, graph[*stack].ty.rank())?,
+                &node.origins,
+            )?;
+        }
+        Ok(results.into_iter().map(Value::Tensor).collect())
+    }
+
+    /// An optional input of one integer or boolean.
+    fn number(&mut self, node: &Owner, position: usize) -> Result<Option<Size>> {
+        let input = node.inputs.get(position).copied().flatten();
+        input.map(|it| single(&self.builder.sizes(it, &node.origins)?, position)).transpose()
+    }
+
+    /// Imports a loop's body. It must give its `first` results, and then each carried value.
+    fn round(
+        &mut self,
+        node: &Owner<'_, 'm>,
+        (round, inputs): (&Round, &[ValueId]),
+        first: usize,
+        frame: &mut Frame<'m>,
+    ) -> Result<Vec<ValueId>> {
+        let (results, least) = (
+            self.body(node, node.graph("body")?, (&round.region, inputs), frame)?,
+            first + round.carried.len(),
+        );
+        if results.len() < least {
+            refuse!("its body must give at least {least} results, not {}", results.len());
+        }
+        let tensor = |result: Value| match result {
+            Value::Tensor(tensor) => Ok(tensor),
+            Value::Sequence(_) => {
+                refuse!("its body gives a sequence, but a loop can carry only tensors")
+            }
+        };
+        results.into_iter().map(tensor).collect()
+    }
+
+    /// Imports the nodes of a body that has been entered, and gives its outputs. `inputs` are the
+    /// region's own values.
+    fn body(
+        &mut self,
+        node: &Owner,
+        body: &'m GraphProto,
+        (region, inputs): (&Region, &[ValueId]),
+        frame: &mut Frame<'m>,
+    ) -> Result<Vec<Value>> {
+        if inputs.len() != body.input.len() {
+            refuse!("its body takes {} inputs, but is given {}", body.input.len(), inputs.len());
+        }
+        let captured =
+            |name| Ok((name, frame.input(name)?.map(|value| value.map(|it| region.inside(it)))));
+        let own = body.captures().map(captured).collect::<Result<_>>()?;
+        let (outer, constants) =
+            (mem::replace(&mut frame.values, own), read_initializers(body, self.builder.tensors)?);
+        self.initializers(body, &constants, frame);
+        let names = body.input.iter().map(|input| input.name.as_str());
+        frame.values.extend(names.zip(inputs.iter().map(|&it| Some(Value::Tensor(it)))));
+
+        let (graph, order) = (&mut self.builder.graph, order::topological(&body.node)?);
+        graph.remove(&node.origins.sources, Removal::Control);
+        let sources =
+            sources_of(body, &order, graph.sources.len(), Some(&node.origins.layer)).into_iter();
+        let origins: Vec<_> = sources
+            .zip(&body.node)
+            .map(|((source, layer), node)| {
+                Origins::new(layer, graph.add_source_in(source, scopes::function(node)))
+            })
+            .collect();
+        self.nested(&body.node, frame, &|position| origins[position].clone())
+            .map_err(|it| region.passed_on(it))?;
+        let results = body.output.iter().map(|output| frame.output(&output.name)).collect();
+        frame.values = outer;
+        results
+    }
+}
+
+/// The tensors that `body` takes from `frame`.
+fn captured<'m>(body: &'m GraphProto, frame: &Frame<'m>) -> Result<Vec<ValueId>> {
+    let values = body.captures().map(|name| frame.input(name)).collect::<Result<Vec<_>>>()?;
+    Ok(values.iter().flatten().flat_map(Value::tensors).collect())
+}
+
+/// The part of `value` that the round with this `number` gets.
+fn slice(
+    graph: &mut Graph,
+    [value, number]: [ValueId; 2],
+    (axis, is_reversed): (usize, bool),
+    origins: &Origins,
+) -> Result<ValueId> {
+    let (mut shape, number) = (
+        graph[value].ty.shape.clone(),
+        graph.constant(number).expect("it is a formula").sizes()?[0],
+    );
+    // No round is past the last, but the prover does not know the loop's limit.
+    let number = number.min(shape[axis] - 1);
+    let position = if is_reversed { shape[axis] - 1 - number } else { number };
+    let slice = graph.add(
+        Op::Slice(SliceAxis::along(&shape, axis, position, 1)),
+        &[value],
+        origins.clone(),
+    )?;
+    shape.remove(axis);
+    graph.add(Op::Reshape(shape), &[slice], origins.clone())
+}
+
+/// Moves a stack's first axis to `axis`.
+fn arrange(
+    graph: &mut Graph,
+    mut stack: ValueId,
+    (axis, is_reversed): (usize, bool),
+    origins: &Origins,
+) -> Result<ValueId> {
+    let shape = graph[stack].ty.shape.clone();
+    if is_reversed {
+        let mut axes = SliceAxis::along(&shape, 0, shape[0] - 1, shape[0]);
+        axes[0].step = -1;
+        stack = graph.add(Op::Slice(axes), &[stack], origins.clone())?;
+    }
+    let mut order = Vec::from_iter(1..shape.len());
+    order.insert(axis, 0);
+    if axis == 0 { Ok(stack) } else { graph.add(Op::Transpose(order), &[stack], origins.clone()) }
+}

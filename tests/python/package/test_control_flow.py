@@ -1,0 +1,199 @@
+"""ONNX's branches, loops and sizes from data, against ONNX Runtime and from one compile."""
+
+import _thread
+import threading
+
+import kernym
+import numpy as np
+import onnx
+import pytest
+import sessions
+from onnx_harness import random
+
+HEADER = '<ir_version: 10, opset_import: ["": 21]>'
+
+
+def parsed(text):
+    return onnx.parser.parse_model(f"{HEADER} g {text}").SerializeToString()
+
+
+def check(text, device, *calls):
+    model = parsed(text)
+    ours, theirs = kernym.compile(model, target=device), sessions.reference(model)
+    for inputs in calls:
+        inputs = {name: np.asarray(value) for name, value in inputs.items()}
+        got = ours(inputs)
+        got = got if isinstance(got, tuple) else (got,)
+        for value, expected in zip(got, theirs.run(None, inputs), strict=True):
+            np.testing.assert_allclose(value, expected, 1e-5, 1e-5, strict=True)
+    assert len(ours._variants.loaded) == 1
+
+
+def test_selections_feed_products(device):
+    text = """(float[n, 8] x, float[8, 5] w) => (y, rows) {
+        zero = Constant<value_float = 0.0>()
+        one = Constant<value_ints = [1]>()
+        sums = ReduceSum<keepdims = 0>(x, one)
+        is_kept = Greater(sums, zero)
+        rows = NonZero(is_kept)
+        kept = Compress<axis = 0>(x, is_kept)
+        product = MatMul(kept, w)
+        y = Softmax(product)
+    }"""
+    cases = [random(700, 8), -abs(random(3, 8)), random(1, 8) + 2, random(9001, 8)]
+    check(text, device, *({"x": x, "w": random(8, 5)} for x in cases))
+
+
+@pytest.mark.parametrize(
+    "attributes", ["sorted = 1", "sorted = 0", "axis = 0", "axis = 1, sorted = 0"]
+)
+def test_unique(attributes, device):
+    text = f"(float[a, b] x) => (y, i, j, n) {{ y, i, j, n = Unique<{attributes}>(x) }}"
+    check(text, device, *({"x": np.round(random(*it) * 1.2)} for it in [(40, 2), (1, 1), (2, 33)]))
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_suppression(centred, device):
+    text = f"""(float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float[1] overlap,
+                float[1] least) => (y) {{
+        y = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, overlap, least)
+    }}"""
+
+    def call(batch, boxes, classes, most, overlap, least):
+        limits = {"most": [most], "overlap": np.float32([overlap]), "least": np.float32([least])}
+        return {
+            "boxes": abs(random(batch, boxes, 4)),
+            "scores": random(batch, classes, boxes),
+        } | limits
+
+    cases = [
+        (2, 300, 3, 20, 0.3, -0.5),
+        (1, 70, 1, 2**63 - 1, 0.5, 0),
+        (1, 9, 2, 5, 0.5, 2),
+        (1, 9, 2, 0, 0.5, 0),
+    ]
+    check(text, device, *(call(*it) for it in cases))
+
+
+def test_inputs_decide_shapes_with_no_new_compile(device):
+    text = """(float[n] x, int64[1] k, int64[2] shape, int64 limit) => (top, head, tiled, steps) {
+        zero = Constant<value_ints = [0]>()
+        start = Constant<value_int = 0>()
+        step = Constant<value_int = 2>()
+        top, positions = TopK(x, k)
+        head = Slice(x, zero, k)
+        first = ReduceMax(x)
+        tiled = Expand(first, shape)
+        steps = Range(start, limit, step)
+    }"""
+    cases = [(50, 3, [2, 4], 9), (7, 7, [3, 1], 0), (20, 1, [5, 6], 30)]
+    check(
+        text, device, *({"x": random(n), "k": [k], "shape": s, "limit": r} for n, k, s, r in cases)
+    )
+
+
+def test_a_size_past_the_limits_is_an_error_that_loses_nothing(device):
+    text = """(float[n] x) => (y) {
+        sum = ReduceSum(x)
+        count = Cast<to = 7>(sum)
+        shape = Concat<axis = 0>(count, count)
+        [fill] y = ConstantOfShape(shape)
+    }"""
+    model = kernym.compile(parsed(text), target=device)
+    for count in (1e6, -2, 1e15):
+        with pytest.raises(kernym.Error, match=f"fill.* is {int(np.float32(count))}"):
+            model(np.float32([count, 0]))
+    assert model(np.float32([1, 2])).shape == (3, 3)
+
+
+def test_a_loop_in_a_branch_in_a_loop(device):
+    text = """(float[n, 4] x, int64 rounds, float[4, 4] w) => (y, sizes) {
+        yes = Constant<value = bool {1}>()
+        y, sizes = Loop(rounds, yes, x) <
+          body = outer (int64 i, bool c, float[m, 4] state) => (bool go, next, size) {
+            two = Constant<value_int = 2>()
+            rest = Mod(i, two)
+            is_odd = Cast<to = 9>(rest)
+            next = If(is_odd) <
+                then_branch = odd () => (turned) {
+                    turned = Loop(i, yes, state) <
+                      body = inner (int64 j, bool d, float[m, 4] old) => (bool on, new) {
+                        product = MatMul(old, w)
+                        new = Tanh(product)
+                        on = Identity(d)
+                    }>
+                },
+                else_branch = even () => (grown) { grown = Concat<axis = 0>(state, x) }>
+            size = Size(next)
+            limit = Constant<value_int = 100>()
+            go = Less(size, limit)
+        }>
+    }"""
+    cases = [(3, 4), (1, 1), (7, 50)]
+    check(text, device, *({"x": random(n, 4), "rounds": r, "w": random(4, 4)} for n, r in cases))
+
+
+def test_a_scan_runs_backwards_along_any_axis(device):
+    text = """(float[b, t, 3] x, float[b, 3] first) => (last, all) {
+        last, all = Scan(first, x) <
+            num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+            scan_output_axes = [2], scan_output_directions = [1],
+            body = step (float[b, 3] state, float[b, 3] row) => (next, out) {
+                sum = Add(state, row)
+                next = Tanh(sum)
+                out = Mul(next, row)
+            }>
+    }"""
+    check(
+        text,
+        device,
+        *({"x": random(b, t, 3), "first": random(b, 3)} for b, t in [(2, 9), (5, 1), (1, 30)]),
+    )
+
+
+def test_what_one_side_requires_is_not_asked_of_the_other(device):
+    text = """(float[n] x, float[m] other, bool adds) => (y) {
+        y = If(adds) <then_branch = a () => (p) { p = MatMul(x, other) },
+                      else_branch = b () => (q) { q = ReduceSum<keepdims = 0>(x) }>
+    }"""
+    cases = [(4, 4, True), (4, 0, False), (3, 9, False)]
+    check(text, device, *({"x": random(n), "other": random(m), "adds": it} for n, m, it in cases))
+
+
+def test_a_loop_that_never_ends_can_be_interrupted(device):
+    text = """(float[2] x) => (y) {
+        yes = Constant<value = bool {1}>()
+        y = Loop("", yes, x) <body = b (int64 i, bool c, float[2] old) => (bool go, new) {
+            new = Abs(old)
+            least = ReduceMin<keepdims = 0>(new)
+            go = Cast<to = 9>(least)
+        }>
+    }"""
+    model = kernym.compile(parsed(text), target=device)
+    assert model(np.float32([0, -1])).tolist() == [0, 1]
+    threading.Timer(0.2, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        model(np.float32([1, 2]))
+    assert model(np.float32([-3, 0])).tolist() == [3, 0]
+
+
+def test_random_operators_follow_their_distributions_and_their_seed(device):
+    text = """(float[n] chances, float[1, 3] logits) => (normal, uniform, flips, picks) {
+        normal = RandomNormalLike<mean = 3.0, scale = 2.0>(chances)
+        uniform = RandomUniform<low = -4.0, high = 2.0, shape = [40000]>()
+        flips = Bernoulli(chances)
+        picks = Multinomial<sample_size = 40000>(logits)
+    }"""
+    inputs = np.full(40000, 0.2, np.float32), np.log(np.float32([[0.1, 0.6, 0.3]]))
+    models = [kernym.compile(parsed(text), target=device, seed=seed) for seed in (1, 1, 2)]
+    first, same, other = (model(*inputs) for model in models)
+    for drawn, *others in zip(first, same, other, models[0](*inputs), strict=True):
+        assert [np.array_equal(drawn, it) for it in others] == [True, False, False]
+    normal, uniform, flips, picks = first
+    np.testing.assert_allclose([normal.mean(), normal.std()], [3, 2], atol=0.04)
+    np.testing.assert_allclose(
+        [uniform.min(), uniform.mean(), uniform.max()], [-4, -1, 2], atol=0.04
+    )
+    np.testing.assert_allclose(
+        [flips.mean(), *np.bincount(picks[0]) / 40000], [0.2, 0.1, 0.6, 0.3], atol=0.01
+    )
