@@ -163,14 +163,25 @@ def test_a_function_is_compiled_once_it_is_inlined(capfd):
     assert LEFT not in capfd.readouterr().err
 
 
-def test_weights_come_from_the_session_and_not_from_the_file(tmp_path):
+def test_weights_come_from_the_session_and_not_from_the_file(tmp_path, device):
     path, weights = tmp_path / "model.onnx", random(32, 32) + 1
     nodes = [node("MatMul", ["x", "w"], ["y"])]
     path.write_bytes(serialised(nodes, {"x": [2, 32]}, ["y"], {"w": random(32, 32)}))
     settings, x = onnxruntime.SessionOptions(), random(2, 32)
     value = onnxruntime.OrtValue.ortvalue_from_numpy(weights)
+    if device == "cuda":
+        # ONNX Runtime ignores a replacement that is not on the device of its node.
+        copy = serialised([node("Abs", ["x"], ["y"])], {"x": [32, 32]}, ["y"])
+        copier, weights = session(copy, device), abs(weights)
+        binding = copier.io_binding()
+        binding.bind_cpu_input("x", weights)
+        binding.bind_output("y", "cuda")
+        copier.run_with_iobinding(binding)
+        value = binding.get_outputs()[0]
     settings.add_initializer("w", value)
-    assert_agree(results(session(path, settings=settings), {"x": x}), {"y": x @ weights})
+    assert_agree(results(session(path, device, settings), {"x": x}), {"y": x @ weights})
+    plain = session(path, device, file_weights="1")
+    assert_agree(results(plain, {"x": x}), {"y": x @ random(32, 32)})
 
 
 def test_sizes_that_break_the_declared_shapes_compile_again(capfd):
