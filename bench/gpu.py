@@ -70,10 +70,10 @@ def load_peers(names: list[str], call: Call) -> list[Peer]:
     torch.backends.cudnn.benchmark = True
     inductor.freezing = True
     module = call[0].eval().cuda().half()
-    inputs = [x.cuda() for x in call[1]]
-    if inputs[0].is_floating_point():
+    inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in call[1]]
+    if inputs[0].dim() == 4:
         module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        inputs = [inputs[0].half().contiguous(memory_format=torch.channels_last)]
+        inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
     return [
         graphed(torch.compile(module, mode=mode, dynamic=False) if mode else module, inputs)
         for mode in map(PEERS.get, names)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from gpu_decoder_files import Step
-from plain_models import Bert, Decoder, DecoderSize, StepInPlace, Vit
+from plain_models import Bert, Decoder, DecoderSize, Dit, StepInPlace, Vit, WhisperEncoder
 from torch import Tensor, nn
 
 DECODER_135M = DecoderSize(30, 576, 9, 3, 1536, 49152)
@@ -41,6 +41,15 @@ def from_timm(name: str, batch: int) -> Work:
     return vision(partial(timm.create_model, name), batch)
 
 
+def whisper(layers: int, width: int, heads: int, batch: int) -> Work:
+    return Work((WhisperEncoder(layers, width, heads), (torch.randn(batch, 80, 3000),)))
+
+
+def dit(layers: int, width: int, heads: int, batch: int) -> Work:
+    steps, labels = torch.randint(1000, (batch,)), torch.randint(1000, (batch,))
+    return Work((Dit(layers, width, heads), (torch.randn(batch, 4, 32, 32), steps, labels)))
+
+
 def prompt(size: DecoderSize, length: int) -> Work:
     return Work((Decoder(size, length).half(), (token_ids(1, length),)))
 
@@ -66,6 +75,9 @@ CASES: dict[str, Callable[[], Work]] = {
     "resnet50-1": partial(from_timm, "resnet50", 1),
     "resnet50-32": partial(from_timm, "resnet50", 32),
     "swin-t-16": partial(from_timm, "swin_tiny_patch4_window7_224", 16),
+    "convnext-t-16": partial(from_timm, "convnext_tiny", 16),
+    "whisper-small-encoder-4": partial(whisper, 12, 768, 12, 4),
+    "dit-xl-8": partial(dit, 28, 1152, 16, 8),
     "decoder-135m-step-1x1024": partial(step, DECODER_135M, 1, 1024),
     "decoder-135m-step-32x1024": partial(step, DECODER_135M, 32, 1024),
     "decoder-1b-step-1x1024": partial(step, DECODER_1B, 1, 1024),

@@ -67,6 +67,56 @@ class Vit(nn.Module):
         return self.head(self.norm(self.layers(x)[:, 0]))
 
 
+class WhisperEncoder(nn.Module):
+    """For 30 seconds of sound, as 3,000 frames of 80 mel bins."""
+
+    def __init__(self, layers: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv1d(80, width, 3, 1, 1), nn.Conv1d(width, width, 3, 2, 1)
+        self.positions = nn.Parameter(torch.randn(1500, width))
+        self.layers = nn.Sequential(*(EncoderLayer(width, heads, True) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, mel: Tensor) -> Tensor:
+        x = F.gelu(self.conv2(F.gelu(self.conv1(mel)))).transpose(1, 2) + self.positions
+        return self.norm(self.layers(x.contiguous()))
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift
+
+
+class DitLayer(EncoderLayer):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__(width, heads, True)
+        del self.attention_norm, self.mlp_norm
+        self.modulation = nn.Linear(width, 6 * width)
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:  # type: ignore[override]
+        parts = self.modulation(F.silu(condition))[:, None].chunk(6, -1)
+        x = x + parts[2] * self.attend(modulate(x, *parts[:2]))
+        return x + parts[5] * self.mlp(modulate(x, *parts[3:5]))
+
+
+class Dit(nn.Module):
+    """One denoising step on latents of 4 x 32 x 32, in patches of 2 x 2."""
+
+    def __init__(self, layers: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(4, width, 2, 2)
+        self.positions = nn.Parameter(torch.randn(256, width))
+        self.steps, self.labels = nn.Embedding(1000, width), nn.Embedding(1001, width)
+        self.layers = nn.ModuleList(DitLayer(width, heads) for _ in range(layers))
+        self.modulation, self.head = nn.Linear(width, 2 * width), nn.Linear(width, 32)
+
+    def forward(self, latents: Tensor, step: Tensor, label: Tensor) -> Tensor:
+        x = self.patches(latents).flatten(2).transpose(1, 2) + self.positions
+        condition = self.steps(step) + self.labels(label)
+        for layer in self.layers:
+            x = layer(x, condition)
+        return self.head(modulate(x, *self.modulation(F.silu(condition))[:, None].chunk(2, -1)))
+
+
 @dataclass(frozen=True)
 class DecoderSize:
     layers: int
