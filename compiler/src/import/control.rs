@@ -6,6 +6,7 @@ use kernym_format::DType;
 
 use super::attributes::required;
 use super::node::{Builder, Value, axis, single};
+use super::operators::sequence;
 use super::proto::GraphProto;
 use super::walk::{Frame, Owner, Walker, read_initializers, sources_of};
 use super::{order, scopes};
@@ -55,7 +56,9 @@ impl<'m> Walker<'m> {
             branch.leave(host, graph, region, results.iter().flat_map(Value::tensors).collect());
             forms.push(results);
         }
-        if !forms[0].iter().map(Value::length).eq(forms[1].iter().map(Value::length)) {
+        if forms[0].len() != forms[1].len()
+            || !forms[0].iter().zip(&forms[1]).all(|(a, b)| a.has_form_of(b))
+        {
             refuse!(
                 "its sides differ in the number of their results, or in the length of a sequence"
             );
@@ -81,21 +84,46 @@ impl<'m> Walker<'m> {
         let (limit, body) =
             (self.number(node, 0)?.filter(|it| !it.is_at_least(MAX_DIM)), node.graph("body")?);
         let condition = Some(self.number(node, 1)?.unwrap_or(Size::ONE));
-        let looped = Loop { site: node.site(), limit, condition, carried: node.inputs_from(2)? };
+        let is_tensor = |at: &usize| node.sequences.iter().all(|it| it.0 != *at);
+        let count = node.inputs.len().saturating_sub(2);
+        let carried =
+            (0..count).filter(is_tensor).map(|at| required(node.inputs[2 + at], "an input"));
+        let looped =
+            Loop { site: node.site(), limit, condition, carried: carried.collect::<Result<_>>()? };
         let Builder { graph, host, .. } = &mut self.builder;
         let round = looped.enter(host, graph, captured(body, frame)?)?;
         let goes_on = graph
             .add_constant(Constant::from_sizes(&TensorType::scalar(DType::Bool), vec![Size::ONE]));
-        let inputs = [&[round.number, goes_on], &round.carried[..]].concat();
-        let results = self.round(node, (&round, &inputs), 1, frame)?;
-        let condition = single(&self.builder.sizes(results[0], &node.origins)?, 0)?;
-        let (Builder { graph, host, .. }, parts) =
-            (&mut self.builder, results[1..].split_at(round.carried.len()));
-        Ok(round
-            .leave(host, graph, condition, parts.into())?
-            .into_iter()
-            .map(Value::Tensor)
-            .collect())
+        let mut inputs = tensors(&[&[round.number, goes_on], &round.carried[..]].concat());
+        for &(at, _) in &node.sequences {
+            inputs.insert(2 + at, Value::Appended([node.site(), at], None));
+        }
+        let (mut results, mut appended) =
+            (self.round(node, (&round, &inputs), 1, frame)?, Vec::new());
+        for (number, &(at, _)) in node.sequences.iter().enumerate() {
+            match results.remove(1 + at - number) {
+                Value::Appended(own, tensor) if own == [node.site(), at] => appended.push(tensor),
+                _ => refuse!(
+                    "its body can change a sequence that it carries only by appending to it"
+                ),
+            }
+        }
+        let mut results = only_tensors(results)?;
+        let condition = single(&self.builder.sizes(results.remove(0), &node.origins)?, 0)?;
+        let (Builder { graph, host, .. }, length) = (&mut self.builder, results.len());
+        results.extend(appended.iter().flatten());
+        let parts = results.split_at(round.carried.len());
+        let mut results = round.leave(host, graph, condition, parts.into())?;
+        let mut stacks = results.split_off(length).into_iter();
+        let mut results = tensors(&results);
+        for ((at, initial), appended) in node.sequences.iter().zip(appended) {
+            let sequence = match appended.and_then(|_| stacks.next()) {
+                Some(stack) => sequence::extended(graph, initial, stack, &node.origins)?,
+                None => initial.clone(),
+            };
+            results.insert(*at, sequence);
+        }
+        Ok(results)
     }
 
     pub(super) fn scan(
@@ -145,7 +173,8 @@ impl<'m> Walker<'m> {
             )?);
         }
         let (results, states) =
-            (self.round(node, (&round, &inputs), 0, frame)?, round.carried.len());
+            (self.round(node, (&round, &tensors(&inputs)), 0, frame)?, round.carried.len());
+        let results = only_tensors(results)?;
         let Builder { graph, host, .. } = &mut self.builder;
         let mut results = round.leave(host, graph, Size::ONE, results.split_at(states).into())?;
         for (position, stack) in results[states..].iter_mut().enumerate() {
@@ -169,24 +198,18 @@ impl<'m> Walker<'m> {
     fn round(
         &mut self,
         node: &Owner<'_, 'm>,
-        (round, inputs): (&Round, &[ValueId]),
+        (round, inputs): (&Round, &[Value]),
         first: usize,
         frame: &mut Frame<'m>,
-    ) -> Result<Vec<ValueId>> {
+    ) -> Result<Vec<Value>> {
         let (results, least) = (
             self.body(node, node.graph("body")?, (&round.region, inputs), frame)?,
-            first + round.carried.len(),
+            first + round.carried.len() + node.sequences.len(),
         );
         if results.len() < least {
             refuse!("its body must give at least {least} results, not {}", results.len());
         }
-        let tensor = |result: Value| match result {
-            Value::Tensor(tensor) => Ok(tensor),
-            Value::Sequence(_) => {
-                refuse!("its body gives a sequence, but a loop can carry only tensors")
-            }
-        };
-        results.into_iter().map(tensor).collect()
+        Ok(results)
     }
 
     /// Imports the nodes of a body that has been entered, and gives its outputs. `inputs` are the
@@ -195,7 +218,7 @@ impl<'m> Walker<'m> {
         &mut self,
         node: &Owner,
         body: &'m GraphProto,
-        (region, inputs): (&Region, &[ValueId]),
+        (region, inputs): (&Region, &[Value]),
         frame: &mut Frame<'m>,
     ) -> Result<Vec<Value>> {
         if inputs.len() != body.input.len() {
@@ -208,7 +231,7 @@ impl<'m> Walker<'m> {
             (mem::replace(&mut frame.values, own), read_initializers(body, self.builder.tensors)?);
         self.initializers(body, &constants, frame);
         let names = body.input.iter().map(|input| input.name.as_str());
-        frame.values.extend(names.zip(inputs.iter().map(|&it| Some(Value::Tensor(it)))));
+        frame.values.extend(names.zip(inputs.iter().cloned().map(Some)));
 
         let (graph, order) = (&mut self.builder.graph, order::topological(&body.node)?);
         graph.remove(&node.origins.sources, Removal::Control);
@@ -226,6 +249,18 @@ impl<'m> Walker<'m> {
         frame.values = outer;
         results
     }
+}
+
+fn tensors(values: &[ValueId]) -> Vec<Value> {
+    values.iter().copied().map(Value::Tensor).collect()
+}
+
+fn only_tensors(results: Vec<Value>) -> Result<Vec<ValueId>> {
+    let tensor = |result: Value| match result {
+        Value::Tensor(tensor) => Ok(tensor),
+        _ => refuse!("its body gives a sequence in place of a tensor"),
+    };
+    results.into_iter().map(tensor).collect()
 }
 
 /// The tensors that `body` takes from `frame`.

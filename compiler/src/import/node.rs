@@ -18,14 +18,19 @@ use crate::size::Size;
 pub(super) const MAX_LIST: usize = 1 << 16;
 
 /// What a name in the file stands for.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Value {
     Tensor(ValueId),
     /// Its length is known at compile time, so the graph holds only its tensors.
     Sequence(Rc<[ValueId]>),
+    /// A sequence that a loop has made. Its tensors lie along this one's first axis.
+    Stack(ValueId),
+    /// In a loop's body, a sequence that it carries, and what the round has appended. The numbers
+    /// are the loop's site and the sequence's position.
+    Appended([usize; 2], Option<ValueId>),
 }
 
-/// What a DequantizeLinear to `f32` was given.
+/// What a DequantizeLinear was given.
 #[derive(Clone, Copy)]
 pub(super) struct Dequantised {
     pub levels: ValueId,
@@ -70,14 +75,15 @@ pub(super) struct Node<'a, 'm> {
 impl Value {
     pub fn tensors(&self) -> Vec<ValueId> {
         match self {
-            Self::Tensor(tensor) => vec![*tensor],
+            Self::Tensor(tensor) | Self::Stack(tensor) => vec![*tensor],
+            Self::Appended(_, tensor) => Vec::from_iter(*tensor),
             Self::Sequence(tensors) => tensors.to_vec(),
         }
     }
 
-    /// Its length, if it is a sequence.
-    pub fn length(&self) -> Option<usize> {
-        if let Self::Sequence(tensors) = self { Some(tensors.len()) } else { None }
+    /// Whether the two differ only in their tensors.
+    pub fn has_form_of(&self, other: &Self) -> bool {
+        self.map(|_| ValueId(0)) == other.map(|_| ValueId(0))
     }
 
     /// A value of the same form, with other tensors.
@@ -85,6 +91,8 @@ impl Value {
         match self {
             Self::Tensor(tensor) => Self::Tensor(other(*tensor)),
             Self::Sequence(tensors) => Self::Sequence(tensors.iter().copied().map(other).collect()),
+            Self::Stack(tensor) => Self::Stack(other(*tensor)),
+            &Self::Appended(position, tensor) => Self::Appended(position, tensor.map(other)),
         }
     }
 }

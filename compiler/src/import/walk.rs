@@ -40,6 +40,8 @@ pub(super) struct Owner<'a, 'm> {
     pub proto: &'m NodeProto,
     pub attributes: &'a Attributes<'m>,
     pub inputs: Vec<Option<ValueId>>,
+    /// A loop's sequences, by their positions among its carried values.
+    pub sequences: Vec<(usize, Value)>,
     pub origins: Origins,
 }
 
@@ -320,9 +322,16 @@ impl<'m> Walker<'m> {
         let importer = required(operators::find(proto), &proto.op_type)?;
         let takes_sequence = matches!(importer, Importer::OfSequence(_));
         let sequence = values.first_mut().filter(|_| takes_sequence).and_then(Option::take);
+        let mut sequences = Vec::new();
+        if matches!(importer, Importer::Control(Control::Loop)) {
+            for (position, value) in values.iter_mut().skip(2).enumerate() {
+                let sequence = value.take_if(|it| !matches!(it, Value::Tensor(_)));
+                sequences.extend(sequence.map(|it| (position, it)));
+            }
+        }
         let tensor = |(value, name)| match value {
-            Some(Value::Sequence(_)) => refuse!("its input `{name}` is a sequence, not a tensor"),
             Some(Value::Tensor(tensor)) => Ok(Some(tensor)),
+            Some(_) => refuse!("its input `{name}` is a sequence, not a tensor"),
             None => Ok(None),
         };
         let inputs = values.into_iter().zip(&proto.input).map(tensor).collect::<Result<_>>()?;
@@ -354,8 +363,8 @@ impl<'m> Walker<'m> {
             }
             Importer::ToSequence(import) => vec![Value::Sequence(import(&mut node)?.into())],
             Importer::OfSequence(import) => match sequence {
-                Some(Value::Sequence(tensors)) => vec![import(&mut node, &tensors)?],
-                _ => refuse!("its first input is not a sequence"),
+                Some(Value::Tensor(_)) | None => refuse!("its first input is not a sequence"),
+                Some(sequence) => vec![import(&mut node, &sequence)?],
             },
             Importer::Control(kind) => {
                 let import = match kind {
@@ -366,7 +375,7 @@ impl<'m> Walker<'m> {
                 let Node { attributes, inputs, origins, .. } = node;
                 let results = import(
                     self,
-                    &Owner { proto, attributes: &attributes, inputs, origins },
+                    &Owner { proto, attributes: &attributes, inputs, sequences, origins },
                     frame,
                 )?;
                 return attributes.refuse_unread().map(|()| results);

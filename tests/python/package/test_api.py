@@ -215,7 +215,6 @@ def test_an_input_that_decides_a_shape_is_compiled_in_for_each_value():
         (lambda _: kernym.compile(MATMUL, tune="no"), "'no' for `tune=`: expected True or False"),
         (lambda _: kernym.compile(MATMUL, target="tpu"), "'tpu' for `target=`: .* cpu or cuda"),
         (lambda _: kernym.compile(MATMUL, arch="sm_80"), '^arch= needs target="cuda"$'),
-        (lambda _: kernym.compile(parser.parse_model(RESHAPE)), "give them with inputs= to"),
         (lambda _: kernym.compile(MATMUL.replace("b[p", "d[p")), r"(?s)`d`.*program.kn:1"),
         (lambda _: kernym.compile(b"<html>"), "^model.onnx: not an ONNX model"),
     ],

@@ -66,6 +66,6 @@ class Decode(torch.nn.Module):
 
 @pytest.mark.parametrize("route", ["torch.export", "onnx"])
 def test_a_long_run_of_arithmetic_is_named_for_its_function(route):
-    export = torch.export.export if route == "torch.export" else torch.onnx.export
-    exported = export(Decode().eval(), (torch.rand(9, 4), torch.rand(9, 4)))
+    exported = torch.export.export(Decode(), (torch.rand(9, 4), torch.rand(9, 4)), strict=True)
+    exported = torch.onnx.export(exported) if route == "onnx" else exported
     assert kernym.compile(exported).names == ["model_compute_decode_boxes_tanh"]

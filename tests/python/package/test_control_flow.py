@@ -1,6 +1,7 @@
 """ONNX's branches, loops and sizes from data, against ONNX Runtime and from one compile."""
 
 import _thread
+import signal
 import threading
 
 import kernym
@@ -171,9 +172,12 @@ def test_a_loop_that_never_ends_can_be_interrupted(device):
     }"""
     model = kernym.compile(parsed(text), target=device)
     assert model(np.float32([0, -1])).tolist() == [0, 1]
+    # A shell starts a background job with the signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
         model(np.float32([1, 2]))
+    signal.signal(signal.SIGINT, previous)
     assert model(np.float32([-3, 0])).tolist() == [3, 0]
 
 
@@ -197,3 +201,55 @@ def test_random_operators_follow_their_distributions_and_their_seed(device):
     np.testing.assert_allclose(
         [flips.mean(), *np.bincount(picks[0]) / 40000], [0.2, 0.1, 0.6, 0.3], atol=0.01
     )
+
+
+APPENDING = """(float[n, 3, 4] x, int64 count) => (y, length, last, state) {{
+    zero = Constant<value_int = 0>()
+    back = Constant<value_int = -1>()
+    yes = Constant<value = bool {{1}}>()
+    first = Gather(x, zero)
+    start = {start}
+    all, state = Loop(count, yes, start, first) <body = g
+            (int64 i, bool on, seq(float) old, float[3, 4] s)
+            => (bool more, seq(float) new, float[3, 4] next) {{
+        more = Identity(on)
+        row = Gather(x, i)
+        next = Add(s, row)
+        new = SequenceInsert(old, next)
+    }}>
+    longer = SequenceInsert(all, first)
+    length = SequenceLength(longer)
+    last = SequenceAt(all, back)
+    y = ConcatFromSequence<{attributes}>(longer)
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("start", "attributes", "counts"),
+    [
+        ("SequenceEmpty()", "axis = 1", [1, 5, 3]),
+        ("SequenceConstruct(first, first)", "axis = -1, new_axis = 1", [2, 0, 5]),
+    ],
+)
+def test_a_loop_appends_to_a_sequence(start, attributes, counts, device):
+    text = APPENDING.format(start=start, attributes=attributes)
+    check(text, device, *({"x": random(5, 3, 4), "count": count} for count in counts))
+
+
+def test_a_position_in_a_sequence_may_be_data(device):
+    text = """(float[3, n] x, int64 at) => (y) {
+        rows = SplitToSequence(x)
+        y = SequenceAt(rows, at)
+    }"""
+    check(text, device, *({"x": random(3, 4 + at), "at": at} for at in [0, 2, -2]))
+
+
+def test_a_loop_that_does_more_than_append_is_refused():
+    text = APPENDING.format(start="SequenceEmpty()", attributes="axis = 0")
+    with pytest.raises(kernym.Error, match="can only append to a sequence that it carries"):
+        kernym.compile(parsed(text.replace("SequenceInsert(old, next)", "SequenceErase(old)")))
+
+
+def test_a_loop_may_index_an_axis_of_one(device):
+    text = APPENDING.format(start="SequenceEmpty()", attributes="axis = 0").replace("[n,", "[1,")
+    check(text, device, {"x": random(1, 3, 4), "count": 1})

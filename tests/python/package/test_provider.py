@@ -12,6 +12,7 @@ import kernym
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from onnx import TensorProto, helper
 from onnx.helper import make_node as node
 from onnx_harness import MICROSOFT, assert_agree, random
@@ -105,7 +106,11 @@ def test_what_we_lack_is_left_and_is_said_once(device, capfd):
             "the element type string is not supported",
         ),
         (
-            [node("SplitToSequence", ["a"], ["s"]), node("SequenceAt", ["s", "at"], ["y"])],
+            [
+                node("SplitToSequence", ["a"], ["s"]),
+                node("SequenceErase", ["s", "at"], ["rest"]),
+                node("ConcatFromSequence", ["rest"], ["y"], axis=0),
+            ],
             {"at": np.array(1)},
             "its output `s` is not a tensor",
         ),
@@ -168,16 +173,8 @@ def test_weights_come_from_the_session_and_not_from_the_file(tmp_path, device):
     nodes = [node("MatMul", ["x", "w"], ["y"])]
     path.write_bytes(serialised(nodes, {"x": [2, 32]}, ["y"], {"w": random(32, 32)}))
     settings, x = onnxruntime.SessionOptions(), random(2, 32)
-    value = onnxruntime.OrtValue.ortvalue_from_numpy(weights)
-    if device == "cuda":
-        # ONNX Runtime ignores a replacement that is not on the device of its node.
-        copy = serialised([node("Abs", ["x"], ["y"])], {"x": [32, 32]}, ["y"])
-        copier, weights = session(copy, device), abs(weights)
-        binding = copier.io_binding()
-        binding.bind_cpu_input("x", weights)
-        binding.bind_output("y", "cuda")
-        copier.run_with_iobinding(binding)
-        value = binding.get_outputs()[0]
+    # ONNX Runtime ignores a replacement that is not on the device of its node.
+    value = onnxruntime.OrtValue.from_dlpack(torch.from_numpy(weights).to(device))
     settings.add_initializer("w", value)
     assert_agree(results(session(path, device, settings), {"x": x}), {"y": x @ weights})
     plain = session(path, device, file_weights="1")
@@ -316,8 +313,6 @@ def test_the_library_loads_into_a_program_with_no_python(tmp_path):
 
 @pytest.mark.gpu
 def test_bound_tensors_stay_on_the_gpu():
-    import torch
-
     ours, inputs = session(ENCODER, "cuda"), text(2, 9)
     binding, expected = ours.io_binding(), results(reference(ENCODER), inputs)
     tensors = {name: torch.from_numpy(array).cuda() for name, array in inputs.items()}

@@ -27,7 +27,7 @@ mod resize;
 mod sample;
 mod scatter;
 mod select;
-mod sequence;
+pub(super) mod sequence;
 mod signal;
 mod window;
 
@@ -53,7 +53,7 @@ pub(super) enum Importer {
     /// A branch or a loop, which the walker imports itself.
     Control(Control),
     /// Takes the tensors of the sequence that is its first input.
-    OfSequence(fn(&mut Node, &[ValueId]) -> Result<Value>),
+    OfSequence(fn(&mut Node, &Value) -> Result<Value>),
     ToSequence(fn(&mut Node) -> Result<Vec<ValueId>>),
     /// Runs these in turn. Each names the attribute whose subgraph, if any, modifies its result.
     Steps(&'static [(flex_attention::Step, Option<&'static str>)]),

@@ -183,7 +183,11 @@ impl Assumptions {
                 && [a, b].iter().any(|&size| answer.value_of(&view.polynomial(size)) == 0)
         };
         let answers = answers.into_iter().flatten().filter_map(Self::restated);
-        answers.filter(|answer| answer != self && !is_vacuous(answer)).collect()
+        let (vacuous, mut answers): (Vec<_>, Vec<_>) =
+            answers.filter(|answer| answer != self).partition(is_vacuous);
+        // A found size may be a position, such as a loop's round, and 0 is the only one in an axis of 1.
+        answers.extend(vacuous.into_iter().filter(|_| a.is_found() || b.is_found()));
+        answers
     }
 
     /// Fixes a free dimension at its value.
