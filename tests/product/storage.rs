@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use kernym::{
-    Artifact, Cache, Dimensions, Isa, Model, Options, Precision, Schedule, Session, Target, numpy,
+    Artifact, Cache, Dimensions, Isa, Model, Options, Precision, Schedule, Session, Target, Tensor,
+    numpy,
 };
 use kernym_format::manifest::Manifest;
 
@@ -176,4 +177,20 @@ fn programs_and_name_snapshots_of_the_first_release_still_open() {
         let names = program.with_extension("names");
         stdout(kernym(&["names", program.to_str().unwrap(), "--check", names.to_str().unwrap()]));
     }
+}
+
+/// These files are never written again: every later release must open them.
+#[test]
+fn a_stored_loop_and_branch_still_run() {
+    let stored = Path::new("tests/formats/steps-2");
+    let mut session =
+        Session::new(&Artifact::open(stored.join("cpu")).unwrap(), &Default::default()).unwrap();
+    for (start, expected) in [([6f32, 2.0, 0.0], [1.75f32, 1.25, 1.0]), ([0.5; 3], [-0.25; 3])] {
+        session.set_input("start", &Tensor::from_slice(&[3], &start).unwrap()).unwrap();
+        session.run().unwrap();
+        assert_eq!(session.output("y").unwrap().to_vec::<f32>().unwrap(), expected);
+    }
+    let [program, names] = ["halving.kn", "halving.names"].map(|name| stored.join(name));
+    let checked = kernym(&["names", program.to_str().unwrap(), "--check", names.to_str().unwrap()]);
+    assert!(checked.status.success(), "{checked:?}");
 }
