@@ -5,6 +5,7 @@ mod arithmetic;
 mod attention;
 mod batch_norm;
 mod casts;
+mod gating;
 mod layout;
 mod merge_products;
 mod norm;
@@ -25,6 +26,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         norm::rules,
         casts::rules,
         activation::rules,
+        gating::rules,
         rotary::rules,
         attention::rules,
     ]

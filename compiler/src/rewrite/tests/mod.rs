@@ -134,6 +134,39 @@ fn attention_takes_a_soft_cap_and_a_mask_that_selects() {
 }
 
 #[test]
+fn attention_takes_a_mask_for_each_window() {
+    let mut s = Sketch::new(0);
+    let [q, k, v] = [[6, 7, 8], [6, 8, 9], [6, 9, 5]].map(|shape| s.input(&shape));
+    let (product, mask) = (s.op(Op::MatMul, &[q, k]), s.weight(&[3, 7, 9]));
+    let windows = s.op(Op::Reshape(Size::list(&[2, 3, 7, 9])), &[product]);
+    let masked = s.binary(Add, windows, mask);
+    let scores = s.op(Op::Reshape(Size::list(&[6, 7, 9])), &[masked]);
+    let weights = s.op(Op::Softmax(vec![2]), &[scores]);
+    let out = s.op(Op::MatMul, &[weights, v]);
+    assert_eq!(s.check(&[out]), ["layer_compute_attention"]);
+}
+
+#[test]
+fn a_gated_product_is_split_unless_something_else_needs_it_whole() {
+    let split = ["fc_compute_matmul_add_silu", "fc_compute_matmul_add_mul"];
+    let whole = ["fc_compute_matmul_add", "mlp_compute_silu_mul", "mlp_compute_neg"];
+    for expected in [&split[..], &whole] {
+        let mut s = Sketch::new(0);
+        let x = special_input(&mut s, &[6, 9]);
+        let (product, bias) = (s.linear("fc", x, 10), s.weight(&[10]));
+        let both = s.binary(Add, product, bias);
+        s.layer = "mlp";
+        let [gate, values] = [0, 5].map(|start| {
+            s.op(Op::Slice(SliceAxis::along(&Size::list(&[6, 10]), 1, start, 5)), &[both])
+        });
+        let sigmoid = s.apply(Function::Sigmoid, &[gate]);
+        let silu = s.binary(Mul, gate, sigmoid);
+        let outputs = [s.binary(Mul, values, silu), s.unary(UnaryOp::Neg, gate)];
+        assert_eq!(s.check(&outputs[..expected.len() - 1]), expected);
+    }
+}
+
+#[test]
 fn attention_takes_a_scale_from_before_the_heads_were_split() {
     let mut s = Sketch::new(0);
     let (q, k) = (special_input(&mut s, &[7, 16]), s.input(&[2, 8, 9]));

@@ -6,7 +6,7 @@ use std::collections::{HashSet, VecDeque};
 
 use egg::Id;
 
-use super::scores::MAX_ADJUSTMENTS;
+use super::scores::{MAX_ADJUSTMENTS, is_adjustment};
 use crate::ops::{Class, Op};
 use crate::rewrite::proposal::{Remark, other_use};
 use crate::rewrite::term::{Record, Terms};
@@ -34,7 +34,7 @@ impl<'a> ScorePath<'a> {
         if product.op != Op::MatMul {
             return Some(format!("{} is not a plain matrix product", terms.describe(product)));
         }
-        if let Some(view) = between.iter().find(|record| record.op.class() == Class::View) {
+        if let Some(view) = between.iter().find(|record| !is_adjustment(terms, record)) {
             return Some(format!("{} rearranges the scores", terms.describe(view)));
         }
         if let Some(shared) = self.0.iter().find(|record| !terms.has_single_use(record.class)) {

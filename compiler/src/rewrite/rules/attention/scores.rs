@@ -5,8 +5,9 @@ use egg::Id;
 use crate::dsl::{BinaryOp, Scalar};
 use crate::ops::{Attention, Class, Op, ZeroedRows};
 use crate::rewrite::term::{New, Record, Terms};
+use crate::size::Size;
 
-/// The most elementwise operators between the scaled product and the softmax. This bounds the
+/// The most operators between the scaled product and the softmax. This bounds the
 /// search, and is enough for a soft cap, a bias and two masks.
 pub(super) const MAX_ADJUSTMENTS: usize = 6;
 /// The most views and multiplications to look through in search of a scale.
@@ -70,7 +71,16 @@ fn scaling(terms: &Terms, value: Id) -> Option<(&Record, Id, Id)> {
     })
 }
 
-/// Elementwise work on the scores, such as a mask, a bias or a soft cap.
+/// Whether `record` is elementwise, or regroups the heads and the batch, as a mask for each window needs.
+pub(super) fn is_adjustment(terms: &Terms, record: &Record) -> bool {
+    let matrix = |shape: &[Size]| shape.last_chunk::<2>().copied();
+    match (&record.op, terms.operands_of(record)) {
+        (Op::Reshape(shape), &[x]) => matrix(shape) == matrix(&terms.ty(x).shape),
+        (op, _) => op.class() == Class::Elementwise,
+    }
+}
+
+/// Such work on the scores: a mask, a bias or a soft cap.
 struct Adjustment<'a> {
     record: &'a Record,
     /// Its other operands. The scores are the operand at `position`.
@@ -95,9 +105,8 @@ impl<'a> Scores<'a> {
             return Some(plain);
         }
         let budget = budget.checked_sub(1)?;
-        let (record, operands) = terms
-            .alternatives(scores)
-            .find(|(record, _)| record.op.class() == Class::Elementwise)?;
+        let (record, operands) =
+            terms.alternatives(scores).find(|(record, _)| is_adjustment(terms, record))?;
         operands.iter().enumerate().find_map(|(position, &operand)| {
             let may_hold_scores =
                 terms.has_single_use(operand) && terms.ty(operand).dtype.is_float();
