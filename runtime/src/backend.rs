@@ -63,6 +63,11 @@ pub(crate) trait Backend: Any + Send {
     /// that [`submit_all`](Self::submit_all) starts from now on.
     fn commit_launches(&mut self, kernels: Range<usize>) -> Result<()>;
 
+    /// Whether submitted kernels run without the host, and the launches may meanwhile change.
+    fn can_commit_ahead(&self) -> bool {
+        false
+    }
+
     /// Comes before a run's first kernel.
     fn begin_run(&mut self) {}
 

@@ -260,6 +260,11 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
+    /// A recording describes its launches by the calls that were last set.
+    fn can_commit_ahead(&self) -> bool {
+        self.subscription.is_none() && !self.timing.is_recording()
+    }
+
     unsafe fn enter_stream(&mut self, stream: Option<usize>) -> Result<()> {
         let _context = self.bind()?;
         self.streams[0].external = stream;

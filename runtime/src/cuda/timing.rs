@@ -52,6 +52,10 @@ impl Timing {
         Ok(std::mem::replace(&mut self.is_on, is_wanted) != is_wanted || is_renewed)
     }
 
+    pub(super) fn is_recording(&self) -> bool {
+        self.recorder.is_some()
+    }
+
     /// Whether a session that runs as one chain can be traced by its timestamps. Under one of
     /// NVIDIA's tools it is not, so that every tracer refuses alike.
     pub(super) fn can_record(code: &CudaCode) -> bool {

@@ -2,8 +2,8 @@
 
 mod block;
 
-use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::{fmt, ptr};
 
 use block::{Block, Layout};
 use indexmap::IndexMap;
@@ -14,7 +14,7 @@ use crate::buffer::Buffer;
 use crate::cuda::Capture;
 use crate::error::{Error, Result};
 use crate::input::accept_input;
-use crate::session::{Address, Lent, LoadedModel, Session};
+use crate::session::{Address, Lent, LoadedModel, ModelState, Session};
 
 /// The keys and values of one batch of sequences, for a model that was compiled with a cache.
 ///
@@ -30,6 +30,14 @@ pub struct KeyValueCache {
     /// The GPU that its memory is on, if it is not the host's.
     gpu: Option<usize>,
     length: usize,
+    last_step: Option<LastStep>,
+}
+
+struct LastStep {
+    model: Weak<ModelState>,
+    sizes: Arc<Sizes>,
+    /// The sizes that its session has prepared for.
+    next: Option<Arc<Sizes>>,
 }
 
 impl KeyValueCache {
@@ -211,12 +219,25 @@ impl KeyValueCache {
             ports.writes != CacheWrites::Circular
                 && self.length + added(ports, sizes) > ports.capacity
         };
-        match manifest.complete_sizes(&all, &IndexMap::new()) {
-            Ok((sizes, _)) if overflows(&sizes) => Err(full()),
-            Ok((sizes, _)) => Ok(Arc::new(sizes)),
+        let fits = |next: &Arc<Sizes>| {
+            all.iter().zip(&next.inputs).all(|(given, own)| given.is_none_or(|it| it == own))
+        };
+        let guessed = self.last_step(manifest).and_then(|it| it.next.clone()).filter(fits);
+        let complete = || manifest.complete_sizes(&all, &IndexMap::new()).map(|it| Arc::new(it.0));
+        match guessed.map_or_else(complete, Ok) {
+            Ok(sizes) if overflows(&sizes) => Err(full()),
+            Ok(sizes) => Ok(sizes),
             Err(error) if error.to_string().contains(CachePorts::LIMIT) => Err(full()),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// The step that the next follows, if that was by the model of `manifest`.
+    fn last_step(&self, manifest: &Manifest) -> Option<&LastStep> {
+        let is_own = |model: Arc<ModelState>| ptr::eq(&model.manifest, manifest);
+        self.last_step
+            .as_ref()
+            .filter(|it| self.length > 0 && it.model.upgrade().is_some_and(is_own))
     }
 
     /// The shapes of the caller's outputs in a step of these `sizes`.
@@ -272,13 +293,18 @@ impl KeyValueCache {
             [inputs[tensor.input], outputs[tensor.output]] = [address(block.address(number)); 2];
         }
         session.set_sizes(sizes);
+        session.previous_step = self.last_step(manifest).map(|it| Arc::clone(&it.sizes));
         let tensors = Lent { inputs: &inputs, outputs: &outputs, stream: tensors.stream };
         // SAFETY: the caller's promise. Each tensor of the cache has its port's size, and a past may
         // have the address of its present, since the two have one buffer.
-        unsafe { session.run_on_until(tensors, is_interrupted) }?;
+        let result = unsafe { session.run_on_until(tensors, is_interrupted) };
+        session.previous_step = None;
+        result?;
         // The next use of the cache may be on another stream.
         session.backend.wait_for_external_stream()?;
         self.length = (self.length + added(ports, sizes)).min(ports.capacity);
+        let (model, sizes) = (Arc::downgrade(&model.0), Arc::clone(sizes));
+        self.last_step = Some(LastStep { model, sizes, next: session.sizes_ahead() });
         Ok(())
     }
 

@@ -260,6 +260,9 @@ impl Session {
             self.submit(is_interrupted)?;
         }
         let sizes = self.sizes()?;
+        if let Some(previous) = self.previous_step.take() {
+            self.commit_ahead(&previous, &sizes);
+        }
         self.check_faults(&sizes)
     }
 

@@ -1,6 +1,8 @@
 //! Keeps a backend's launches in step with the run's sizes and the addresses of its buffers.
 
 use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
 
 use kernym_format::manifest::{Manifest, Port, Sizes};
 
@@ -18,6 +20,14 @@ pub(super) struct Launches {
     is_committed: bool,
     /// One kernel's arguments, kept here so that a run allocates nothing.
     arguments: Vec<u64>,
+    ahead: Option<Ahead>,
+}
+
+/// What the backend's launches were set for, before there was such a run.
+struct Ahead {
+    sizes: Arc<Sizes>,
+    addresses: Vec<u64>,
+    faults: u64,
 }
 
 impl Launches {
@@ -35,6 +45,7 @@ impl Launches {
             is_stale: vec![true; manifest.kernels.len()],
             is_committed: false,
             arguments: Vec::new(),
+            ahead: None,
         }
     }
 
@@ -69,9 +80,35 @@ impl Launches {
         if self.is_committed {
             return Ok(());
         }
+        let is_right = |it: &Ahead| ptr::eq(&*it.sizes, sizes) && it.faults == faults(backend);
+        if let Some(Ahead { addresses, .. }) = self.ahead.take().filter(is_right) {
+            for (is_stale, kernel) in self.is_stale.iter_mut().zip(&manifest.kernels) {
+                let mut buffers = kernel.reads.iter().chain(&kernel.writes);
+                *is_stale = buffers.any(|&buffer| addresses[buffer] != self.addresses[buffer]);
+            }
+        }
         self.commit_stale(backend, manifest, sizes, 0..manifest.kernels.len())?;
         self.is_committed = true;
         Ok(())
+    }
+
+    /// Commits the launches of a run that is likely to come, with the buffers where they are now.
+    /// If that fails, so does the run's own commit, which reports it.
+    pub(super) fn commit_ahead(
+        &mut self,
+        backend: &mut dyn Backend,
+        manifest: &Manifest,
+        sizes: Arc<Sizes>,
+    ) {
+        let committed = self.commit_stretch(backend, manifest, &sizes, 0..manifest.kernels.len());
+        let (addresses, faults) = (self.addresses.clone(), faults(backend));
+        self.ahead = committed.is_ok().then_some(Ahead { sizes, addresses, faults });
+        self.is_stale.fill(true);
+        self.is_committed = false;
+    }
+
+    pub(super) fn sizes_ahead(&self) -> Option<Arc<Sizes>> {
+        self.ahead.as_ref().map(|it| Arc::clone(&it.sizes))
     }
 
     /// Tells the backend of the launches that it is to submit next, in a run that has steps.
@@ -93,7 +130,7 @@ impl Launches {
         sizes: &Sizes,
         kernels: Range<usize>,
     ) -> Result<()> {
-        let faults = backend.address(Place::Arena(FAULTS_OFFSET));
+        let faults = faults(backend);
         for (step, is_stale) in
             kernels.clone().zip(&mut self.is_stale[kernels.clone()]).filter(|it| *it.1)
         {
@@ -108,4 +145,9 @@ impl Launches {
         }
         backend.commit_launches(kernels)
     }
+}
+
+/// The address of the first kernel's fault word.
+fn faults(backend: &dyn Backend) -> u64 {
+    backend.address(Place::Arena(FAULTS_OFFSET))
 }

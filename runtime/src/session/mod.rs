@@ -1,5 +1,6 @@
 //! Running a model, with the same interface on every target.
 
+mod ahead;
 mod arena;
 mod binding;
 mod capture;
@@ -52,6 +53,8 @@ pub struct Session {
     /// Whether `arena` and `launches` are for `sizes`.
     is_laid_out: bool,
     launches: Launches,
+    /// The sizes of a decoder's previous step, if the next run is the one that follows it.
+    pub(crate) previous_step: Option<Arc<Sizes>>,
     /// A copy of the fault words, kept here so that a run allocates nothing.
     faults: Vec<u8>,
     /// Whether a run must look for faults.
@@ -108,6 +111,7 @@ impl Session {
             sizes: None,
             is_laid_out: false,
             launches: Launches::new(manifest),
+            previous_step: None,
             faults: vec![0; manifest.kernels.len() * FAULT_BYTES],
             can_fault: manifest.kernels.iter().any(|kernel| !kernel.faults.is_empty())
                 || other_bodies.any(|body| !body.faults.is_empty()),
