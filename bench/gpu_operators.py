@@ -1,14 +1,15 @@
-"""Attention beside cuDNN's and products beside cuBLAS's, in f16 and in microseconds."""
+"""Attention beside cuDNN's and products beside cuBLAS's, in microseconds."""
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import command
 import torch
 import torch.nn.functional as F
 from gpu import RUNS, graphed, median_us
-from side_by_side import ROUNDS, Table
+from side_by_side import ROUNDS, Peer, Table
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -22,6 +23,11 @@ SHAPES = [
 ]
 # The side of each square product. Neither factor is a constant.
 SIDES = [2048, 4096, 8192]
+FLOAT8_PRODUCT = """
+task product(a: f8e4m3fn[n, n], b: f8e4m3fn[n, n], scales: f32[2]) -> out {
+    out[i, j] = f16(sum[k](f32(a[i, k]) * f32(b[j, k])) * (scales[0] * scales[1]))
+}
+"""
 
 
 class Attention(nn.Module):
@@ -38,19 +44,39 @@ class Product(nn.Module):
         return a @ b
 
 
+def uniform(shape: list[int]) -> Tensor:
+    """As `kernym bench` makes its inputs. The numbers decide the power, and so the GPU's clock."""
+    return torch.empty(shape, dtype=torch.half, device="cuda").uniform_(-1, 1)
+
+
 def times(module: nn.Module, shapes: list[list[int]], rounds: int) -> list[list[float]]:
     """Ours in each round, and those of PyTorch's kernel in a CUDA graph."""
-    inputs = [torch.randn(shape, dtype=torch.half, device="cuda") for shape in shapes]
+    inputs = [uniform(shape) for shape in shapes]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         peer = graphed(module.eval(), inputs)
     with tempfile.TemporaryDirectory() as folder:
         model, artifact = Path(folder, "model.onnx"), Path(folder, "artifact")
         torch.onnx.export(module, tuple(inputs), model, verbose=False)
         command.kernym_json("compile", model, "--target", "cuda", "-o", artifact)
-        ours, theirs = [], []
-        for _ in range(rounds):
-            ours.append(command.kernym_json("bench", artifact, "--runs", str(RUNS))["median_us"])
-            theirs.append(median_us(peer))
+        return alternate([artifact], peer, rounds)
+
+
+def float8_times(side: int, rounds: int) -> list[list[float]]:
+    """Both sides add their partial sums in f32, and scale the result."""
+    a, b = (uniform([side, side]).to(torch.float8_e4m3fn) for _ in range(2))
+    scale = torch.tensor(0.5, device="cuda")
+    peer = graphed(partial(torch._scaled_mm, out_dtype=torch.half), [a, b.T, scale, scale])
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "product.kn")
+        model.write_text(FLOAT8_PRODUCT)
+        return alternate([model, "--target", "cuda", f"--dim=n={side}"], peer, rounds)
+
+
+def alternate(arguments: list[str | Path], peer: Peer, rounds: int) -> list[list[float]]:
+    ours, theirs = [], []
+    for _ in range(rounds):
+        ours.append(command.kernym_json("bench", *arguments, "--runs", str(RUNS))["median_us"])
+        theirs.append(median_us(peer))
     return [ours, theirs]
 
 
@@ -67,6 +93,10 @@ def main() -> None:
     table = Table(title, ["cuBLAS"])
     for side in SIDES:
         table.add_times(f"{side} cubed", times(Product(), [[side, side]] * 2, rounds))
+    table.finish()
+    table = Table(title.replace("f16", "f8e4m3fn"), ["torch._scaled_mm"])
+    for side in SIDES:
+        table.add_times(f"{side} cubed", float8_times(side, rounds))
     table.finish()
 
 

@@ -205,8 +205,13 @@ impl Plan<'_> {
     fn tolerance(&self, fused: &FusedTask, result: DType) -> f64 {
         let uses = |dtype| fused.task.tensors.iter().any(|tensor| tensor.ty.dtype == dtype);
         let computes_floats = fused.task.tensors.iter().any(|tensor| tensor.ty.dtype.is_float());
+        let multiplies_float8 = matches!(self.options.target, Target::Cuda(_))
+            && (uses(DType::F8E4M3Fn) || uses(DType::F8E5M2))
+            && !fused.task.product_operands().is_empty();
         // A narrow type is allowed four roundings: two operands, an intermediate and the result.
         match self.options.precision {
+            // The error that such a sum is allowed below is this share of the step between two results.
+            _ if multiplies_float8 && result.is_narrow() => 1.0 / 64.0,
             _ if !result.is_float() || result.is_narrow() => {
                 if computes_floats {
                     TIES_TOLERANCE
@@ -219,7 +224,8 @@ impl Plan<'_> {
                 4.0 * 0.5f64.powi(8)
             }
             Some(Precision::F16 | Precision::Tf32) => 4.0 * 0.5f64.powi(11),
-            _ if uses(DType::F16) => 4.0 * 0.5f64.powi(11),
+            // The tensor cores for 8-bit floats keep a few more bits of a sum than a half has.
+            _ if uses(DType::F16) || multiplies_float8 => 4.0 * 0.5f64.powi(11),
             _ => F32_TOLERANCE,
         }
     }

@@ -2,7 +2,7 @@
 
 use kernym::dsl::Reduction::Sum;
 use kernym::dsl::{Expr, Index};
-use kernym::{DType, Model, Precision, Schedule, Stage};
+use kernym::{DType, Dimensions, Model, Precision, Schedule, Stage};
 
 use crate::support::*;
 use crate::tilings::check_candidates_like;
@@ -23,6 +23,18 @@ fn halves([rows, depth, columns]: [usize; 3], dtype: DType, has_weights: bool) -
     });
     let out = case.task.map("out", &shape, |i| sum.at(i) + bias.at([&i[2]]) + residual.at(i));
     case.finish(&[&out])
+}
+
+#[test]
+fn a_wide_product_of_any_rows_has_a_body_for_few() {
+    let text = "task up(x: f16[rows, 4096], w: f16[14336, 4096]) -> out {
+        out[i, j] = f16(sum[k](f32(x[i, k]) * f32(w[j, k])))
+    }";
+    let mut dimensions = Dimensions::default();
+    dimensions.ranges = [("rows".into(), 1..=1024)].into();
+    let model = Model::from_text("test.kn", text, &dimensions).unwrap();
+    let schedule = model.plan(&tuned(HOPPER)).unwrap().text(Stage::Schedule).unwrap();
+    assert!(schedule.contains("swapped") && schedule.contains("persistent"), "{schedule}");
 }
 
 #[test]

@@ -10,9 +10,9 @@ use crate::support::*;
 use crate::tilings::product;
 
 /// Without a GPU at most this many candidates are tried, evenly spaced.
-const INTERPRETED: usize = 4;
+const INTERPRETED: usize = 6;
 
-fn small_hopper() -> Target {
+pub fn small_hopper() -> Target {
     let (multiprocessors, warp_size, registers) = (4, 32, 64 << 10);
     let (shared_bytes, l2_bytes) = (228 << 10, 50 << 20);
     let resources = GpuResources { multiprocessors, warp_size, registers, shared_bytes, l2_bytes };
@@ -20,7 +20,7 @@ fn small_hopper() -> Target {
 }
 
 /// Checks the persistent candidates of the model's first choice, and gives the text of those tried.
-fn check_persistent(build: impl Fn() -> (Model, Tensors) + Sync, tolerance: f64) -> String {
+pub fn check_persistent(build: impl Fn() -> (Model, Tensors) + Sync, tolerance: f64) -> String {
     let options = tuned(small_hopper());
     let decision = build().0.plan(&options).unwrap().decisions()[0].clone();
     let mut all = Vec::from_iter(decision.candidates.iter().filter(|it| it.contains("persistent")));

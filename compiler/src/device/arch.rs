@@ -92,6 +92,7 @@ const HOPPER: Features = AMPERE.union(Features::CLUSTERS).union(Features::DEPEND
 const HOPPER_ONLY: Features = Features::WGMMA_F16
     .union(Features::WGMMA_BF16)
     .union(Features::WGMMA_I8)
+    .union(Features::WGMMA_F8)
     .union(Features::TMA)
     .union(Features::EVICT_FIRST);
 

@@ -115,6 +115,8 @@ parameters! {
         cluster_block: "cycles per block",
         /// The overlap with neighbouring kernels that is lost by occupying every multiprocessor.
         full_occupancy: "cycles",
+        /// What a product of few rows loses if it leaves no room for the next to fetch its weights early.
+        late_weights: "cycles",
 
         store_result: "cycles per result",
         /// Passing a partial sum through shared memory.
@@ -207,6 +209,7 @@ impl GpuCosts {
         cluster_start: 1300.0,
         cluster_block: 400.0,
         full_occupancy: 1600.0,
+        late_weights: 5000.0,
         store_result: 0.23,
         exchange_result: 0.09,
         epilogue_instruction: 2.2,

@@ -51,6 +51,8 @@ bitflags::bitflags! {
         /// `mma.sync` and `wgmma` on bytes, with sums in `i32`.
         const MMA_I8 = 1 << 20;
         const WGMMA_I8 = 1 << 21;
+        /// `wgmma` on `f8e4m3fn` and `f8e5m2`.
+        const WGMMA_F8 = 1 << 24;
         /// `cp.async` takes a hint that L2 should evict its source first.
         const EVICT_FIRST = 1 << 22;
         /// The tensor memory accelerator copies whole tiles, and tells an `mbarrier` when it has.
@@ -76,6 +78,7 @@ impl Features {
             DType::F16 => Some(Self::WGMMA_F16),
             DType::Bf16 => Some(Self::WGMMA_BF16),
             DType::U8 | DType::I8 => Some(Self::WGMMA_I8),
+            DType::F8E4M3Fn | DType::F8E5M2 => Some(Self::WGMMA_F8),
             _ => None,
         }
     }

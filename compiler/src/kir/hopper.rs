@@ -3,7 +3,7 @@
 
 use kernym_format::DType;
 
-use super::{Builder, Local, Op, Statement, Type, Val, Value, Variable, WARP};
+use super::{Builder, Local, Op, Statement, Type, Val, Value, Variable, WARP, matrix_types};
 
 /// The threads that multiply a [`Slab`] together.
 pub(crate) const WARPGROUP: usize = 4 * WARP;
@@ -52,6 +52,8 @@ pub(crate) struct TileProduct {
 pub(crate) struct ProductForm {
     /// That of the left factor. [`matrix_types`](super::matrix_types) gives the others.
     pub dtype: DType,
+    /// That of the right factor. Only floats of 8 bits have a choice.
+    pub right_type: DType,
     /// It fills whole rows of a swizzled panel.
     pub depth: usize,
     /// Whether the right factor has a row for each step of the depth, rather than one for each column.
@@ -74,6 +76,14 @@ pub(crate) enum Left<V> {
     Shared(V),
     /// For each [`INSTRUCTION_DEPTH`] steps of the depth, eight halves as `mma` takes them.
     Registers(Vec<V>),
+}
+
+impl ProductForm {
+    /// One that adds to its sums, and whose right factor has a row for each column.
+    pub fn new(dtype: DType, depth: usize) -> Self {
+        let right_type = matrix_types(dtype)[0];
+        Self { dtype, right_type, depth, transposed: false, overwrites: false }
+    }
 }
 
 impl Hopper {

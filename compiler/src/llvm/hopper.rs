@@ -11,7 +11,7 @@ use crate::kir::hopper::{
     Hopper, INSTRUCTION_DEPTH, Left, ProductForm, SLAB_ROWS, SWIZZLE_ALIGNMENT, SWIZZLED_ROW_BYTES,
     TILE_DEPTH, TileProduct,
 };
-use crate::kir::{Function, Local, Statement, Type, Value, matrix_types};
+use crate::kir::{Function, Local, Statement, Type, Value};
 
 /// A descriptor holds addresses and distances in units of this many bytes.
 const DESCRIPTOR_UNIT: usize = 16;
@@ -78,8 +78,8 @@ impl<'c> Lowering<'_, 'c> {
     /// Emits one piece of assembly, since ptxas serialises `wgmma` instructions if a register move
     /// comes between them.
     fn wgmma(&self, product: &TileProduct) -> Lowered<()> {
-        let ProductForm { dtype, depth, transposed, overwrites } = product.form;
-        let [left_type, right_type] = [dtype, matrix_types(dtype)[0]].map(factor_type);
+        let ProductForm { dtype, right_type, depth, transposed, overwrites } = product.form;
+        let [left_type, right_type] = [dtype, right_type].map(factor_type);
         let sum_type = if dtype.is_float() { "f32" } else { "s32" };
         // Bytes lie in shared memory as half as many halves would.
         let (depth, steps) = (depth * dtype.size() / 2, INSTRUCTION_DEPTH * 2 / dtype.size());
@@ -107,6 +107,7 @@ impl<'c> Lowering<'_, 'c> {
                 let rows = if transposed { depth } else { slab.columns() };
                 let right = name(vec![self.descriptor(product.right, rows, step, transposed)?]);
                 let flags = match dtype.is_float() {
+                    true if dtype.is_narrow() => ", 1, 1".into(),
                     true => format!(", 1, 1, {left_flag}{}", u8::from(transposed)),
                     false => String::new(),
                 };

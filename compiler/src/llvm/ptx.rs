@@ -19,6 +19,8 @@ pub(super) fn factor_type(dtype: DType) -> &'static str {
         DType::Bf16 => "bf16",
         DType::U8 => "u8",
         DType::I8 => "s8",
+        DType::F8E4M3Fn => "e4m3",
+        DType::F8E5M2 => "e5m2",
         _ => "f16",
     }
 }

@@ -170,3 +170,31 @@ def test_the_command_keeps_narrow_numbers_in_wider_arrays(tmp_path: Path) -> Non
     for name, x in inputs.items():
         with pytest.raises(RuntimeError, match="save it as float32, int8 or uint8"):
             command.run(path, wide | {name: x})
+
+
+@pytest.mark.parametrize("name", ["FLOAT8E4M3FN", "FLOAT8E5M2FNUZ"])
+@pytest.mark.parametrize(
+    ("operator", "shapes", "attributes", "axis"),
+    [
+        ("MatMul", [(2, 35, 160), (160, 24)], {}, 1),
+        ("Gemm", [(35, 160), (24, 160)], {"transB": 1}, 0),
+        ("Conv", [(2, 16, 7, 6), (24, 16, 3, 3)], {"pads": [1] * 4}, 0),
+    ],
+)
+def test_a_product_takes_the_levels(name, operator, shapes, attributes, axis, device):
+    random = np.random.default_rng(0)
+    x, w = (random.normal(0, 40, shape).astype(numpy_type(name)) for shape in shapes)
+    stored = {"w": w, "zero": np.zeros((), x.dtype), "one": np.array(0.03, np.float32)}
+    stored["each"] = random.random(24, np.float32)
+    nodes = [
+        helper.make_node("DequantizeLinear", ["x", "one", "zero"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w", "each"], ["b"], axis=axis),
+        helper.make_node(operator, ["a", "b"], ["y"], **attributes),
+    ]
+    proto = model(nodes, {"x": x}, stored)
+    compiled = kernym.compile(proto, target=device)
+    assert len(compiled.names) == 1
+    expected: Any = ReferenceEvaluator(proto).run(None, {"x": x})
+    # Hopper's tensor cores keep about 14 bits of each partial sum.
+    tolerance = 2**-11 if device == "cuda" else 1e-4
+    np.testing.assert_allclose(compiled(x), expected[0], 0, tolerance * abs(expected[0]).max())

@@ -68,7 +68,6 @@ pub(super) fn dequantize(node: &mut Node) -> Result<ValueId> {
     let is_single = |it: ValueId| node.graph()[it].ty.elements() == 1;
     let parameters = || [scale].into_iter().chain(node.optional(2));
     let axis = match spread {
-        _ if to != DType::F32 => return Ok(result),
         _ if parameters().all(is_single) => None,
         Granularity::Along(axis) if parameters().all(|it| node.rank(it) == 1) => Some(axis),
         _ => return Ok(result),

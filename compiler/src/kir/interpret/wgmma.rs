@@ -46,7 +46,7 @@ impl PendingWgmma {
         values: &[Rc<Vec<Scalar>>],
         memory: &mut Memory,
     ) -> Result<Self, String> {
-        let ProductForm { dtype, depth, transposed, overwrites } = product.form;
+        let ProductForm { dtype, right_type, depth, transposed, overwrites } = product.form;
         let mut tile = |pointer: Value, extent, transposed, dtype| {
             let starts = &values[pointer.0][first_thread..][..WARPGROUP];
             if starts.iter().any(|start| *start != starts[0]) {
@@ -70,7 +70,7 @@ impl PendingWgmma {
                 Factor::Registers(matrix)
             }
         };
-        let right = tile(product.right, slab.columns(), transposed, matrix_types(dtype)[0])?;
+        let right = tile(product.right, slab.columns(), transposed, right_type)?;
         Ok(Self { first_thread, left, right, overwrites, accumulators: slab.sums.clone() })
     }
 

@@ -315,6 +315,7 @@ impl<'t> Parser<'t> {
     fn wgmma(&mut self) -> Result<TileProduct> {
         let (dtype, right) = (self.tokens.dtype()?, self.after("right")?.value()?);
         let transposed = self.tokens.eat("transposed");
+        let right_type = self.tokens.eat("of").then(|| self.tokens.dtype()).transpose()?;
         let depth = if self.tokens.eat("depth") { self.tokens.number()? } else { TILE_DEPTH };
         let (overwrites, mut slabs) = (self.tokens.eat("overwrite"), Vec::new());
         while self.tokens.eat(",") {
@@ -324,7 +325,10 @@ impl<'t> Parser<'t> {
             };
             slabs.push(Slab { left, sums: self.after("into")?.locals()? });
         }
-        Ok(TileProduct { slabs, right, form: ProductForm { dtype, depth, transposed, overwrites } })
+        let plain = ProductForm::new(dtype, depth);
+        let right_type = right_type.unwrap_or(plain.right_type);
+        let form = ProductForm { right_type, transposed, overwrites, ..plain };
+        Ok(TileProduct { slabs, right, form })
     }
 
     fn access(&mut self) -> Result<Access> {

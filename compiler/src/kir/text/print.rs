@@ -195,10 +195,13 @@ impl<'f> Printer<'f> {
         let TileProduct {
             slabs,
             right,
-            form: ProductForm { dtype, depth, transposed, overwrites },
+            form: ProductForm { dtype, right_type, depth, transposed, overwrites },
         } = product;
         let mut text =
             format!("{dtype} right {}{}", self.value(*right), flag(*transposed, " transposed"));
+        if *right_type != crate::kir::matrix_types(*dtype)[0] {
+            text += &format!(" of {right_type}");
+        }
         if *depth != TILE_DEPTH {
             text += &format!(" depth {depth}");
         }

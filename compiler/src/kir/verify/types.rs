@@ -304,13 +304,23 @@ impl Rules<'_> {
     }
 
     fn wgmma(&self, product: &TileProduct) -> Check {
-        let TileProduct { slabs, right, form: ProductForm { dtype, depth, transposed, .. } } =
-            product;
+        let TileProduct {
+            slabs,
+            right,
+            form: ProductForm { dtype, right_type, depth, transposed, .. },
+        } = product;
         // The interpreter checks that a role is made of whole warpgroups.
         if !self.0.statements().any(|it| matches!(it, Statement::Role { .. })) {
             self.whole_groups(WARPGROUP)?;
         }
         require!(Features::wgmma(*dtype).is_some(), "`wgmma` does not take {dtype}");
+        require!(
+            *right_type == matrix_types(*dtype)[0]
+                || [dtype, right_type]
+                    .iter()
+                    .all(|it| Features::wgmma(**it) == Some(Features::WGMMA_F8)),
+            "`wgmma` does not multiply {dtype} by {right_type}"
+        );
         let line = SWIZZLED_ROW_BYTES / dtype.size();
         require!(
             *depth > 0 && depth.is_multiple_of(line),
@@ -340,7 +350,7 @@ impl Rules<'_> {
                 "the accumulators make {columns} columns, not a multiple of 8 up to {MAX_WGMMA_COLUMNS}"
             );
             require!(
-                is_half(*dtype) || columns.is_multiple_of(16),
+                dtype.is_float() || columns.is_multiple_of(16),
                 "a product of bytes needs a multiple of 16 columns"
             );
             require!(columns == slabs[0].columns(), "the left factors differ in their columns");

@@ -18,7 +18,7 @@ use crate::size::Size;
 pub(crate) struct Elements {
     pub assignment: Assignment,
     /// The axes that are spread over lanes and threads, in the result's memory order.
-    axes: Vec<Var>,
+    pub axes: Vec<Var>,
     /// The axes that no reduction depends on. One thread loops over them, after the reductions.
     pub serial: Vec<Var>,
 }

@@ -17,6 +17,7 @@ use crate::schedule::structure::{self, Declined, decline};
 use crate::schedule::template::launch::Launch;
 use crate::schedule::template::launch::{self, blocks, threads};
 use crate::schedule::template::{Built, Emitter, Request, Scope, Template, tensors_of};
+use crate::size::Size;
 
 /// A shorter row leaves most lanes or threads idle.
 pub(crate) const MIN_LENGTH: usize = 8;
@@ -103,6 +104,11 @@ pub(crate) fn build(request: &mut Request, mapping: impl FnOnce(Extents) -> Mapp
 }
 
 impl Rows {
+    /// The teams fill whole warps, since all of a warp's threads take part in a shuffle.
+    fn teams(&self) -> Size {
+        self.row.extent.next_multiple_of(self.warp_size.div_ceil(self.team))
+    }
+
     fn strip(&self, axis: Var) -> Strip {
         let fills = |lanes: &usize| {
             axis.extent.is_multiple_of(*lanes) && axis.extent.example() >= lanes * self.team
@@ -127,7 +133,7 @@ impl Rows {
 
     fn one_row<'b>(&self, kernel: &'b Emitter<'b>, row: Val<'b>, member: Val<'b>) {
         let builder = kernel.builder;
-        let mut scope = kernel.scope().with(self.row, row);
+        let mut scope = kernel.scope().with_clamped(self.row, row, self.teams());
         let last_strip = self.strip(self.column);
         let assignment = self.assignment.map(|expr| last_strip.apply(expr));
         // A short last pass has its scopes set up now, so that its weights load during the reductions.
@@ -196,7 +202,7 @@ impl Template for Rows {
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let work = threads::work(&self.assignment.value) / (self.lanes / 4);
         let mut launch =
-            launch::for_each(kernel.builder, self.row.extent, self.team, work, |row, member| {
+            launch::for_each(kernel.builder, self.teams(), self.team, work, |row, member| {
                 self.one_row(kernel, row, member)
             });
         if let Launch::Cuda { shared_bytes, .. } = &mut launch {
@@ -210,6 +216,7 @@ impl fmt::Display for Rows {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let team = match self.team {
             1 => "thread",
+            size if size < self.warp_size => return write!(f, "rows, one to {size} threads"),
             size if size == self.warp_size => "warp",
             _ => "block",
         };

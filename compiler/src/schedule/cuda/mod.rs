@@ -11,6 +11,7 @@ mod stage;
 mod tma;
 mod top_k;
 mod warp;
+mod window;
 
 use super::common::scan::running;
 use super::common::{scan, scatter, sort};
@@ -27,6 +28,7 @@ pub(super) const TEMPLATES: &[Entry] = &[
     Entry::tuned(attention::build),
     Entry::tuned(product::build),
     Entry::tuned(rows::build),
+    Entry::tuned(window::build),
     Entry::tuned(map::build),
     Entry::basic(map::build_scalar),
 ];

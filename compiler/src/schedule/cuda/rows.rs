@@ -1,4 +1,4 @@
-//! The rows template on the GPU: a warp takes a row, or a block takes a long one.
+//! The rows template on the GPU: a warp or a part of one takes a row, or a block takes a long one.
 
 use crate::device::Device;
 use crate::schedule::common::rows::{self, Extents, MIN_LENGTH, Mapping};
@@ -9,6 +9,10 @@ const LONG_ROW: usize = 2048;
 const BLOCK_THREADS: usize = 256;
 const SMALL_BLOCK: usize = 128;
 const LANES: usize = 4;
+/// Many short rows share a warp, so that each thread still has up to this many loads in flight.
+const ROUNDS: usize = 4;
+/// So many threads read a whole line of the cache.
+const MIN_TEAM: usize = 8;
 /// The map template has one thread for each row, so fewer rows than this leave most of a GPU idle.
 const FEW_ROWS: usize = 1 << 12;
 
@@ -19,6 +23,9 @@ pub(super) fn build(request: &mut Request) -> Built {
             LONG_ROW.. => BLOCK_THREADS,
             // With multiprocessors to spare, one round of loads is quicker than several.
             _ if rows <= cores && length >= LANES * SMALL_BLOCK => SMALL_BLOCK,
+            _ if rows >= FEW_ROWS => {
+                length.div_ceil(LANES * ROUNDS).next_power_of_two().clamp(MIN_TEAM, warp_size)
+            }
             _ => warp_size,
         },
         lanes: LANES,

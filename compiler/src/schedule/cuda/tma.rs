@@ -15,23 +15,23 @@ use crate::schedule::structure::space::LANE;
 use crate::schedule::template::{Emitter, Scope, Tensors};
 use crate::size::Size;
 
-/// Matrices and their rows must start at multiples of this many elements.
-const UNIT: usize = TensorMap::UNIT_BYTES / TensorMap::ELEMENT_BYTES;
 /// Room for all of a kernel's barriers.
 pub(super) const BARRIER_BYTES: usize = 256;
 pub(super) const WARPS_PER_GROUP: usize = WARPGROUP / WARP;
 
 /// Whether TMA can copy `source` as `dtype`, as far as that does not depend on the tile.
 pub(super) fn is_stored_as(source: &Source, dtype: DType, tensors: &Tensors) -> bool {
-    dtype.size() == TensorMap::ELEMENT_BYTES
+    dtype.size() <= TensorMap::ELEMENT_BYTES
         && source.expr.as_load().is_some_and(|load| tensors.get(load.tensor).dtype == dtype)
 }
 
 /// A factor in the form that a tensor map describes: rows at equal distances.
 pub(super) struct Matrix {
     tensor: TensorId,
-    /// Its rows, columns and pitch.
+    /// Its rows, columns and pitch. The map takes two bytes for one element.
     shape: [Size; 3],
+    /// It and its rows start at multiples of this many elements.
+    unit: usize,
     /// Where it starts.
     start: Index,
     /// If the rows are regular only within a tile, each tile is a matrix. This then numbers them.
@@ -45,15 +45,19 @@ impl Matrix {
         if !load.guards.is_empty() || load.index[0].reads_data() {
             return None;
         }
+        // A load of halves has the type that they are computed in.
+        let size = source.expr.dtype().size().min(TensorMap::ELEMENT_BYTES);
+        let [unit, paired] = [TensorMap::UNIT_BYTES, TensorMap::ELEMENT_BYTES].map(|it| it / size);
         let along = |offset: &Index, row: Var, tile| {
             let (pitch, start) = (offset.stride(row.id)?, offset.without(row.id).without(inner.id));
             let is_regular = offset.stride(inner.id)? == 1
                 && pitch != 0
                 && pitch.is_at_least(0)
-                && pitch.is_multiple_of(UNIT)
-                && start.is_multiple_of(UNIT);
-            let shape = [row.extent, inner.extent, pitch];
-            is_regular.then_some(Self { tensor: load.tensor, shape, start, tile })
+                && pitch.is_multiple_of(unit)
+                && start.is_multiple_of(unit)
+                && inner.extent.is_multiple_of(paired);
+            let shape = [row.extent, inner.extent / paired, pitch / paired];
+            is_regular.then_some(Self { tensor: load.tensor, shape, unit, start, tile })
         };
         along(&load.index[0], *outer, None).or_else(|| {
             let (tile, row) =
@@ -107,7 +111,7 @@ impl Copier {
             Some(tile) => (scope.with(tile, down.min(tile.extent - 1)), builder.index(0)),
             None => (scope.clone(), down * self.rows),
         };
-        let unit = scope.index(start) / UNIT;
+        let unit = scope.index(start) / self.matrix.unit;
         for panel in 0..panels {
             let column = (across + panel) * TensorMap::BOX_COLUMNS;
             let to = to.moved(builder.index(panel * self.rows * SWIZZLED_ROW_BYTES));

@@ -34,6 +34,8 @@ pub(super) enum Arithmetic {
     Integer,
     /// Bytes of this type, times weights of `i8`.
     Bytes(DType),
+    /// The left and the right factor's floats of 8 bits. Only `wgmma` multiplies them.
+    Float8([DType; 2]),
 }
 
 /// A factor in shared memory. Its lines are the rows of a left factor or the columns of a right.
@@ -77,25 +79,30 @@ impl Arithmetic {
     /// The type of the left factor's tiles.
     pub fn dtype(self) -> DType {
         match self {
-            Self::Half(dtype) | Self::Bytes(dtype) => dtype,
+            Self::Half(dtype) | Self::Bytes(dtype) | Self::Float8([dtype, _]) => dtype,
             Self::Integer => DType::F16,
             Self::Tf32 | Self::F32 => DType::F32,
         }
     }
 
     pub fn right_type(self) -> DType {
-        matrix_types(self.dtype())[0]
+        if let Self::Float8([_, dtype]) = self { dtype } else { matrix_types(self.dtype())[0] }
     }
 
     pub fn sum_type(self) -> DType {
         if self == Self::Integer { DType::I32 } else { matrix_types(self.dtype())[1] }
     }
 
+    /// Whether a stage's sums are added to totals of their own, which doubles their registers.
+    pub fn has_totals(self) -> bool {
+        matches!(self, Self::Integer | Self::Float8(_))
+    }
+
     /// About how many multiply-adds the warps of a multiprocessor do in a cycle.
     pub fn rate(self, costs: &GpuCosts) -> f64 {
         match self {
             Self::Half(_) => costs.mma_half_rate,
-            Self::Bytes(_) => 2.0 * costs.mma_half_rate,
+            Self::Bytes(_) | Self::Float8(_) => 2.0 * costs.mma_half_rate,
             Self::Integer => costs.mma_integer_rate,
             Self::Tf32 => costs.mma_tf32_rate,
             Self::F32 => costs.fma_rate,

@@ -86,7 +86,12 @@ pub(super) fn select<P: Problem>(
         costs.into_iter().map(|cost| cost / best).collect::<Vec<_>>()
     };
     let times: Vec<_> = problems.iter().map(relative).collect();
-    let picks = cover(&times, Vec::from_iter(tuned.is_some().then_some(0)), device.max_bodies);
+    let mut picks = IndexSet::<_>::from_iter(tuned.is_some().then_some(0));
+    // A decoder spends nearly all its time at the least size, which is only one sample among many.
+    if axes.len() == 1 && device.max_bodies > 1 {
+        picks.extend(times[0].iter().position(|&time| time == 1.0));
+    }
+    let picks = cover(&times, picks.into_iter().collect(), device.max_bodies);
 
     let is_example = |point: &[usize]| {
         tuned.is_some() && open.iter().zip(point).all(|(size, &it)| size.example().max(1) == it)

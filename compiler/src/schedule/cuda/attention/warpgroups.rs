@@ -160,12 +160,7 @@ impl<'a, 'b> Group<'a, 'b> {
     /// `tile` is the address of the keys.
     pub fn start_scores(&self, tile: Val<'b>) {
         let [_, keys, _] = self.block.tiling.tiles(self.block.shape);
-        let form = ProductForm {
-            dtype: keys.dtype,
-            depth: keys.width,
-            transposed: false,
-            overwrites: true,
-        };
+        let form = ProductForm { overwrites: true, ..ProductForm::new(keys.dtype, keys.width) };
         let slab = (Left::Shared(self.queries), &self.scores[..]);
         self.block.builder.multiply_tiles([slab], tile, form);
     }
@@ -173,12 +168,7 @@ impl<'a, 'b> Group<'a, 'b> {
     /// `tile` is the address of the values.
     pub fn start_outputs(&self, tile: Val<'b>, weights: Vec<Val<'b>>) {
         let [.., values] = self.block.tiling.tiles(self.block.shape);
-        let form = ProductForm {
-            dtype: values.dtype,
-            depth: values.rows,
-            transposed: true,
-            overwrites: false,
-        };
+        let form = ProductForm { transposed: true, ..ProductForm::new(values.dtype, values.rows) };
         let slab = (Left::Registers(weights), &self.outputs[..]);
         self.block.builder.multiply_tiles([slab], tile, form);
     }

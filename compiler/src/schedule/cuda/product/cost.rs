@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 
 use super::packing::Packing;
 use super::swapped::FRAGMENT_ROWS;
-use super::tiling::{Engine, Tiling};
+use super::tiling::{Engine, FEW_ROWS, Tiling};
 use crate::device::{Device, Features, GpuCosts};
 use crate::dsl::{Kind, UnaryOp};
 use crate::kir::CHUNK_BYTES;
@@ -73,6 +73,7 @@ const MAX_STAGES: usize = 12;
 const MAX_RESIDENT_BLOCKS: usize = 4;
 /// About how many registers a thread needs beside its accumulators.
 const SPARE_REGISTERS: usize = 64;
+const MAX_ACCUMULATORS: usize = 192;
 
 #[derive(Clone, Hash)]
 pub(super) struct ProductProblem {
@@ -134,15 +135,20 @@ impl Problem for ProductProblem {
     }
 
     fn candidates(&self, device: &Device) -> Vec<Tiling> {
-        let has_wgmma = matches!(self.arithmetic, Arithmetic::Half(dtype) | Arithmetic::Bytes(dtype)
+        let has_wgmma = matches!(self.arithmetic, Arithmetic::Half(dtype) | Arithmetic::Bytes(dtype) | Arithmetic::Float8([dtype, _])
             if Features::wgmma(dtype).is_some_and(|wgmma| device.has(wgmma)));
         let fills_panels = |([_, columns], warps): &Shape| columns / warps[1] % TILE_DEPTH == 0;
         let (for_groups, for_warps) = match self.packing {
             Some(_) => (&QUANTISED_FOR_WARPGROUPS[..], &QUANTISED_FOR_WARPS[..]),
+            None if self.arithmetic.dtype().is_narrow() => (&FOR_WARPGROUPS[..], &[][..]),
             None => (&FOR_WARPGROUPS[..], &FOR_WARPS[..]),
         };
         let groups = (for_groups.iter().copied())
             .filter(|shape| has_wgmma && (!self.transposed || fills_panels(shape)))
+            .filter(|([rows, columns], warps)| {
+                let threads = warps.iter().product::<usize>() * device.warp_size;
+                !self.arithmetic.has_totals() || 2 * rows * columns / threads <= MAX_ACCUMULATORS
+            })
             .map(|shape| (Engine::Warpgroups, shape));
         let mut all = IndexSet::new();
         for (engine, shape) in groups.chain(for_warps.iter().map(|&shape| (Engine::Warps, shape))) {
@@ -209,7 +215,9 @@ impl Problem for ProductProblem {
         let shared = if self.streams() {
             self.streaming_cycles(tiling, device)
         } else {
-            costs.full_occupancy * occupied
+            let keeps_next_out = self.sample.rows <= FEW_ROWS
+                && tiling.shared_bytes() > device.shared_bytes_per_block(2);
+            costs.full_occupancy * occupied + if keeps_next_out { costs.late_weights } else { 0.0 }
         };
         (blocks as f64 * work + waves as f64 * latency + shared).floor()
     }
@@ -219,7 +227,9 @@ impl ProductProblem {
     /// The cycles that a block's warps take to multiply one stage.
     fn multiply_cycles(&self, tiling: &Tiling, costs: &GpuCosts) -> f64 {
         let rate = match (tiling.engine, self.arithmetic) {
-            (Engine::Warpgroups, Arithmetic::Bytes(_)) => 2.0 * costs.wgmma_rate,
+            (Engine::Warpgroups, Arithmetic::Bytes(_) | Arithmetic::Float8(_)) => {
+                2.0 * costs.wgmma_rate
+            }
             (Engine::Warpgroups, _) => costs.wgmma_rate,
             (_, Arithmetic::F32 | Arithmetic::Tf32) if tiling.swapped => costs.mma_tf32_rate / 2.0,
             (_, arithmetic) => arithmetic.rate(costs),
@@ -269,7 +279,7 @@ impl ProductProblem {
     /// even in a small grid, because it lets the next kernel start early.
     fn max_resident_blocks(&self, tiling: &Tiling, device: &Device) -> usize {
         let [rows, columns, _] = tiling.warp_share();
-        let copies = if self.arithmetic == Arithmetic::Integer { 2 } else { 1 };
+        let copies = if self.arithmetic.has_totals() { 2 } else { 1 };
         let registers =
             (copies * rows * columns / device.warp_size + SPARE_REGISTERS) * tiling.threads();
         (device.registers / registers).clamp(1, self.blocks_per_core(tiling, device).max(2))

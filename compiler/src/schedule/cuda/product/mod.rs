@@ -10,6 +10,7 @@
 mod bytes;
 mod cost;
 mod epilogue;
+mod float8;
 mod integers;
 mod levels;
 mod packing;
@@ -79,7 +80,7 @@ struct Pipeline<'a, 'b> {
 
 pub(super) fn build(request: &mut Request) -> Built {
     let formula = request.formula()?;
-    let shape = request.product(formula)?;
+    let mut shape = request.product(formula)?;
     if shape.is_integer() && !is_exact_in_halves(&shape) {
         decline!(
             "the product is not tiled: its integers are too large to multiply exactly as halves"
@@ -87,9 +88,10 @@ pub(super) fn build(request: &mut Request) -> Built {
     }
     let bytes =
         Bytes::find(&shape, request.tensors).filter(|_| request.device.has(Features::MMA_I8));
-    let arithmetic = match &bytes {
-        Some(bytes) => Arithmetic::Bytes(bytes.dtype),
-        None => Arithmetic::new(&[&shape.left, &shape.right], shape.row.extent, request)?,
+    let arithmetic = match (&bytes, float8::arithmetic(&mut shape, request)) {
+        (Some(bytes), _) => Arithmetic::Bytes(bytes.dtype),
+        (_, Some(arithmetic)) => arithmetic,
+        _ => Arithmetic::new(&[&shape.left, &shape.right], shape.row.extent, request)?,
     };
     let mut result =
         request.product_result(formula, &shape.column_axes, &shape.axes, &shape.epilogue);
@@ -137,8 +139,10 @@ pub(super) fn build(request: &mut Request) -> Built {
         }
         _ => None,
     };
-    let factors =
-        factors.filter(|it| it.iter().all(|it| tma::is_stored_as(it, dtype, request.tensors)));
+    let factors = factors.filter(|[left, right]| {
+        tma::is_stored_as(left, dtype, request.tensors)
+            && tma::is_stored_as(right, arithmetic.right_type(), request.tensors)
+    });
     let persistent = PersistentProblem { tiled: problem.clone(), factors: factors.clone() };
     Ok(match request.choose((problem, persistent)) {
         Either::First(tiling) => {
@@ -156,7 +160,8 @@ pub(super) fn build(request: &mut Request) -> Built {
 
 /// Packs a constant right factor. It stays quantised if it can.
 fn weights(shape: &structure::Product, dtype: DType, request: &mut Request) -> Result<Right> {
-    match (!shape.is_integer()).then(|| Levels::find(shape, request.tensors)) {
+    match (!shape.is_integer() && !dtype.is_narrow()).then(|| Levels::find(shape, request.tensors))
+    {
         Some(Ok(levels)) => return Ok(Right::Quantised(levels)),
         Some(Err(Declined::Failed(error))) => return Err(error),
         Some(Err(Declined::Because(sentence))) => request.remarks.push(sentence),
@@ -308,7 +313,7 @@ impl<'b> Pipeline<'_, 'b> {
         let ([rows, columns, _], in_flight) =
             (tiling.warp_share(), tiling.products_in_flight(shape));
         let lines = if tiling.swapped { [columns, rows] } else { [rows, columns] };
-        let sums = GroupAccumulators::zero(builder, lines, tiling.arithmetic.sum_type());
+        let sums = GroupAccumulators::zero(builder, lines, tiling.arithmetic);
         builder.repeat(self.steps, 0, |step| {
             builder.wait_copies(self.prefetch_steps - 1);
             builder.hopper(Hopper::FenceProxyAsync);

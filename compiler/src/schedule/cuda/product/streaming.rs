@@ -3,6 +3,10 @@
 //! There is about one block for each multiprocessor, with a deep ring of stages. It starts as soon as
 //! the previous product's block leaves room, and fills that ring while the small kernels between the
 //! two run. So the memory is kept busy from one product to the next.
+//!
+//! Widening quantised weights keeps a block busy, so the multiprocessor that has the most blocks sets
+//! the time. Blocks that start early land unevenly, unless there are enough to fill every place. So
+//! such a product has two for each multiprocessor.
 
 use super::cost::ProductProblem;
 use super::swapped::{FRAGMENT_ROWS, STEP};
@@ -18,12 +22,14 @@ const FEW_ROWS_OF_HALVES: usize = FRAGMENT;
 const WARPS: usize = 8;
 /// The most fragments of sums that a warp holds.
 const MAX_FRAGMENTS: usize = 16;
+/// The most panels of quantised weights that a warp takes. More were slower on an H200.
+const MAX_QUANTISED_PANELS: usize = 2;
 const SPLITS: [usize; 4] = [1, 2, 4, 8];
 /// How many stages the shared memory is cut into. One is enough if it holds the whole depth.
 const STAGES: [usize; 4] = [1, 3, 4, 6];
 
 /// A size that is not zero when a product with `tiling` should start early. One with quantised
-/// weights should not: it is slower if two of its blocks land on one multiprocessor, as they then may.
+/// weights has no room to.
 pub(super) fn head_start(product: &Product, tiling: &Tiling) -> Size {
     match tiling.swapped && tiling.packing.is_none() {
         true => (Size::of(FEW_ROWS_OF_HALVES + 1) - product.row.extent).max(0).min(1),
@@ -61,10 +67,17 @@ impl ProductProblem {
             _ => FEW_ROWS_OF_HALVES,
         };
         let panels = self.sample.columns.div_ceil(FRAGMENT);
-        let most = MAX_FRAGMENTS / rows.div_ceil(FRAGMENT_ROWS).max(2);
+        let (most, places) = match self.packing {
+            Some(_) => (MAX_QUANTISED_PANELS, 2 * device.cores),
+            None => (MAX_FRAGMENTS / rows.div_ceil(FRAGMENT_ROWS).max(2), device.cores),
+        };
+        let can_split = |split: usize| {
+            let is_needed = self.packing.is_none() || self.sample.batch * panels * split <= places;
+            is_needed && device.has(Features::CLUSTERS)
+        };
         let mut all = Vec::new();
-        for split in SPLITS.into_iter().filter(|&it| it == 1 || device.has(Features::CLUSTERS)) {
-            let even = (self.sample.batch * panels * split).div_ceil(device.cores).clamp(1, panels);
+        for split in SPLITS.into_iter().filter(|&it| it == 1 || can_split(it)) {
+            let even = (self.sample.batch * panels * split).div_ceil(places).clamp(1, panels);
             for across in (0..=WARPS.ilog2()).map(|power| 1 << power).filter(|&it| it <= even) {
                 let columns = even.div_ceil(across).min(most) * across * FRAGMENT;
                 let shape = ([rows, columns], [1, across, WARPS / across]);

@@ -171,6 +171,6 @@ pub(super) fn start_widened<'b>(
         )
     };
     let spans = spans(packing, tiling, at, right.start, at.row.builder.index(0));
-    let form = ProductForm { dtype, depth, transposed: false, overwrites: false };
+    let form = ProductForm::new(dtype, depth);
     sums.start_slabs(spans.iter().map(widen).collect(), left.start, form);
 }

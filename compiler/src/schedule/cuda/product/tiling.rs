@@ -98,7 +98,12 @@ impl Tiling {
     /// How many `wgmma` are still running when the next step begins. Each keeps its stage in use.
     pub fn products_in_flight(&self, product: &Product) -> usize {
         let has_room = self.stages >= self.most_steps(product).min(4);
-        usize::from(self.engine == Engine::Warpgroups && has_room && !self.swapped)
+        usize::from(
+            self.engine == Engine::Warpgroups
+                && has_room
+                && !self.swapped
+                && !self.arithmetic.has_totals(),
+        )
     }
 
     /// How many steps are fetched before the first is used.

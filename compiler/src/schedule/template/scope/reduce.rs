@@ -2,8 +2,8 @@
 
 use super::Scope;
 use crate::device::Features;
-use crate::dsl::{BinaryOp, Reduce, Reduction};
-use crate::kir::{Type, Val};
+use crate::dsl::{BinaryOp, Expr, Reduce, Reduction};
+use crate::kir::{Type, Val, Variable};
 use crate::size::Size;
 
 /// A reduction of at most this many terms, such as a 3 × 3 window, is unrolled.
@@ -16,6 +16,16 @@ const OPEN_TERMS_IN_FLIGHT: usize = 4;
 const SMALL_TERM: u32 = 32;
 
 impl<'b> Scope<'b> {
+    /// Combines `term` into a reduction's `total`.
+    pub fn accumulate(&mut self, total: Variable<'b>, op: Reduction, term: &Expr) {
+        total.set(match term.as_binary(BinaryOp::Mul) {
+            Some((a, b)) if op == Reduction::Sum && term.dtype().is_float() => {
+                self.value(a).mul_add(self.value(b), total.get())
+            }
+            _ => total.get().binary(op.combiner(), self.value(term)),
+        });
+    }
+
     /// Each lane has its own total if the reduction `varies` by lane.
     pub(super) fn reduce(&mut self, Reduce { op, vars, body }: &Reduce, varies: bool) -> Val<'b> {
         self.hoist(body, vars);
@@ -28,14 +38,7 @@ impl<'b> Scope<'b> {
         let unroll = terms
             .filter(|&terms| terms <= UNROLLED_TERMS && body.reductions().is_empty())
             .unwrap_or(0);
-        let mut add = |mut scope: Self| {
-            total.set(match body.as_binary(BinaryOp::Mul) {
-                Some((a, b)) if *op == Reduction::Sum && body.dtype().is_float() => {
-                    scope.value(a).mul_add(scope.value(b), total.get())
-                }
-                _ => total.get().binary(op.combiner(), scope.value(body)),
-            });
-        };
+        let mut add = |mut scope: Self| scope.accumulate(total, *op, body);
         let builder = self.kernel.builder;
         let is_in_order = !self.kernel.has(Features::OUT_OF_ORDER);
         let is_small = body.reductions().is_empty() && !body.exceeds(SMALL_TERM, SMALL_TERM);

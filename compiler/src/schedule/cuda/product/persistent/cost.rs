@@ -4,6 +4,7 @@ use super::tiling::{CONSUMERS, PersistentTiling, Sharing};
 use crate::device::{Device, Features};
 use crate::kir::hopper::{TILE_DEPTH, WARPGROUP};
 use crate::schedule::cuda::product::cost::ProductProblem;
+use crate::schedule::cuda::product::tiling::FEW_ROWS;
 use crate::schedule::cuda::stage::Source;
 use crate::schedule::cuda::tma::BARRIER_BYTES;
 use crate::schedule::structure::ProductExtents;
@@ -12,11 +13,21 @@ use crate::size::Size;
 
 /// A block of nine warps leaves each thread 168 registers, so it has at most 128 sums. Moving the
 /// producer's registers to the consumers would need `setmaxnreg`, which the driver's linker ignores.
-const SHAPES: [(Sharing, [usize; 2]); 4] = [
+/// The odd widths are for results whose tiles would otherwise leave the last round nearly empty.
+const SHAPES: [(Sharing, [usize; 2]); 6] = [
     (Sharing::Cooperative, [128, 256]),
     (Sharing::Cooperative, [256, 128]),
     (Sharing::Cooperative, [128, 192]),
     (Sharing::PingPong, [128, 128]),
+    (Sharing::Cooperative, [128, 208]),
+    (Sharing::Cooperative, [128, 160]),
+];
+/// The same when partial sums take some of those registers.
+const SHAPES_WITH_TOTALS: [(Sharing, [usize; 2]); 4] = [
+    (Sharing::Cooperative, [128, 128]),
+    (Sharing::Cooperative, [128, 176]),
+    (Sharing::Cooperative, [128, 192]),
+    (Sharing::Cooperative, [128, 208]),
 ];
 /// The most results that a thread stores at once after a function such as GELU, which needs registers.
 const LANES_AFTER_FUNCTIONS: usize = 4;
@@ -51,9 +62,11 @@ impl Problem for PersistentProblem {
         } else {
             result_lanes
         };
-        for (sharing, [rows, columns]) in SHAPES {
+        let shapes = if arithmetic.has_totals() { &SHAPES_WITH_TOTALS[..] } else { &SHAPES };
+        for &(sharing, [rows, columns]) in shapes {
+            // The four threads of a row store whole vectors.
+            let lanes = lanes.min(1 << (columns / 4).trailing_zeros());
             for cluster in [1, 2] {
-                let dtype = arithmetic.dtype();
                 let mut tiling = PersistentTiling {
                     rows,
                     columns,
@@ -61,13 +74,13 @@ impl Problem for PersistentProblem {
                     stages: 1,
                     cluster,
                     lanes,
-                    dtype,
+                    arithmetic,
                     transposed,
                 };
                 let fills_panels = !transposed || (columns / cluster).is_multiple_of(TILE_DEPTH);
                 // With one tile for each block there is no next one to run ahead into.
                 if fills_panels
-                    && self.rounds(&tiling, device) > 1
+                    && self.rounds(&tiling, device) > 1.0
                     && tiling.matrices(factors).is_some()
                 {
                     tiling.stages = (room / tiling.stage_bytes()).min(MAX_STAGES);
@@ -81,14 +94,21 @@ impl Problem for PersistentProblem {
     /// The whole cycles that the busiest multiprocessor takes.
     fn cost(&self, tiling: &PersistentTiling, device: &Device) -> f64 {
         let (costs, depth) = (device.costs.gpu(), self.tiled.sample.depth);
+        let rounds = self.rounds(tiling, device);
+        let ProductExtents { batch, rows, columns, .. } = self.tiled.sample;
+        // Few rows are bound by memory, which this model leaves out. Only several rounds of tiles use all of it.
+        if rows <= FEW_ROWS && batch * columns < 2 * device.cores * tiling.columns {
+            return f64::INFINITY;
+        }
         let (rate, together) = match tiling.sharing {
             Sharing::Cooperative => (costs.persistent_rate, CONSUMERS),
             Sharing::PingPong => (costs.ping_pong_rate, 1),
         };
         let results = (tiling.rows * tiling.columns) as f64;
         let lines = (tiling.rows + tiling.columns / tiling.cluster) as f64;
+        // A stage of bytes is twice as deep, and takes as long.
         let step = results * TILE_DEPTH as f64 / rate + costs.persistent_line * lines;
-        let products = depth.div_ceil(TILE_DEPTH) as f64 * step;
+        let products = depth.div_ceil(tiling.depth()) as f64 * step;
         let instructions = costs.persistent_store + self.tiled.epilogue.instructions(costs);
         let epilogue =
             results / (together * WARPGROUP) as f64 * instructions * costs.persistent_instruction;
@@ -96,17 +116,18 @@ impl Problem for PersistentProblem {
             Sharing::Cooperative => products + epilogue,
             Sharing::PingPong => products.max((products + epilogue) / CONSUMERS as f64),
         };
-        let later = self.rounds(tiling, device).saturating_sub(1) as f64;
+        // A last round that is not full is quicker, since idle multiprocessors leave L2 and power to the others.
+        let later = (f64::midpoint(rounds, rounds.ceil()) - 1.0).max(0.0);
         (costs.persistent_start + later * between + products + epilogue).floor()
     }
 }
 
 impl PersistentProblem {
-    /// How many tiles the busiest block takes.
-    fn rounds(&self, tiling: &PersistentTiling, device: &Device) -> usize {
+    /// How many tiles the average block takes.
+    fn rounds(&self, tiling: &PersistentTiling, device: &Device) -> f64 {
         let ProductExtents { batch, rows, columns, .. } = self.tiled.sample;
         let tiles =
             batch * rows.div_ceil(tiling.rows * tiling.cluster) * columns.div_ceil(tiling.columns);
-        tiles.div_ceil(device.cores / tiling.cluster)
+        tiles as f64 / (device.cores / tiling.cluster) as f64
     }
 }

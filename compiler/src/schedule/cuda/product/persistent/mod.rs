@@ -1,4 +1,4 @@
-//! Large products of halves on Hopper: a persistent, warp-specialised kernel.
+//! Large products of halves or of 8-bit floats on Hopper: a persistent, warp-specialised kernel.
 //!
 //! Each multiprocessor has one block, which computes tile after tile. A producer warp keeps a ring of
 //! stages full with TMA, and runs ahead into the next tile while two consumer warpgroups multiply and
@@ -99,7 +99,7 @@ impl<'b> Block<'_, 'b> {
         let (Persistent { shape, tiling, .. }, builder) = (self.product, self.kernel.builder);
         let (steps, [left, right]) = (tiling.steps(shape), tiling.stage());
         let share = [tiling.rows_per_group() / WARPS_PER_GROUP, tiling.columns];
-        let sums = GroupAccumulators::zero(builder, share, DType::F32);
+        let sums = GroupAccumulators::zero(builder, share, tiling.arithmetic);
         builder.repeat(steps, 0, |step| {
             let position = round * steps + step;
             let stage = self.ring.wait(position);

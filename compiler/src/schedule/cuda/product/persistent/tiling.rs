@@ -2,13 +2,12 @@
 
 use std::fmt;
 
-use kernym_format::DType;
-
 use crate::device::Device;
-use crate::kir::hopper::TILE_DEPTH;
+use crate::kir::hopper::SWIZZLED_ROW_BYTES;
 use crate::kir::{Builder, Builtin, Val};
 use crate::schedule::cuda::stage::{Source, TileShape};
 use crate::schedule::cuda::tma::{BARRIER_BYTES, Matrix};
+use crate::schedule::cuda::warp::Arithmetic;
 use crate::schedule::structure::Product;
 use crate::size::Size;
 
@@ -28,7 +27,7 @@ pub(in crate::schedule::cuda::product) struct PersistentTiling {
     pub(super) cluster: usize,
     /// How many consecutive results a thread stores at once.
     pub(super) lanes: usize,
-    pub(super) dtype: DType,
+    pub(super) arithmetic: Arithmetic,
     /// Whether the right factor's tile has a row for each step of the depth.
     pub(super) transposed: bool,
 }
@@ -46,12 +45,20 @@ impl PersistentTiling {
         if self.sharing == Sharing::PingPong { self.rows } else { self.rows / CONSUMERS }
     }
 
+    /// That of one stage.
+    pub(super) fn depth(&self) -> usize {
+        SWIZZLED_ROW_BYTES / self.arithmetic.dtype().size()
+    }
+
     /// The left and the right tile.
     pub(super) fn stage(&self) -> [TileShape; 2] {
-        let right =
-            if self.transposed { [TILE_DEPTH, self.columns] } else { [self.columns, TILE_DEPTH] };
-        [[self.rows, TILE_DEPTH], right]
-            .map(|[rows, width]| TileShape::new(rows, width, self.dtype))
+        let Self { rows, columns, arithmetic, .. } = *self;
+        let [lines, width] =
+            if self.transposed { [self.depth(), columns] } else { [columns, self.depth()] };
+        [
+            TileShape::new(rows, self.depth(), arithmetic.dtype()),
+            TileShape::new(lines, width, arithmetic.right_type()),
+        ]
     }
 
     pub(super) fn stage_bytes(&self) -> usize {
@@ -64,12 +71,12 @@ impl PersistentTiling {
 
     /// Each factor with the rows of one of its copies, if TMA can address both.
     pub(super) fn matrices(&self, [left, right]: &[Source; 2]) -> Option<[(Matrix, usize); 2]> {
-        let share = if self.transposed { TILE_DEPTH } else { self.columns / self.cluster };
+        let share = if self.transposed { self.depth() } else { self.columns / self.cluster };
         Some([(Matrix::of(left, self.rows)?, self.rows), (Matrix::of(right, share)?, share)])
     }
 
     pub(super) fn steps(&self, product: &Product) -> Size {
-        product.depth.extent.div_ceil(TILE_DEPTH)
+        product.depth.extent.div_ceil(self.depth())
     }
 
     /// How many of a cluster's stacks of tiles there are down the rows, and across the columns.
@@ -111,9 +118,9 @@ impl PersistentTiling {
 
 impl fmt::Display for PersistentTiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rows, columns, dtype, stages, .. } = self;
+        let (Self { rows, columns, arithmetic, stages, .. }, depth) = (self, self.depth());
         let sharing = if self.sharing == Sharing::PingPong { "ping-pong" } else { "cooperative" };
-        write!(f, "{dtype} tiles of {rows} x {columns} x {TILE_DEPTH}, persistent {sharing}")?;
+        write!(f, "{arithmetic} tiles of {rows} x {columns} x {depth}, persistent {sharing}")?;
         write!(f, ", {stages} stages by TMA")?;
         if self.cluster > 1 { write!(f, ", multicast to {}", self.cluster) } else { Ok(()) }
     }
