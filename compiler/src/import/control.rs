@@ -26,8 +26,8 @@ impl<'m> Owner<'_, 'm> {
         required(self.attributes.graph(name)?, name)
     }
 
-    fn inputs_from(&self, first: usize) -> Result<Vec<ValueId>> {
-        self.inputs.iter().skip(first).map(|&input| required(input, "an input")).collect()
+    fn operands(&self) -> Result<Vec<ValueId>> {
+        self.inputs.iter().map(|&input| required(input, "an input")).collect()
     }
 }
 
@@ -135,7 +135,7 @@ impl<'m> Walker<'m> {
             refuse!("opset 8's form, with a batch axis, is not supported");
         }
         let (mut carried, count) = (
-            node.inputs_from(0)?,
+            node.operands()?,
             required(node.attributes.int("num_scan_inputs")?, "num_scan_inputs")?,
         );
         if !(1..=carried.len() as i64).contains(&count) {

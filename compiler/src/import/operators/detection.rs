@@ -2,11 +2,11 @@
 
 use kernym_format::DType;
 
+use super::reduce::cumsum;
 use crate::dsl::{Expr, Order, Reduction};
 use crate::error::{Result, refuse};
 use crate::graph::{Build, Steer, ValueId};
 use crate::import::node::{Node, size};
-use crate::ops::cumulative::Cumulative;
 use crate::ops::roi_align::RoiAlign;
 use crate::ops::{Class, suppression};
 use crate::size::{Size, same_shape};
@@ -44,15 +44,7 @@ pub(super) fn suppress(node: &mut Node) -> Result<ValueId> {
             (passes & suppression::is_kept(&x[0], i)).cast(DType::I32)
         }))
     })?;
-    let sum = Cumulative {
-        combine: |a, b| a + b,
-        identity: 0.0,
-        axis: 2,
-        exclusive: false,
-        order: Order::Ascending,
-    };
-    let places =
-        node.define("cumsum", Class::Ordered, &[kept], |task, x| Ok(sum.build(task, &x[0])))?;
+    let places = cumsum(node, kept, 2)?;
     let chosen = node.map("nms_limit", [kept, places, most], |[kept, place, most]| {
         kept.equals(1) & place.cast(DType::I64).at_most(most)
     })?;

@@ -52,7 +52,7 @@ pub(super) enum Importer {
     Many(fn(&mut Node) -> Result<Vec<ValueId>>),
     /// A branch or a loop, which the walker imports itself.
     Control(Control),
-    /// Takes the tensors of the sequence that is its first input.
+    /// Takes the sequence that is its first input.
     OfSequence(fn(&mut Node, &Value) -> Result<Value>),
     ToSequence(fn(&mut Node) -> Result<Vec<ValueId>>),
     /// Runs these in turn. Each names the attribute whose subgraph, if any, modifies its result.

@@ -77,9 +77,5 @@ fn is_float8(node: &Node, factor: Dequantised) -> Result<bool> {
     if Minifloat::of(dtype).is_none() || dtype.bits() != 8 {
         return Ok(false);
     }
-    let Some(zeros) = factor.zero else { return Ok(true) };
-    let Some(zeros) = node.graph().constant(zeros).filter(|it| !it.is_open()) else {
-        return Ok(false);
-    };
-    Ok(zeros.scalars()?.iter().all(|zero| zero.float() == 0.0))
+    factor.zero.map_or(Ok(true), |zeros| quantize::is_all_zeros(node, zeros))
 }

@@ -116,6 +116,14 @@ pub(super) fn factors(node: &Node, values: [usize; 2], zeros: [usize; 2]) -> Res
     Ok([factor(0)?, factor(1)?])
 }
 
+/// Whether `value` is known to hold nothing but zeros, at every size.
+pub(super) fn is_all_zeros(node: &Node, value: ValueId) -> Result<bool> {
+    let Some(constant) = node.graph().constant(value).filter(|it| !it.is_open()) else {
+        return Ok(false);
+    };
+    Ok(constant.scalars()?.iter().all(|number| number.float() == 0.0))
+}
+
 /// Subtracts each factor's zero points, which lie along its axis in `axes`, and applies `op` in
 /// `i32`. The factors stay 8 bits wide in memory.
 pub(super) fn integer_product(
@@ -126,10 +134,9 @@ pub(super) fn integer_product(
 ) -> Result<ValueId> {
     // Symmetric weights usually come with a zero point for each channel, which would cost a correction.
     let channels = node.shape(factors[1].values).get(axes[1]).copied();
-    if let Some(zeros) = factors[1].zero.and_then(|it| node.graph().constant(it))
-        && !zeros.is_open()
-        && zeros.ty().shape == channels.as_slice()
-        && zeros.scalars()?.iter().all(|zero| zero.float() == 0.0)
+    if let Some(zeros) = factors[1].zero
+        && node.shape(zeros) == channels.as_slice()
+        && is_all_zeros(node, zeros)?
     {
         factors[1].zero = None;
     }

@@ -2,12 +2,12 @@
 
 use kernym_format::DType;
 
-use crate::dsl::{Expr, Index, Order, Reduction, TensorType, compute_type};
+use super::reduce::cumsum;
+use crate::dsl::{Expr, Index, Reduction, TensorType, compute_type};
 use crate::error::{Result, refuse};
 use crate::graph::{Build, Steer, ValueId};
 use crate::import::attributes::required;
 use crate::import::node::{Node, size, sizes};
-use crate::ops::cumulative::Cumulative;
 use crate::ops::random::Generator;
 use crate::ops::{Class, Op};
 use crate::size::Size;
@@ -51,15 +51,7 @@ pub(super) fn multinomial(node: &mut Node) -> Result<ValueId> {
     };
     let logits = node.cast(logits, compute_type(node.dtype(logits)))?;
     let chances = node.add(Op::Softmax(vec![1]), &[logits])?;
-    let sum = Cumulative {
-        combine: |a, b| a + b,
-        identity: 0.0,
-        axis: 1,
-        exclusive: false,
-        order: Order::Ascending,
-    };
-    let totals =
-        node.define("cumsum", Class::Ordered, &[chances], |task, x| Ok(sum.build(task, &x[0])))?;
+    let totals = cumsum(node, chances, 1)?;
     let drawn = fractions(node, &[batch, samples.into()], node.dtype(logits))?;
     let picked = node.define("multinomial", Class::Reduction, &[totals, drawn], |task, x| {
         Ok(task.reduce("class", x[1].shape(), Reduction::Sum, &[classes], |i, k| {

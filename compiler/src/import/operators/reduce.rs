@@ -66,6 +66,18 @@ pub(super) fn cumulative(
     node.define(word, Class::Ordered, &[x], |task, x| Ok(running.build(task, &x[0])))
 }
 
+/// The running sums of `x` along `axis`, each with its own element.
+pub(super) fn cumsum(node: &mut Node, x: ValueId, axis: usize) -> Result<ValueId> {
+    let running = Cumulative {
+        combine: |a, b| a + b,
+        identity: 0.0,
+        axis,
+        exclusive: false,
+        order: Order::Ascending,
+    };
+    node.define("cumsum", Class::Ordered, &[x], |task, x| Ok(running.build(task, &x[0])))
+}
+
 pub(super) fn log_cumulative_sum_exp(node: &mut Node) -> Result<ValueId> {
     let x = node.input(0)?;
     let running = Cumulative {

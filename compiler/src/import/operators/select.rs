@@ -2,11 +2,11 @@
 
 use kernym_format::DType;
 
+use super::reduce::cumsum;
 use crate::dsl::{Expr, Index, Order, Reduction};
 use crate::error::{Result, refuse};
 use crate::graph::{Build, Steer, ValueId};
 use crate::import::node::{Node, axis};
-use crate::ops::cumulative::Cumulative;
 use crate::ops::{Class, gather};
 
 pub(super) fn nonzero(node: &mut Node) -> Result<ValueId> {
@@ -64,15 +64,7 @@ pub(super) fn unique(node: &mut Node) -> Result<Vec<ValueId>> {
             (x[0].at(i) & !Expr::from(i[0].clone()).equals(0)).cast(DType::I64)
         }))
     })?;
-    let sum = Cumulative {
-        combine: |a, b| a + b,
-        identity: 0.0,
-        axis: 0,
-        exclusive: false,
-        order: Order::Ascending,
-    };
-    let groups =
-        node.define("cumsum", Class::Ordered, &[is_next], |task, x| Ok(sum.build(task, &x[0])))?;
+    let groups = cumsum(node, is_next, 0)?;
     let places = argsort(node, "unique_unsort", order)?;
     let mut inverse = take(node, groups, places, 0)?;
     if !node.attributes.flag("sorted", true)? {
