@@ -7,7 +7,7 @@ with them, and would turn off the fast path of nn.TransformerEncoderLayer.
 import contextlib
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -63,9 +63,11 @@ class _Annotator:
         self._paths = {id(module): self._path(name) for name, module in self._modules.items()}
         self._has_nvtx = torch.version.cuda is not None
         self._calls = _Calls()
-        self._provenance = _provenance.Publisher(self._paths.values())
-        self._provenance.publish()
         self.is_active = True
+
+    @property
+    def paths(self) -> Iterable[str]:
+        return self._paths.values()
 
     def _path(self, name: str) -> str:
         """The path without the parts that wrappers add."""
@@ -102,13 +104,11 @@ class _Annotator:
             self._annotate_backward(output)
             calls.starts.clear()
             calls.paths.clear()
-            self._provenance.publish()
 
     def close(self) -> None:
         self.is_active = False
         while self._calls.stack:
             self._calls.stack.pop()[1].close()
-        self._provenance.publish()
 
     def _is_open(self, module: nn.Module) -> bool:
         return any(key == id(module) for key, _ in reversed(self._calls.stack))
@@ -208,6 +208,7 @@ def annotate(module: nn.Module, *, inductor: bool = False) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise Error(f"annotate takes a torch.nn.Module, not {type(module).__name__}")
-    tracking = _provenance.tracking() if inductor else contextlib.nullcontext()
-    with tracking, _hooked(_Annotator(module)):
+    annotator = _Annotator(module)
+    tracking = _provenance.tracking(annotator.paths) if inductor else contextlib.nullcontext()
+    with tracking, _hooked(annotator):
         yield

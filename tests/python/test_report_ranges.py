@@ -246,18 +246,12 @@ def test_ncu_lists_the_ranges_around_each_launch(tmp_path):
 def test_a_gpu_kernel_of_inductor_takes_the_layer_of_the_marker_before_it(tmp_path):
     events = [host_event("Torch-Compiled Region: 0/0", 0, 90)]
     events.append(host_event("## Call CompiledFxGraph key ##", 1, 80))
-    modules = {
-        "triton_0:1": ["blocks.0.act"],
-        "triton_0:2": ["blocks.0", "blocks.1.norm"],
-        "triton_0:3": ["blocks.1.act", "blocks.1.up"],
-        "triton_0:4": [],
-    }
-    for at, launch in enumerate(modules, 1):
-        events.append(host_event(f"inductor_provenance:{launch}", 10 * at, 0))
+    bare = write_events(tmp_path / "bare.json", events + launched("triton_0", 12, 1))
+    assert "inductor=True" in report(bare)["notes"][0]
+    for at, layer in enumerate(["blocks.0.act", "blocks.1.norm", ""], 1):
+        events.append(host_event(f"inductor: triton_0 in {layer}", 10 * at, 0))
         events += launched("triton_0", 10 * at + 2, at, call="cuLaunchKernel")
     events += launched("after", 85, 9)
-    graph = {"region": "Torch-Compiled Region: 0/0", "is_backward": False, "modules": modules}
-    read = report(write_events(tmp_path / "trace.json", events, inductorProvenance=[graph]))
-    layers = {"blocks.0.act": 1, "blocks.1.norm": 2, "blocks.1.act": 3, "model": 4, "(no layer)": 9}
+    read = report(write_events(tmp_path / "trace.json", events))
+    layers = {"blocks.0.act": 1, "blocks.1.norm": 2, "model": 3, "(no layer)": 9}
     assert (times(read), read["notes"]) == (layers, [])
-    assert "inductor=True" in report(write_events(tmp_path / "bare.json", events))["notes"][0]

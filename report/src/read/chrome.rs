@@ -235,7 +235,6 @@ impl Reader {
         (profile.rank, profile.gpu_name) = (header.rank, header.gpu_name);
         profile.multiprocessors = header.multiprocessors;
         profile.sizes.workloads = header.workloads.into_iter().map(Into::into).collect();
-        recording.provenance = header.provenance;
         let mut hidden = None;
         if !recording.launches.has_kernels && profile.kernels.is_empty() {
             recording.host.count_streams(&rows, &mut profile)?;

@@ -11,7 +11,6 @@ use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess,
 use serde_json::Value;
 use serde_json::error::Category;
 
-use super::provenance::GraphProvenance;
 use super::repair::Repaired;
 use crate::error::ReadError;
 use crate::profile::sizes::{Geometry, Size};
@@ -116,7 +115,6 @@ pub(super) struct Header {
     pub rank: Option<u64>,
     pub gpu_name: Option<String>,
     pub multiprocessors: Option<u32>,
-    pub provenance: Vec<GraphProvenance>,
     /// Only kernym's traces have these.
     pub dropped: Option<u64>,
     pub is_real_run: bool,
@@ -184,7 +182,6 @@ impl<'de> Visitor<'de> for Document<'_> {
                         devices[0]["name"].as_str().filter(|it| !it.is_empty()).map(String::from);
                     header.multiprocessors = integer(&devices[0]["numSms"]).map(|it| it as u32);
                 }
-                "inductorProvenance" => header.provenance = fields.next_value()?,
                 "droppedRecords" => header.dropped = integer(&fields.next_value()?),
                 "realRun" => header.is_real_run = fields.next_value::<Value>()? == true,
                 // Another writer may mean something else by it.

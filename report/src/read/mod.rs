@@ -7,7 +7,6 @@ mod ncu;
 mod nsys;
 mod number;
 mod perf;
-mod provenance;
 mod recording;
 mod repair;
 mod tensorflow;

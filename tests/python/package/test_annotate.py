@@ -11,6 +11,7 @@ import networks
 import numpy as np
 import pytest
 import torch
+from test_profilers import find
 from torch import nn
 from torch.profiler import profile, record_function
 from torch.utils.checkpoint import checkpoint
@@ -73,6 +74,39 @@ class Block(nn.Module):
 
     def forward(self, x):
         return self.down(self.act(self.up(x * x))).sin()
+
+
+TRAINER = """
+import kernym, torch
+from torch import nn
+
+layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(3136, 8)]
+model, x = nn.Sequential(*layers).cuda(), torch.randn(8, 3, 16, 16, device="cuda")
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+with kernym.annotate(model):
+    for step in range(2):
+        if step:
+            torch.cuda.profiler.start()
+        model(x).sum().backward()
+        optimizer.step()
+torch.cuda.synchronize()
+torch.cuda.profiler.stop()
+"""
+RECORDERS = {
+    "nsys": "profile -t cuda,nvtx -s none --cpuctxsw=none -c cudaProfilerApi",
+    "ncu": "--nvtx --clock-control none --profile-from-start off --metrics gpu__time_duration.sum",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("profiler", RECORDERS)
+def test_nvidias_profilers_see_the_ranges(profiler, tmp_path):
+    path, words = tmp_path / f"run.{profiler}-rep", RECORDERS[profiler].split()
+    command.output_of(find(profiler), *words, "-o", path, sys.executable, "-c", TRAINER)
+    rows = {it["layer"]: it for it in command.kernym_json("report", path)["layers"]}
+    assert all(min(rows[it]["forward_us"], rows[it]["backward_us"]) > 0 for it in "0124"), rows
+    assert rows.keys() <= {*"01234", "(optimizer)", "(no layer)"}, rows
+    assert all("batch_norm" not in " ".join(rows[it]["symbols"]) for it in "024")
 
 
 def test_the_backward_pass_has_ranges_and_may_run_after_the_block(tmp_path):

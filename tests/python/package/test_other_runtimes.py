@@ -57,16 +57,21 @@ def layers_of(read, kernel):
 
 
 @pytest.mark.parametrize("is_compiled_whole", [True, False])
-def test_inductors_kernels_have_layers_in_both_passes(is_compiled_whole, model, tmp_path):
+def test_inductors_kernels_have_layers_in_both_passes(is_compiled_whole, model, device, tmp_path):
+    model = model.to(device)
     model = torch.compile(model) if is_compiled_whole else nn.Sequential(*map(torch.compile, model))
-    x = torch.randn(32, 64, requires_grad=True)
+    x = torch.randn(32, 64, requires_grad=True, device=device)
     with kernym.annotate(model, inductor=True):
         model(x).sum().backward()
     with kernym.annotate(model), torch.compiler.set_stance("fail_on_recompile"):
         trace = record(lambda: model(x).sum().backward(), tmp_path / "trace.json")
     read = command.kernym_json("report", trace)
-    assert layers_of(read, "aten::addmm") == layers_of(read, "aten::mm") == PRODUCTS
-    assert {"0.act", "1.act"} <= layers_of(read, "cpp_fused_relu")
+    if device == "cpu":
+        assert layers_of(read, "aten::addmm") == layers_of(read, "aten::mm") == PRODUCTS
+        assert {"0.act", "1.act"} <= layers_of(read, "cpp_fused_relu")
+    else:
+        assert layers_of(read, "gemm") == PRODUCTS
+        assert {"0.act", "1.act"} <= layers_of(read, "_relu")
     rows = {layer["layer"]: layer for layer in read["layers"]}
     assert all(min(rows[it]["forward_us"], rows[it]["backward_us"]) > 0 for it in PRODUCTS)
     assert not any("provenance" in note for note in read["notes"])

@@ -1,5 +1,6 @@
 """The execution provider, inside the stock onnxruntime package."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -329,3 +330,19 @@ def test_bound_tensors_stay_on_the_gpu():
         ours.run_with_iobinding(binding)
     assert trace.names == command.symbols(ENCODER)
     assert_agree({"hidden": hidden.cpu().numpy()}, expected)
+
+
+def test_a_panic_is_a_status_and_the_process_goes_on(tmp_path):
+    """The CUDA bindings panic if a library that passes for the driver lacks its functions."""
+    library = command.ROOT / "tests" / "formats" / "artifact-1" / "cpu" / "kernels.so"
+    shutil.copy(library, tmp_path / "libcuda.so")
+    script = f"""if True:
+        import kernym.onnxruntime as ours, onnxruntime
+        try:
+            onnxruntime.register_execution_provider_library({NAME!r}, ours.get_library_path())
+        except Exception as error:
+            print(type(error).__name__, "kernym panicked" in str(error))
+        print(len(onnxruntime.InferenceSession({str(ENCODER)!r}).get_inputs()))"""
+    variables = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
+    assert (result.returncode, result.stdout) == (0, b"Fail True\n2\n"), result.stderr

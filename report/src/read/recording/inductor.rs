@@ -1,20 +1,20 @@
 //! The launches of graphs that Inductor compiled.
 //!
-//! Such a graph calls no modules. It can record an instant, called a marker, before each launch, and
-//! its provenance lists the modules behind each marker.
+//! Such a graph calls no modules. Under `kernym.annotate`, it records an instant before each launch.
+//! That is called a marker, and has a name such as `inductor: triton_poi_fused_0 in blocks.1.act`.
 
 use super::host::HostSpans;
 
-const MARKER: &str = "inductor_provenance:";
-
-/// The launch that a span marks, if it is a marker.
-pub(super) fn marked_launch(name: &str) -> Option<&str> {
-    name.strip_prefix(MARKER)
+/// The kernel and the layer that a span marks, if it is a marker. The layer is relative to the
+/// module that was compiled, and is empty for that module itself.
+pub(super) fn marked_launch(name: &str) -> Option<(&str, &str)> {
+    let (kernel, layer) = name.strip_prefix("inductor: ")?.split_once(" in")?;
+    Some((kernel, layer.trim()))
 }
 
 /// The name of a marker's kernel, or else `name` itself.
 pub(super) fn kernel_name(name: &str) -> &str {
-    marked_launch(name).and_then(|launch| launch.rsplit_once(':')).map_or(name, |(name, _)| name)
+    marked_launch(name).map_or(name, |(kernel, _)| kernel)
 }
 
 /// Makes each marker last until the next one, or until its graph returns, so that it encloses its

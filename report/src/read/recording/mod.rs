@@ -26,7 +26,6 @@ pub(super) use scope::site_within;
 use sites::Sites;
 use waits::Waits;
 
-use super::provenance::GraphProvenance;
 use super::tensorflow::RowNames;
 use crate::error::ReadError;
 use crate::profile::site::{Place, Site};
@@ -40,7 +39,6 @@ pub(super) struct Recording {
     pub waits: Waits,
     /// The runs that the profile marks.
     pub steps: Vec<Interval>,
-    pub provenance: Vec<GraphProvenance>,
 }
 
 impl Recording {
@@ -56,7 +54,7 @@ impl Recording {
         if profile.format != Format::Kernym {
             profile.is_real_run = self.launches.remove_overlap()?;
         }
-        let sites = Sites::new(&mut self.host, &self.provenance, &mut profile.notes);
+        let sites = Sites::new(&mut self.host, &mut profile.notes);
         let mut phases = match &sites.phases[..] {
             [] => Phases::by_size(&self.steps, &mut self.launches, profile)?,
             labelled => Phases::by_label(labelled, profile),
@@ -115,7 +113,7 @@ impl Recording {
         self.launches
             .replay(|copy| profile.add(copy.track, copy.kind, copy.name, copy.start, copy.ns))?;
         self.waits.add_to(&mut profile.timeline, &mut self.launches)?;
-        let sites = Sites::new(&mut host, &self.provenance, &mut profile.notes);
+        let sites = Sites::new(&mut host, &mut profile.notes);
         let mut phases = Phases::by_label(&sites.phases, profile);
         self_time::count(&host, &sites, &mut phases, profile);
         finish(profile, phases, &self.steps);

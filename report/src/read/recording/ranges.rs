@@ -15,11 +15,7 @@ pub(super) enum Meaning<'n> {
     /// Any other range of the user's.
     Range(&'n str),
     Phase(&'n str),
-    /// The call of a graph that torch.compile made.
-    CompiledRegion,
-    /// The call of its backward graph.
-    CompiledBackward,
-    /// One launch of such a graph.
+    /// One launch of a graph that Inductor compiled, with its layer.
     Marker(&'n str),
     /// Autograd evaluates one node of the backward graph.
     BackwardNode,
@@ -30,9 +26,10 @@ pub(super) enum Meaning<'n> {
 }
 
 /// PyTorch's own annotations, which wrap a model and are no part of it.
-const WRAPPERS: [&str; 5] = [
+const WRAPPERS: [&str; 6] = [
     "DistributedDataParallel.forward",
     "FullyShardedDataParallel.",
+    "Torch-Compiled Region",
     "## Call CompiledFxGraph",
     "CompiledFunction",
     "enumerate(DataLoader)",
@@ -50,12 +47,8 @@ pub(super) fn meaning(name: &str, source: Source) -> Meaning<'_> {
         Meaning::Class(class)
     } else if let Some(phase) = after("phase: ") {
         Meaning::Phase(phase)
-    } else if let Some(launch) = marked_launch(name) {
-        Meaning::Marker(launch)
-    } else if name.starts_with("Torch-Compiled Region") {
-        Meaning::CompiledRegion
-    } else if name == "CompiledFunctionBackward" {
-        Meaning::CompiledBackward
+    } else if let Some((_, layer)) = marked_launch(name) {
+        Meaning::Marker(layer)
     } else if name.starts_with("autograd::engine::evaluate_function") {
         Meaning::BackwardNode
     } else if name.starts_with("Optimizer.") {

@@ -21,15 +21,6 @@ pub(super) struct Scope {
     pub innermost: usize,
     /// How many backward nodes enclose it. Checkpointing runs one backward pass inside another.
     pub backward_depth: u32,
-    /// The compiled graph that it is in.
-    pub graph: Option<CompiledGraph>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct CompiledGraph {
-    /// The index of the name of the span around the forward graph's call.
-    pub region: u32,
-    pub is_backward: bool,
 }
 
 /// The site of a launch inside the user's `ranges`, outermost first.
@@ -46,7 +37,6 @@ impl Scope {
         let at = |place, is_backward| Self {
             site: Site { place, is_backward },
             backward_depth: self.backward_depth,
-            graph: self.graph,
             ..Self::default()
         };
         Some(match (range, place) {

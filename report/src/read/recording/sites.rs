@@ -12,9 +12,8 @@ use super::host::{HostSpans, Source, Span};
 use super::inductor;
 use super::phases::Interval;
 use super::ranges::{Meaning, meaning};
-use super::scope::{CompiledGraph, Scope};
+use super::scope::Scope;
 use crate::profile::site::{Place, Site};
-use crate::read::provenance::GraphProvenance;
 
 pub(super) struct Sites {
     scopes: IndexSet<Scope>,
@@ -25,8 +24,6 @@ pub(super) struct Sites {
     /// The ranges that the user marked as phases.
     pub phases: Vec<(String, Interval)>,
     pub has_layers: bool,
-    /// How many launches of compiled graphs have no provenance.
-    unknown_markers: u64,
 }
 
 /// The call that launched a kernel.
@@ -61,11 +58,7 @@ type ForwardOperators = HashMap<(u32, u32, u32), u32>;
 
 impl Sites {
     /// This also sorts the spans by time, outermost first.
-    pub(super) fn new(
-        host: &mut HostSpans,
-        provenance: &[GraphProvenance],
-        notes: &mut Vec<String>,
-    ) -> Self {
+    pub(super) fn new(host: &mut HostSpans, notes: &mut Vec<String>) -> Self {
         let order = |span: &Span| (span.start, Reverse(span.end), span.source);
         host.spans.sort_by_key(order);
         let has_markers = inductor::extend_markers(host);
@@ -78,18 +71,17 @@ impl Sites {
             classes: HashMap::new(),
             phases: Vec::new(),
             has_layers: false,
-            unknown_markers: 0,
         };
         let mut threads = vec![ThreadState::default(); host.threads.len()];
         let mut forward = ForwardOperators::new();
         for span in &host.spans {
-            sites.enter(span, host, provenance, &mut threads[span.thread as usize], &mut forward);
+            sites.enter(span, host, &mut threads[span.thread as usize], &mut forward);
         }
         let is_layer =
             |scope: &Scope| matches!(scope.site.place, Place::Module(_) | Place::Range(_));
         sites.has_layers = sites.scopes.iter().any(is_layer);
         let ran_inductor = host.names.iter().any(|it| it.starts_with("## Call CompiledFxGraph"));
-        if sites.unknown_markers > 0 || (ran_inductor && !has_markers) {
+        if ran_inductor && !has_markers {
             notes.push(
                 "Inductor's kernels lack their provenance; for their layers, compile and profile \
                  inside `with kernym.annotate(model, inductor=True):`"
@@ -119,7 +111,6 @@ impl Sites {
         &mut self,
         span: &Span,
         host: &HostSpans,
-        provenance: &[GraphProvenance],
         thread: &mut ThreadState,
         forward: &mut ForwardOperators,
     ) {
@@ -145,24 +136,7 @@ impl Sites {
                 self.phases.push((name.into(), interval));
                 None
             }
-            Meaning::CompiledRegion => {
-                let graph = Some(CompiledGraph { region: span.name, is_backward: false });
-                Some(Scope { graph, ..outer.clone() })
-            }
-            Meaning::CompiledBackward => {
-                let made_by = number.and_then(|it| maker(forward, process, it, depth.max(1) - 1));
-                let graph = made_by.and_then(|scope| self.scopes[scope as usize].graph);
-                let graph = graph.map(|graph| CompiledGraph { is_backward: true, ..graph });
-                Some(Scope { graph, ..outer.clone() })
-            }
-            Meaning::Marker(launch) => {
-                let layer = outer.graph.and_then(|CompiledGraph { region, is_backward }| {
-                    let region = &host.names[region as usize];
-                    provenance.iter().find(|it| it.is_of(region, is_backward))?.layer_of(launch)
-                });
-                self.unknown_markers += u64::from(layer.is_none());
-                layer.and_then(|layer| outer.inside_compiled(&layer))
-            }
+            Meaning::Marker(layer) => outer.inside_compiled(layer),
             // A module that is recomputed in the backward pass is not inside the node's own module.
             Meaning::Class(_) if depth > 0 && !outer.has_path => {
                 let path = self.classes.get(&span.name);
@@ -204,7 +178,7 @@ impl Sites {
             (Meaning::Module { is_backward: true, .. }, _) => {
                 self.scopes[node.scope as usize].inside(child)
             }
-            (Meaning::Other | Meaning::CompiledBackward, Some(number)) => {
+            (Meaning::Other, Some(number)) => {
                 let depth = self.scopes[outer as usize].backward_depth;
                 Some(self.node_scope(maker(forward, process, number, depth), outer))
             }
