@@ -7,6 +7,7 @@ fewer layers or a smaller backbone.
 import argparse
 import io
 import shutil
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,10 @@ Random = np.random.Generator
 IMAGE_AXES = {"image": {1: "height", 2: "width"}}
 CACHE_PARTS = ["decoder.key", "decoder.value", "encoder.key", "encoder.value"]
 WHISPER_HEADS, WHISPER_DEPTH = 6, 64
+# "Hello world", "The cat sat on the mat, and slept." and "Yes".
+SENTENCES = ["həlˈoʊ wˈɜːld", "ðə kˈæt sˈæt ɔn ðə mˈæt, ænd slˈɛpt.", "jˈɛs"]
+KOKORO_IDS = {letter: 43 + at for at, letter in enumerate(string.ascii_lowercase)}
+KOKORO_IDS |= zip(",. æɔðəɛɜʊˈː", [3, 4, 16, 72, 76, 81, 83, 86, 87, 135, 156, 158], strict=True)
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,10 @@ def phonemes(random: Random, size: int) -> Arrays:
 
 
 def styled_phonemes(random: Random, size: int) -> Arrays:
-    ids, style = random.integers(1, 100, (1, [15, 35, 6][size])), random.normal(0, 0.1, (1, 256))
-    return {"input_ids": ids, "style": style.astype(np.float32), "speed": np.ones(1, np.float32)}
+    """English. On random phonemes, ONNX Runtime's own levels of optimisation differ by 6e-4."""
+    ids = np.array([[0, *(KOKORO_IDS[it] for it in SENTENCES[size]), 0]])
+    style = random.normal(0, 0.1, (1, 256)).astype(np.float32)
+    return {"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}
 
 
 def image(random: Random, size: int) -> Arrays:
