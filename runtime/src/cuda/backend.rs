@@ -249,7 +249,10 @@ impl Backend for CudaBackend {
         let _context = self.bind()?;
         if self.graph_epoch != cupti::epoch() {
             (self.graphs, self.graph_epoch) = (HashMap::new(), cupti::epoch());
+        } else if self.is_committed && self.committed == kernels {
+            return Ok(());
         }
+        self.is_committed = false;
         for step in kernels.clone() {
             let call = &mut self.calls[step];
             call.encode_tensor_maps(&self.code.functions[step][call.body])?;

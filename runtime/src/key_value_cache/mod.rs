@@ -323,12 +323,15 @@ impl KeyValueCache {
     fn allocate(&mut self, model: &LoadedModel, ports: &CachePorts, sizes: &Sizes) -> Result<()> {
         let manifest = model.manifest();
         self.move_to(model)?;
-        let wanted = Vec::from_iter(ports.tensors.iter().map(|tensor| Layout {
-            dtype: manifest.inputs[tensor.input].dtype,
-            shape: sizes.inputs[tensor.input].clone(),
-            axis: Some(tensor.axis).filter(|_| ports.writes.is_appended()),
-        }));
-        let has_them = self.tensors.as_ref().is_some_and(|block| block.layouts == wanted);
+        let wanted = ports.tensors.iter().map(|tensor| {
+            let axis = Some(tensor.axis).filter(|_| ports.writes.is_appended());
+            (manifest.inputs[tensor.input].dtype, &sizes.inputs[tensor.input], axis)
+        });
+        let has_them = self.tensors.as_ref().is_some_and(|block| {
+            let mut pairs = block.layouts.iter().zip(wanted.clone());
+            block.layouts.len() == wanted.len()
+                && pairs.all(|(it, wanted)| (it.dtype, &it.shape, it.axis) == wanted)
+        });
         let is_other_type = |port: &Port| {
             self.held.get(&port.name).is_some_and(|block| block.layouts[0].dtype != port.dtype)
         };
@@ -338,7 +341,10 @@ impl KeyValueCache {
         // A model that takes positions sees the whole capacity, so that must start as zeros.
         if !has_them || !ports.writes.is_appended() && self.length == 0 {
             self.tensors = None;
-            self.tensors = Some(Block::new(wanted, |bytes| model.0.code.allocate(bytes))?);
+            let layouts =
+                wanted.map(|(dtype, shape, axis)| Layout { dtype, shape: shape.clone(), axis });
+            self.tensors =
+                Some(Block::new(layouts.collect(), |bytes| model.0.code.allocate(bytes))?);
         }
         Ok(())
     }

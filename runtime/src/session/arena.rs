@@ -20,6 +20,8 @@ const HOST_HEADROOM: u64 = 400;
 #[derive(Default)]
 pub(crate) struct Arena {
     pub(crate) plan: MemoryPlan,
+    /// Where the plan puts each buffer.
+    pub(super) addresses: Vec<u64>,
     /// The room that the plan gives each buffer. It is `None` until there is a plan and its memory.
     capacities: Option<Vec<u64>>,
     /// How much the backend has allocated.
@@ -77,6 +79,7 @@ impl Arena {
                 .and_then(|hooks| hooks.allocated(c"kernym::arena", address, bytes));
             self.bytes = bytes;
         }
+        self.addresses = self.plan.places.iter().map(|&place| backend.address(place)).collect();
         self.capacities = Some(capacities);
         Ok(())
     }

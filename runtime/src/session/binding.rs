@@ -305,10 +305,11 @@ impl Session {
         shape: &[usize],
         external: Address,
     ) -> Result<()> {
-        let (internal, bytes) = (self.launches.address(port.buffer), bytes_of(port, shape));
-        if internal == external.get() || bytes == 0 {
+        let internal = self.launches.address(port.buffer);
+        if internal == external.get() || shape.contains(&0) {
             return Ok(());
         }
+        let bytes = bytes_of(port, shape);
         let (to, from) = match direction {
             Direction::In => (internal, external.get()),
             Direction::Out => (external.get(), internal),

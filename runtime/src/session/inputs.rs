@@ -132,7 +132,7 @@ impl Session {
                 self.inputs.iter_mut().for_each(|input| input.is_in_arena = false);
                 self.arena.grow(&self.model.0, &mut *self.backend, &Vec::from_iter(needed()))?;
             }
-            self.launches.reset(&*self.backend, &self.arena.plan);
+            self.launches.reset(&self.arena.addresses);
             self.is_laid_out = true;
         }
         for index in 0..self.inputs.len() {

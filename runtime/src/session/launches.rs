@@ -8,7 +8,7 @@ use kernym_format::manifest::{Manifest, Port, Sizes};
 
 use crate::backend::Backend;
 use crate::error::Result;
-use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, MemoryPlan, Place};
+use crate::plan::{FAULT_BYTES, FAULTS_OFFSET, Place};
 
 pub(super) struct Launches {
     /// The address that kernels use for each buffer.
@@ -49,11 +49,9 @@ impl Launches {
         }
     }
 
-    /// Starts again for other sizes, with every buffer where `plan` puts it.
-    pub(super) fn reset(&mut self, backend: &dyn Backend, plan: &MemoryPlan) {
-        for (address, &place) in self.addresses.iter_mut().zip(&plan.places) {
-            *address = backend.address(place);
-        }
+    /// Starts again for other sizes, with every buffer at its `planned` address.
+    pub(super) fn reset(&mut self, planned: &[u64]) {
+        self.addresses.copy_from_slice(planned);
         self.is_stale.fill(true);
         self.is_committed = false;
     }
@@ -82,9 +80,12 @@ impl Launches {
         }
         let is_right = |it: &Ahead| ptr::eq(&*it.sizes, sizes) && it.faults == faults(backend);
         if let Some(Ahead { addresses, .. }) = self.ahead.take().filter(is_right) {
+            let has_moved = |&buffer: &usize| addresses[buffer] != self.addresses[buffer];
+            // The GPU is idle meanwhile, so the usual case does not walk the kernels.
+            let is_any_moved = addresses != self.addresses;
             for (is_stale, kernel) in self.is_stale.iter_mut().zip(&manifest.kernels) {
-                let mut buffers = kernel.reads.iter().chain(&kernel.writes);
-                *is_stale = buffers.any(|&buffer| addresses[buffer] != self.addresses[buffer]);
+                *is_stale =
+                    is_any_moved && kernel.reads.iter().chain(&kernel.writes).any(has_moved);
             }
         }
         self.commit_stale(backend, manifest, sizes, 0..manifest.kernels.len())?;
