@@ -87,9 +87,10 @@ pub(super) fn select<P: Problem>(
     };
     let times: Vec<_> = problems.iter().map(relative).collect();
     let mut picks = IndexSet::<_>::from_iter(tuned.is_some().then_some(0));
-    // A decoder spends nearly all its time at the least size, which is only one sample among many.
-    if axes.len() == 1 && device.max_bodies > 1 {
-        picks.extend(times[0].iter().position(|&time| time == 1.0));
+    // A decoder spends nearly all its time at one corner: the fewest rows, and the most keys.
+    if let Some(((_, last), others)) = axes.split_last().filter(|_| device.max_bodies > 1) {
+        let corner = if others.is_empty() { 0 } else { last.len() - 1 };
+        picks.extend(times[corner].iter().position(|&time| time == 1.0));
     }
     let picks = cover(&times, picks.into_iter().collect(), device.max_bodies);
 

@@ -7,6 +7,9 @@
 //! Widening quantised weights keeps a block busy, so the multiprocessor that has the most blocks sets
 //! the time. Blocks that start early land unevenly, unless there are enough to fill every place. So
 //! such a product has two for each multiprocessor.
+//!
+//! A small product's time is latency, not bandwidth. A head start would only take the room that the
+//! kernels before it need to start early themselves, and deep stages would lengthen its code.
 
 use super::cost::ProductProblem;
 use super::swapped::{FRAGMENT_ROWS, STEP};
@@ -19,7 +22,11 @@ use crate::size::Size;
 
 /// With more rows, a product of halves is as fast in the usual tiles.
 const FEW_ROWS_OF_HALVES: usize = FRAGMENT;
-const WARPS: usize = 8;
+/// Fewer weights than this are a small product. On an H200, 2.5 million ran faster as one.
+const MANY_WEIGHTS: usize = 3 << 20;
+/// A block's warps and the greatest depth of its stages, in a small product of halves and in any other.
+const SMALL_BLOCK: (usize, usize) = (4, 256);
+const LARGE_BLOCK: (usize, usize) = (8, usize::MAX);
 /// The most fragments of sums that a warp holds.
 const MAX_FRAGMENTS: usize = 16;
 /// The most panels of quantised weights that a warp takes. More were slower on an H200.
@@ -28,10 +35,13 @@ const SPLITS: [usize; 4] = [1, 2, 4, 8];
 /// How many stages the shared memory is cut into. One is enough if it holds the whole depth.
 const STAGES: [usize; 4] = [1, 3, 4, 6];
 
-/// A size that is not zero when a product with `tiling` should start early. One with quantised
-/// weights has no room to.
+fn is_small(product: &Product) -> bool {
+    (product.column.extent * product.depth.extent).is_at_most(MANY_WEIGHTS - 1)
+}
+
+/// A size that is not zero when a product with `tiling` should start early.
 pub(super) fn head_start(product: &Product, tiling: &Tiling) -> Size {
-    match tiling.swapped && tiling.packing.is_none() {
+    match tiling.swapped && tiling.engine == Engine::Warps && !is_small(product) {
         true => (Size::of(FEW_ROWS_OF_HALVES + 1) - product.row.extent).max(0).min(1),
         false => Size::ZERO,
     }
@@ -58,6 +68,10 @@ impl ProductProblem {
         }
     }
 
+    fn block_limits(&self) -> (usize, usize) {
+        if self.packing.is_none() && is_small(&self.product) { SMALL_BLOCK } else { LARGE_BLOCK }
+    }
+
     pub(super) fn streaming_tilings(&self, device: &Device) -> Vec<Tiling> {
         let rows = match self.sample.rows.next_power_of_two() {
             exact if !self.product.row.extent.is_open() => exact,
@@ -75,17 +89,17 @@ impl ProductProblem {
             let is_needed = self.packing.is_none() || self.sample.batch * panels * split <= places;
             is_needed && device.has(Features::CLUSTERS)
         };
-        let mut all = Vec::new();
+        let ((warps, _), mut all) = (self.block_limits(), Vec::new());
         for split in SPLITS.into_iter().filter(|&it| it == 1 || can_split(it)) {
             let even = (self.sample.batch * panels * split).div_ceil(places).clamp(1, panels);
-            for across in (0..=WARPS.ilog2()).map(|power| 1 << power).filter(|&it| it <= even) {
+            for across in (0..=warps.ilog2()).map(|power| 1 << power).filter(|&it| it <= even) {
                 let columns = even.div_ceil(across).min(most) * across * FRAGMENT;
-                let shape = ([rows, columns], [1, across, WARPS / across]);
+                let shape = ([rows, columns], [1, across, warps / across]);
                 let tiling =
                     Tiling { split, resident: 2, ..self.swapped(Engine::Warps, shape, device) };
                 all.extend(
-                    STAGES
-                        .into_iter()
+                    // Quantised weights must be widened while more of them arrive.
+                    (STAGES.into_iter().filter(|&stages| stages > 1 || self.packing.is_none()))
                         .filter_map(|stages| self.with_stages(tiling, stages, device)),
                 );
             }
@@ -105,7 +119,7 @@ impl ProductProblem {
         });
         let steps = |it: &Tiling| self.sample.depth.div_ceil(it.depth);
         let deepest = tilings
-            .take_while(|it| it.shared_bytes() <= room)
+            .take_while(|it| it.shared_bytes() <= room && it.depth <= self.block_limits().1)
             .filter(|it| steps(it).is_multiple_of(it.split))
             .min_by_key(steps)?;
         let steps = deepest.most_steps(&self.product);
