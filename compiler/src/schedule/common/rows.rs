@@ -22,7 +22,7 @@ use crate::size::Size;
 /// A shorter row leaves most lanes or threads idle.
 pub(crate) const MIN_LENGTH: usize = 8;
 /// A team unrolls a pass of at most this many rounds, so that the passes share their loads.
-const MAX_UNROLLED: usize = 8;
+pub(crate) const MAX_UNROLLED: usize = 12;
 
 /// The sizes that a target decides by. For open sizes, these are the example's.
 pub(crate) struct Extents {
@@ -33,7 +33,7 @@ pub(crate) struct Extents {
 
 /// How a target takes rows of some [`Extents`].
 pub(crate) struct Mapping {
-    /// How many threads share a row.
+    /// How many threads share a row. More than a warp must be a whole block.
     pub team: usize,
     /// The most lanes that a pass may use. The fewest are a quarter of that.
     pub lanes: usize,

@@ -1,11 +1,9 @@
 //! The rows template on the GPU: a warp or a part of one takes a row, or a block takes a long one.
 
 use crate::device::Device;
-use crate::schedule::common::rows::{self, Extents, MIN_LENGTH, Mapping};
+use crate::schedule::common::rows::{self, Extents, MAX_UNROLLED, MIN_LENGTH, Mapping};
 use crate::schedule::template::{Built, Request};
 
-/// From this length on, a whole block takes a row.
-const LONG_ROW: usize = 2048;
 const BLOCK_THREADS: usize = 256;
 const SMALL_BLOCK: usize = 128;
 const LANES: usize = 4;
@@ -20,7 +18,8 @@ pub(super) fn build(request: &mut Request) -> Built {
     let Device { warp_size, cores, .. } = request.device;
     rows::build(request, |Extents { rows, length }| Mapping {
         team: match length {
-            LONG_ROW.. => BLOCK_THREADS,
+            // A warp would wait for each round of loads in turn.
+            _ if length > MAX_UNROLLED * LANES * warp_size => BLOCK_THREADS,
             // With multiprocessors to spare, one round of loads is quicker than several.
             _ if rows <= cores && length >= LANES * SMALL_BLOCK => SMALL_BLOCK,
             _ if rows >= FEW_ROWS => {
