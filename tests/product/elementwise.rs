@@ -1,7 +1,7 @@
 //! Library functions, integer arithmetic, casts and indexing.
 
 use kernym::dsl::{Expr, Index, TensorRef};
-use kernym::{DType, Tensor};
+use kernym::{DType, Dimensions, Model, Tensor};
 
 use crate::support::*;
 
@@ -35,9 +35,13 @@ fn vector(values: &[f64], dtype: DType) -> Tensor {
 /// Each element must be within `relative` of its own reference, or within `floor` of it.
 fn check_each(case: Case, outputs: &[TensorRef], relative: f64, floor: f64) {
     let (model, inputs) = case.finish(&outputs.iter().collect::<Vec<_>>());
-    let expected = model.evaluate(&inputs).unwrap();
+    check_elements(&model, &inputs, relative, floor);
+}
+
+fn check_elements(model: &Model, inputs: &Tensors, relative: f64, floor: f64) {
+    let expected = model.evaluate(inputs).unwrap();
     for target in targets() {
-        for got in run(&model, &inputs, &tuned(target)) {
+        for got in run(model, inputs, &tuned(target)) {
             for (name, got) in got.unwrap() {
                 for (position, (a, b)) in
                     numbers(&got).into_iter().zip(numbers(&expected[&name])).enumerate()
@@ -238,4 +242,13 @@ fn transposes_and_reversals() {
     let rolled = case.task.map("rolled", &[231], |i| x.at([&i[0] / 33, (&i[0] - 5) % 33]));
     let (model, inputs) = case.finish(&[&transposed, &reversed, &rolled]);
     check(&model, &inputs);
+}
+
+#[test]
+fn gelu_of_every_half_is_within_a_unit_in_the_last_place() {
+    let text = "task activation(x: f16[65536]) -> out { out[i] = f16(gelu(f32(x[i]))) }";
+    let model = Model::from_text("test.kn", text, &Dimensions::default()).unwrap();
+    let bytes = Vec::from_iter((0..=u16::MAX).flat_map(u16::to_le_bytes));
+    let inputs = [("x".into(), Tensor::from_bytes(DType::F16, &[1 << 16], bytes).unwrap())].into();
+    check_elements(&model, &inputs, 2f64.powi(-10), 2f64.powi(-24));
 }

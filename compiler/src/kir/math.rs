@@ -259,6 +259,17 @@ fn erfc(x: Val) -> Val {
     x.lt(0.0).select(x.like(2.0) - tail, tail)
 }
 
+/// `log2 Φ(-t)` for `t ≥ 0`, where Φ is the normal distribution function. It is a minimax fit that
+/// keeps GELU's error under a tenth of a unit in the last place of an `f16`, and it falls forever.
+const LOG_NORMAL_TAIL: [f64; 6] =
+    [-1.00012059, -1.14917654, -0.464120301, -0.0482374226, 5.82729263e-3, -3.20508745e-4];
+
+/// GELU of an `f32`, for a result that is rounded to a half. It takes half the instructions.
+pub(crate) fn gelu_for_half(x: Val) -> Val {
+    let tail = polynomial(x.abs(), LOG_NORMAL_TAIL.into_iter()).apply(Op::FastExp2);
+    x * x.lt(0.0).select(tail, x.like(1.0) - tail)
+}
+
 fn tanh_from_exp(x: Val) -> Val {
     let t = clamp(x, 20.0) * 2.0;
     let series = t * polynomial(t, (1..16).map(inverse_factorial));

@@ -127,6 +127,11 @@ impl<'b> Emitter<'b> {
         self.builder.device.has(features)
     }
 
+    pub(super) fn writes_halves(&self) -> bool {
+        let mut results = self.operands.iter().filter(|operand| operand.is_result);
+        results.all(|result| matches!(result.dtype, DType::F16 | DType::Bf16))
+    }
+
     pub(super) fn operand(&self, tensor: TensorId) -> Operand {
         self.find(tensor).1
     }

@@ -7,6 +7,7 @@ mod memory;
 mod reduce;
 
 use std::collections::HashMap;
+use std::f64::consts::FRAC_1_SQRT_2;
 use std::sync::Arc;
 
 use kernym_format::DType;
@@ -152,6 +153,13 @@ impl<'b> Scope<'b> {
             {
                 self.value(a) * math::reciprocal(self.value(b))
             }
+            Kind::Binary(BinaryOp::Mul, a, b)
+                if self.kernel.has(Features::FAST_EXP2)
+                    && self.kernel.writes_halves()
+                    && let Some(x) = gelu_operand(a, b) =>
+            {
+                math::gelu_for_half(self.value(x))
+            }
             Kind::Binary(op, a, b) => math::binary(*op, self.value(a), self.value(b)),
             Kind::Select(condition, a, b) => {
                 self.value(condition).select(self.value(a), self.value(b))
@@ -273,4 +281,10 @@ fn is_logistic(dividend: &Expr, divisor: &Expr) -> bool {
             }
             _ => false,
         })
+}
+
+/// The `x` of which the product of `half` and `gate` is the GELU, if that is in `f32`.
+fn gelu_operand<'e>(half: &'e Expr, gate: &Expr) -> Option<&'e Expr> {
+    let (x, _) = half.as_binary(BinaryOp::Mul).filter(|(x, _)| x.dtype() == DType::F32)?;
+    (*half == x * 0.5 && *gate == (x * -FRAC_1_SQRT_2).unary(UnaryOp::Erfc)).then_some(x)
 }
