@@ -71,6 +71,24 @@ fn masks_of_every_kind_are_right_on_every_target() {
 }
 
 #[test]
+fn threads_share_the_keys_of_few_queries() {
+    for (sizes, masked, lengths) in [
+        ([3, 1100, 20], "score[h, i, j] * 40.0", [0, 0]),
+        // Most parts of the first head are empty, and the second sees nothing.
+        ([8, 900, 8], LENGTHS, [17, 0]),
+        ([1, 777, 8], "if j < length[h] then score[h, i, j] else -1e30", [0, 700]),
+        ([2, 1300, 8], "if j >= length[h] + i then score[h, i, j] else -inf", [1000, 3]),
+    ] {
+        let (model, inputs) = attention(DType::F32, sizes, masked, lengths);
+        for target in targets().into_iter().filter(|it| matches!(it, Target::Cpu(_))) {
+            let schedule = model.plan(&tuned(target)).unwrap().text(Stage::Schedule).unwrap();
+            assert!(schedule.contains("split among threads"), "{schedule}");
+            check_with(&model, &inputs, &tuned(target), F32_TOLERANCE);
+        }
+    }
+}
+
+#[test]
 fn what_is_not_a_range_of_hidden_keys_is_not_skipped() {
     for masked in [
         // Scores could make up for this.

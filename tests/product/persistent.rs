@@ -57,6 +57,18 @@ fn ragged_products_wrap_the_ring_over_several_tiles() {
 }
 
 #[test]
+fn copies_put_a_threads_columns_side_by_side() {
+    let text =
+        "task layer(a: f16[270, 72], b: f16[416, 72], bias: f16[416], x: f16[270, 416]) -> out {
+        out[i, j] = f16(sum[k](f32(a[i, k]) * f32(b[j, k])) + f32(bias[j]) + f32(x[i, j]))
+    }";
+    let shapes: [(_, &[usize]); 4] =
+        [("a", &[270, 72]), ("b", &[416, 72]), ("bias", &[416]), ("x", &[270, 416])];
+    let tried = check_persistent(|| program(text, &Dimensions::default(), &shapes), HALF_TOLERANCE);
+    assert!(tried.contains("reordered"), "{tried}");
+}
+
+#[test]
 fn batches_and_open_sizes_reach_the_tensor_maps() {
     let text = "task product(a: f16[3, rows, 72], b: f16[3, columns, 72]) -> out {
         out[n, i, j] = sum[k](f32(a[n, i, k]) * f32(b[n, j, k]))

@@ -62,6 +62,9 @@ pub(super) fn describe(
         tensor_maps: (lowered.iter().map(|it| it.function.tensor_maps.clone()).enumerate())
             .filter(|(_, maps)| !maps.is_empty())
             .collect(),
+        merging_bodies: (0..lowered.len())
+            .filter(|&it| lowered[it].function.directives.merges)
+            .collect(),
         open: (plan.model.is_open() || plan.model.has_steps()).then(|| {
             describe_open(
                 plan,

@@ -217,7 +217,7 @@ impl GpuCosts {
         epilogue_function: 20.0,
         epilogue_load: 8.0,
         persistent_rate: 2710.0,
-        ping_pong_rate: 2480.0,
+        ping_pong_rate: 2620.0,
         persistent_line: 0.15,
         persistent_store: 23.0,
         persistent_instruction: 0.8,

@@ -211,7 +211,7 @@ pub(crate) struct ValueInfo {
     pub constant: Option<Scalar>,
 }
 
-/// What a kernel asks of the GPU's assembler and scheduler.
+/// What a kernel asks of whatever assembles and launches it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Directives {
     /// This many consecutive blocks run at once, and can read each other's shared memory.
@@ -221,6 +221,8 @@ pub(crate) struct Directives {
     /// The assembler must not unroll loops. Their bodies are long already, so fetching the extra
     /// instructions would cost more than unrolling saves.
     pub no_unroll: bool,
+    /// On the CPU, it must be called once more after its last unit, with an empty range.
+    pub merges: bool,
 }
 
 /// A kernel's body. It has no name, because several kernels may share it. The last argument points

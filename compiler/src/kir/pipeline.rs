@@ -50,13 +50,19 @@ impl Builder {
     }
 
     /// Declares a map of the `argument`, and gives its number. `shape` is its rows, columns and pitch.
-    pub fn tensor_map(&self, argument: usize, shape: [Size; 3], box_rows: usize) -> usize {
+    pub fn tensor_map(
+        &self,
+        argument: usize,
+        shape: [Size; 3],
+        box_rows: usize,
+        rows_per_thread: Option<usize>,
+    ) -> usize {
         let [rows, columns, pitch] = shape.map(|size| match size.known() {
             Some(number) => Extent::Fixed(number as u64),
             None => Extent::Size(self.size_argument(size)),
         });
         let mut maps = self.tensor_maps.borrow_mut();
-        maps.push(TensorMap { argument, rows, columns, pitch, box_rows });
+        maps.push(TensorMap { argument, rows, columns, pitch, box_rows, rows_per_thread });
         maps.len() - 1
     }
 }

@@ -61,7 +61,7 @@ fn declare<'c>(
             ],
         ),
         Launch::Cuda { threads, .. } => {
-            let Directives { cluster, resident, no_unroll } = function.directives;
+            let Directives { cluster, resident, no_unroll, .. } = function.directives;
             if no_unroll {
                 module.set_inline_assembly(".pragma \"nounroll\";");
             }

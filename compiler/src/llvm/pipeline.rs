@@ -58,9 +58,18 @@ impl<'c> Lowering<'_, 'c> {
                     true => (".multicast::cluster", format!(", {}", (1 << blocks) - 1)),
                     false => ("", String::new()),
                 };
+                let (setup, rank, coordinates) =
+                    match self.function.tensor_maps[map].rows_per_thread {
+                        None => (String::new(), 3, "$2, $3, $4"),
+                        Some(count) => (
+                            format!(".reg .b32 group; shr.u32 group, $3, {};", (4 * count).ilog2()),
+                            5,
+                            "$2, 0, 0, 0, group",
+                        ),
+                    };
                 format!(
-                    "{{ {} cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes\
-                     {multicast} [$0], [map, {{$2, $3, $4}}], [$1]{mask}; }}",
+                    "{{ {} {setup} cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::\
+                     complete_tx::bytes{multicast} [$0], [map, {{{coordinates}}}], [$1]{mask}; }}",
                     self.tensor_map_address(map)
                 )
             }

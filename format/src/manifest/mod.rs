@@ -102,6 +102,10 @@ pub struct Manifest {
     /// For each CUDA body that takes tensor maps, those in order.
     #[serde(default, skip_serializing_if = "indexmap::IndexMap::is_empty")]
     pub tensor_maps: indexmap::IndexMap<usize, Vec<TensorMap>>,
+    /// The CPU bodies that must be called once more after their last unit, with an empty range, to merge
+    /// the units' results.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub merging_bodies: Vec<usize>,
     /// If some dimensions are open, how the sizes above change with them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub open: Option<Open>,

@@ -21,6 +21,10 @@ pub struct TensorMap {
     pub pitch: Extent,
     /// How many rows a copy takes.
     pub box_rows: usize,
+    /// If present, a copy reorders each group of four times this many rows, as [`Self::source_row`]
+    /// says. The matrix must be whole groups, and must start where the argument does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rows_per_thread: Option<usize>,
 }
 
 /// A number in a [`TensorMap`].
@@ -51,10 +55,21 @@ impl TensorMap {
         })
     }
 
+    /// The row of a box that a copy puts at position `row`. Tensor cores give each of four threads two
+    /// of every eight rows of a right factor. In this order, those of one thread are consecutive.
+    pub fn source_row(&self, row: usize) -> usize {
+        let Some(count) = self.rows_per_thread else { return row };
+        let (group, fragment, thread) = (row / (4 * count), row / 8 % (count / 2), row / 2 % 4);
+        (group * 4 + thread) * count + fragment * 2 + row % 2
+    }
+
     /// Whether it suits a kernel that reads this many arguments and takes this many sizes.
     pub fn fits(&self, reads: usize, sizes: usize) -> bool {
         let exists = |extent| !matches!(extent, Extent::Size(position) if position >= sizes);
+        let has_groups =
+            |count: usize| [4, 8, 16].contains(&count) && self.box_rows.is_multiple_of(4 * count);
         self.argument < reads
+            && self.rows_per_thread.is_none_or(has_groups)
             && [self.rows, self.columns, self.pitch].into_iter().all(exists)
             && (1..=Self::MAX_BOX_ROWS).contains(&self.box_rows)
     }

@@ -34,6 +34,8 @@ use crate::record::{Recording, Scope};
 /// A model's kernels and weights in host memory.
 pub(crate) struct CpuCode {
     kernels: Vec<KernelFn>,
+    /// For each kernel, whether its body is one of the manifest's `merging_bodies`.
+    merges: Vec<bool>,
     weights: Vec<HostWeights>,
     threads: Option<usize>,
     borrows_threads: bool,
@@ -80,9 +82,11 @@ impl CpuCode {
             kernels.push(library.kernel(&kernel.symbol)?);
         }
         let threads = options.threads.map(usize::from);
-        let meter = Meter::new(artifact.manifest());
+        let manifest = artifact.manifest();
+        let merges = manifest.kernels.iter().map(|it| manifest.merging_bodies.contains(&it.body));
+        let (merges, meter) = (merges.collect(), Meter::new(manifest));
         let borrows_threads = options.borrows_threads;
-        Ok(Self { kernels, weights, threads, borrows_threads, meter, _library: library })
+        Ok(Self { kernels, merges, weights, threads, borrows_threads, meter, _library: library })
     }
 }
 
@@ -197,7 +201,12 @@ impl Backend for CpuBackend {
         let call = KernelCall { function: step.function, arguments: step.arguments.as_ptr() };
         // SAFETY: the artifact's code is trusted to keep to its manifest, from which these
         // arguments and the pool's scratch memory were sized.
-        let mut launch = || unsafe { self.pool.launch(call, step.units) };
+        let mut launch = || unsafe {
+            self.pool.launch(call, step.units);
+            if self.code.merges[index] {
+                self.pool.merge(call, step.units);
+            }
+        };
         match &mut self.recorder {
             None => launch(),
             Some(recorder) => recorder.record(call.function, launch),

@@ -143,6 +143,17 @@ impl Pool {
         shared.work(0);
         shared.wait(Duration::MAX, || shared.unfinished.0.load(Acquire) == 0);
     }
+
+    /// Makes the call that follows the last of a launch's `units`, for a kernel that merges them.
+    ///
+    /// # Safety
+    ///
+    /// That must have been the last [`launch`](Self::launch).
+    pub(super) unsafe fn merge(&mut self, call: KernelCall, units: u64) {
+        let chunk = Chunk { call, launch: self.launches, units: units..units };
+        // SAFETY: the caller's promise, and the thread that launches is the first worker.
+        unsafe { self.shared.compute(0, chunk) }
+    }
 }
 
 /// Lets threads that belong to another pool work in this one for a while.

@@ -136,6 +136,7 @@ pub fn empty_manifest(machine: Machine) -> Manifest {
     Manifest {
         takes_unaligned: false,
         tensor_maps: Default::default(),
+        merging_bodies: Vec::new(),
         cache: None,
         format: FORMAT,
         machine,

@@ -20,7 +20,7 @@ impl Cluster<'_> {
                 memory::SCRATCH_ADDRESS + (rank * self.grid.scratch_stride()) as i64
             }
             Builtin::FirstUnit => (units * self.first_block / blocks) as i64,
-            Builtin::EndUnit => (units * (self.first_block + 1) / blocks) as i64,
+            Builtin::EndUnit => (units * (self.first_block + 1) / blocks).min(units) as i64,
             Builtin::Block => (self.first_block + rank) as i64,
             Builtin::Thread => (thread % block_threads) as i64,
         }

@@ -24,7 +24,8 @@ pub(crate) fn run<'f>(
     arguments: &mut [Vec<u8>],
 ) -> Result<(), Problem<'f>> {
     let grid = Grid::new(function);
-    for first_block in (0..grid.blocks).step_by(grid.cluster_blocks) {
+    let calls = grid.blocks + usize::from(function.directives.merges);
+    for first_block in (0..calls).step_by(grid.cluster_blocks) {
         let mut cluster = Cluster::new(function, &grid, first_block, arguments);
         let outcome = cluster.execute(&function.body, &vec![true; grid.cluster_threads()]);
         let outcome = outcome.and_then(|()| cluster.memory.exit().map_err(Problem::in_kernel));

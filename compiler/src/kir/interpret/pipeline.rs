@@ -76,10 +76,15 @@ impl Cluster<'_> {
         let [rows, columns, pitch] = map.shape(|at| sizes[at] as u64).map(|it| it as i64);
         let start = argument_address(map.argument) + unit * TensorMap::UNIT_BYTES as i64;
         aligned(pitch * SIZE as i64, TensorMap::UNIT_BYTES)?;
+        let group = map.rows_per_thread.map(|count| 4 * count as i64);
+        if group.is_some_and(|group| unit != 0 || rows % group != 0 || first_row % group != 0) {
+            return Err("a copy that reorders rows does not take whole groups of them".into());
+        }
         let mut panel = vec![0; map.box_rows * SWIZZLED_ROW_BYTES];
         for (line, bytes) in panel.chunks_mut(SWIZZLED_ROW_BYTES).enumerate() {
             for element in 0..TensorMap::BOX_COLUMNS {
-                let (row, column) = (first_row + line as i64, first_column + element as i64);
+                let (row, column) =
+                    (first_row + map.source_row(line) as i64, first_column + element as i64);
                 if (0..rows).contains(&row) && (0..columns).contains(&column) {
                     let address = start + (row * pitch + column) * SIZE as i64;
                     let place = (element * SIZE) ^ (line % 8 * CHUNK_BYTES);

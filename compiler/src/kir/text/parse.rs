@@ -102,6 +102,7 @@ impl<'t> Parser<'t> {
             cluster: tokens.optional_setting("cluster")?,
             resident: tokens.optional_setting("min_blocks")?,
             no_unroll: tokens.eat("nounroll"),
+            merges: tokens.eat("merges"),
         };
         let body = self.block()?;
         self.tokens.expect_end()?;
@@ -145,7 +146,9 @@ impl<'t> Parser<'t> {
         };
         let (rows, columns, pitch) = (extent("rows")?, extent("columns")?, extent("pitch")?);
         let box_rows = self.tokens.setting("box_rows")?;
-        self.kernel.tensor_maps.push(TensorMap { argument, rows, columns, pitch, box_rows });
+        let rows_per_thread = self.tokens.optional_setting("rows_per_thread")?;
+        let map = TensorMap { argument, rows, columns, pitch, box_rows, rows_per_thread };
+        self.kernel.tensor_maps.push(map);
         Ok(())
     }
 

@@ -28,13 +28,17 @@ impl Display for Function {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let printer = Printer::new(self);
         writeln!(f, "{} {{", printer.header())?;
-        for TensorMap { argument, rows, columns, pitch, box_rows } in &self.tensor_maps {
+        for TensorMap { argument, rows, columns, pitch, box_rows, rows_per_thread } in
+            &self.tensor_maps
+        {
             let [rows, columns, pitch] = [rows, columns, pitch].map(|extent| match extent {
                 Extent::Fixed(number) => number.to_string(),
                 Extent::Size(position) => format!("size {position}"),
             });
             let shape = format!("rows={rows} columns={columns} pitch={pitch}");
-            writeln!(f, "  tensor_map argument={argument} {shape} box_rows={box_rows}")?;
+            write!(f, "  tensor_map argument={argument} {shape} box_rows={box_rows}")?;
+            rows_per_thread.map_or(Ok(()), |count| write!(f, " rows_per_thread={count}"))?;
+            writeln!(f)?;
         }
         let mut first = 0;
         for same_type in self.locals.chunk_by(|a, b| a == b) {
@@ -67,7 +71,7 @@ impl<'f> Printer<'f> {
         let Function { arguments, sizes, launch, directives, .. } = self.function;
         let arguments =
             sizes.iter().fold(arguments.to_string(), |text, size| format!("{text} size={size}"));
-        let Directives { cluster, resident, no_unroll } = *directives;
+        let Directives { cluster, resident, no_unroll, merges } = *directives;
         let mut text = match launch {
             Launch::Cpu { units, scratch_bytes } => {
                 format!(
@@ -81,7 +85,7 @@ impl<'f> Printer<'f> {
         };
         text.extend(cluster.map(|size| format!(" cluster={size}")));
         text.extend(resident.map(|blocks| format!(" min_blocks={blocks}")));
-        text + flag(no_unroll, " nounroll")
+        text + flag(no_unroll, " nounroll") + flag(merges, " merges")
     }
 
     /// One statement, without its nested block.

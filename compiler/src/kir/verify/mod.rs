@@ -43,7 +43,7 @@ pub(crate) fn problems<'f>(function: &'f Function, device: &Device) -> Vec<Probl
 }
 
 fn check_launch(function: &Function, device: &Device) -> Check {
-    let Directives { cluster, resident, no_unroll } = function.directives;
+    let Directives { cluster, resident, no_unroll, merges } = function.directives;
     match function.launch {
         Launch::Cpu { units, .. } => {
             features::is_cpu(device)?;
@@ -54,6 +54,7 @@ fn check_launch(function: &Function, device: &Device) -> Check {
         Launch::Cuda { blocks, threads, shared_bytes } => {
             features::available(device, Features::THREAD_BLOCKS)?;
             require!(blocks > 0, "a launch needs at least one block");
+            require!(!merges, "only a CPU kernel merges its units");
             let (most, room) = (device.max_block_threads, device.shared_bytes_per_block(1));
             require!((1..=most).contains(&(threads as usize)), "a block has 1 to {most} threads");
             require!(

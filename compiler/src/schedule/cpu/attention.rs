@@ -3,7 +3,7 @@
 //! A head's keys and values are packed once. Then, for one tile of queries at a time, the kernel
 //! computes the scores, their softmax and the weighted sum of values, while the scores are in L1.
 //! Keys that a mask hides from the whole tile are skipped. With only a few queries, nothing is
-//! packed; see `few_queries`.
+//! packed; see `few_queries` and `split_keys`.
 
 use std::fmt;
 
@@ -12,6 +12,7 @@ use kernym_format::DType::F32;
 use super::block::Block;
 use super::few_queries::{FEW_QUERIES, FewQueries};
 use super::scratch::Scratch;
+use super::split_keys::{SplitKeys, Sums};
 use super::tile::{Accumulators, Tile};
 use super::transpose::Transposed;
 use crate::dsl::{Expr, TensorId, Var};
@@ -19,7 +20,7 @@ use crate::kir::{Builder, Type, Val, math};
 use crate::schedule::structure;
 use crate::schedule::structure::space::{Assignment, Strip};
 use crate::schedule::template::launch::Launch;
-use crate::schedule::template::launch::threads::for_each_group;
+use crate::schedule::template::launch::threads::{for_each_group, merge_units};
 use crate::schedule::template::softmax::{self, VisibleKeys};
 use crate::schedule::template::{Built, Emitter, Request, Scope, Template, tensors_of};
 use crate::size::Size;
@@ -35,6 +36,7 @@ struct Attention {
     shape: structure::Attention,
     result: Assignment,
     tile: Tile,
+    split: Option<SplitKeys>,
 }
 
 pub(super) fn build(request: &mut Request) -> Built {
@@ -46,7 +48,10 @@ pub(super) fn build(request: &mut Request) -> Built {
         tile.cost(shape.row.extent.example().max(1), 2 * device.lanes, device.costs.cpu())
     };
     let tile = Tile::all(&device, None).min_by(|a, b| cost(a).total_cmp(&cost(b)));
-    Ok(Box::new(Attention { shape, result, tile: tile.expect("a tile of one vector fits") }))
+    let tile = tile.expect("a tile of one vector fits");
+    let split = FewQueries::new(&shape, tile.lanes)
+        .and_then(|_| SplitKeys::new(&shape, device.cores, tile.lanes));
+    Ok(Box::new(Attention { shape, result, tile, split }))
 }
 
 impl Attention {
@@ -170,13 +175,13 @@ impl Attention {
     }
 
     /// Turns the vectors `first..end` of a row of products into the exponentials of their scores, and
-    /// gives the sum of those.
+    /// gives the greatest score and the sum of those exponentials.
     fn exponentiate<'b>(
         &self,
         mut scope: Scope<'b>,
         row: Val<'b>,
         [first, end]: [Val<'b>; 2],
-    ) -> Val<'b> {
+    ) -> [Val<'b>; 2] {
         let (builder, strip) = (row.builder, self.keys());
         let (visible, lanes) = (VisibleKeys::of_row(&self.shape, &mut scope), strip.lanes);
         let (ty, alignment) = (Type::data(F32, lanes), self.tile.lanes * F32.size());
@@ -202,13 +207,14 @@ impl Attention {
             });
             builder.when(!is_visible, masked);
         });
-        let shift = softmax::shift(max.get().fold_lanes(math::greater));
+        let max = max.get().fold_lanes(math::greater);
+        let shift = softmax::shift(max);
         builder.for_range(first, end, |step| {
             let exponential = math::exp_of_negative(read(step) - shift);
             write(step, exponential);
             sum.set(sum.get() + exponential);
         });
-        sum.get().fold_lanes(|a, b| a + b)
+        [max, sum.get().fold_lanes(|a, b| a + b)]
     }
 }
 
@@ -216,6 +222,10 @@ impl Template for Attention {
     fn reads(&self) -> Vec<TensorId> {
         let shape = &self.shape;
         tensors_of([&shape.queries, &shape.keys, &shape.values, &shape.score, &self.result.value])
+    }
+
+    fn workspace_bytes(&self) -> Size {
+        self.split.map_or(Size::ZERO, |split| split.workspace_bytes())
     }
 
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
@@ -226,8 +236,8 @@ impl Template for Attention {
             (self.panels(shape.key) * tile.columns()).next_multiple_of(self.keys().lanes);
         let output_pitch = self.panels(shape.column) * tile.columns();
         let mut scratch = Scratch::new(builder);
-        let [queries, scores, outputs, totals] =
-            [query_pitch, score_pitch, output_pitch, Size::ONE]
+        let [queries, scores, outputs, maxima, totals] =
+            [query_pitch, score_pitch, output_pitch, Size::ONE, Size::ONE]
                 .map(|pitch| scratch.lanes(pitch * tile.rows));
         let keys = scratch.lanes(self.panels(shape.key) * shape.depth.extent * tile.columns());
         let values = scratch.lanes(self.panels(shape.column) * self.packed_keys() * tile.columns());
@@ -242,7 +252,23 @@ impl Template for Attention {
         };
         // A condition that is known must stay so, or the other way would be written too.
         let is_many = is_few.known().map_or_else(|| !is_few, |it| builder.boolean(it.int() == 0));
-        for_each_group(builder, tiles, |batch, first, end| {
+        let parts = self.split.map_or(Size::ONE, |split| split.parts);
+        let (is_split, sums) =
+            (builder.index(parts).gt(1), Sums { outputs: (outputs, output_pitch), maxima, totals });
+        let rows_of = |number: Val<'b>| {
+            let rest = (builder.index(shape.row.extent) - number * tile.rows).min(tile.rows);
+            is_few.select(rest, tile.rows)
+        };
+        let finish = |scope: &Scope<'b>, number, panel: Val<'b>| {
+            let (place, outputs) =
+                ((shape.row, number), outputs.offset(panel * tile.columns(), F32));
+            tile.finish(scope, &result, place, (columns, panel), |_, row, vector| {
+                let sum = outputs.offset(row * output_pitch + vector * tile.lanes, F32);
+                let total = totals.offset(row, F32).read(F32, 1);
+                softmax::normalise(shape, sum.read(F32, tile.lanes), total)
+            });
+        };
+        for_each_group(builder, tiles * parts, |batch, first, end| {
             let scope = kernel.scope().with(shape.batch, batch);
             let pack = || {
                 self.pack_keys(&scope, keys);
@@ -250,13 +276,13 @@ impl Template for Attention {
                 self.pack(&scope, &shape.values, along, shape.column, values);
             };
             builder.when(is_many, || scratch.once(batch, pack));
-            builder.for_range(first, end, |number| {
+            builder.for_range(first, end, |unit| {
+                let (number, part) = (unit / parts, unit % parts);
                 // The last tile is filled up with the last row again.
                 let at_row = |row| {
                     scope.with(shape.row, (number * tile.rows + row).min(shape.row.extent - 1))
                 };
-                let rest = (builder.index(shape.row.extent) - number * tile.rows).min(tile.rows);
-                let rows = is_few.select(rest, tile.rows);
+                let rows = rows_of(number);
                 builder.for_range(builder.index(0), rows, |row| {
                     builder.repeat(depths.steps(), 2, |step| {
                         let value =
@@ -265,6 +291,7 @@ impl Template for Attention {
                     });
                 });
                 let range = self.visible_vectors(&at_row, builder);
+                let range = self.split.map_or(range, |split| split.share(range, part));
                 let [first_key, end_key] = range.map(|step| step * self.keys().lanes);
                 let work = (rows, [first_key, end_key.min(shape.key.extent)]);
                 if let Some(few) = &few {
@@ -284,7 +311,9 @@ impl Template for Attention {
                 });
                 builder.for_range(builder.index(0), rows, |row| {
                     let own = scores.offset(row * score_pitch, F32);
-                    totals.offset(row, F32).write(self.exponentiate(at_row(row), own, range));
+                    let [max, total] = self.exponentiate(at_row(row), own, range);
+                    maxima.offset(row, F32).write(max);
+                    totals.offset(row, F32).write(total);
                 });
                 if let Some(few) = &few {
                     let (from, to) = ((scores, score_pitch), (outputs, output_pitch));
@@ -297,21 +326,30 @@ impl Template for Attention {
                         self.weighted_sum((scores, score_pitch), values, range)
                             .store(outputs, output_pitch);
                     });
-                    let place = (shape.row, number);
-                    tile.finish(&scope, &result, place, (columns, panel), |_, row, vector| {
-                        let sum = outputs.offset(row * output_pitch + vector * tile.lanes, F32);
-                        let total = totals.offset(row, F32).read(F32, 1);
-                        softmax::normalise(shape, sum.read(F32, tile.lanes), total)
-                    });
+                    builder.when(!is_split, || finish(&scope, number, panel));
                 });
+                if let Some(split) = self.split {
+                    let place = [batch, number * tile.rows, part];
+                    builder.when(is_split, || split.keep(kernel, place, rows, sums));
+                }
             });
         });
-        scratch.launch(shape.batch.extent * tiles)
+        if let Some(split) = self.split {
+            let all = is_split.select(builder.index(shape.batch.extent * tiles), 0);
+            merge_units(builder, all, |item| {
+                let (batch, number) = (item / tiles, item % tiles);
+                split.merge(kernel, [batch, number * tile.rows], rows_of(number), sums);
+                let scope = kernel.scope().with(shape.batch, batch);
+                builder.repeat(self.panels(shape.column), 0, |panel| finish(&scope, number, panel));
+            });
+        }
+        scratch.launch(shape.batch.extent * tiles * parts)
     }
 }
 
 impl fmt::Display for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}", self.shape, self.tile)
+        write!(f, "{}, {}", self.shape, self.tile)?;
+        self.split.map_or(Ok(()), |_| f.write_str(", long keys split among threads"))
     }
 }

@@ -12,6 +12,7 @@ mod requantise;
 mod resample;
 mod rows;
 mod scratch;
+mod split_keys;
 mod tile;
 mod top_k;
 mod transpose;

@@ -220,7 +220,7 @@ impl Source {
         };
         let lines = per_row.div_ceil(PREFETCHED_CHUNKS);
         builder.repeat((tile.rows * lines).div_ceil(threads), 0, |round| {
-            let number = round * threads + builder.builtin(Builtin::Thread);
+            let number = round * threads + builder.builtin(Builtin::Thread) % threads;
             let (row, chunk) = (
                 down * tile.rows + number / lines,
                 across * per_row + number % lines * PREFETCHED_CHUNKS,

@@ -36,6 +36,8 @@ pub(super) struct Matrix {
     start: Index,
     /// If the rows are regular only within a tile, each tile is a matrix. This then numbers them.
     tile: Option<Var>,
+    /// See [`TensorMap::rows_per_thread`].
+    rows_per_thread: Option<usize>,
 }
 
 impl Matrix {
@@ -57,7 +59,8 @@ impl Matrix {
                 && start.is_multiple_of(unit)
                 && inner.extent.is_multiple_of(paired);
             let shape = [row.extent, inner.extent / paired, pitch / paired];
-            is_regular.then_some(Self { tensor: load.tensor, shape, unit, start, tile })
+            let (tensor, rows_per_thread) = (load.tensor, None);
+            is_regular.then_some(Self { tensor, shape, unit, start, tile, rows_per_thread })
         };
         along(&load.index[0], *outer, None).or_else(|| {
             let (tile, row) =
@@ -68,9 +71,17 @@ impl Matrix {
         })
     }
 
+    /// The same right factor, copied in such an order that each thread gets the sums of `count`
+    /// consecutive rows of it.
+    pub fn reordered(self, count: usize) -> Option<Self> {
+        let is_whole = self.start == Index::from(0) && self.shape[0].is_multiple_of(4 * count);
+        is_whole.then_some(Self { rows_per_thread: Some(count), ..self })
+    }
+
     /// Declares its tensor map, for tiles of so many `rows`.
     pub fn copier(self, kernel: &Emitter, rows: usize) -> Copier {
-        let map = kernel.builder.tensor_map(kernel.position(self.tensor), self.shape, rows);
+        let argument = kernel.position(self.tensor);
+        let map = kernel.builder.tensor_map(argument, self.shape, rows, self.rows_per_thread);
         Copier { matrix: self, map, rows }
     }
 }

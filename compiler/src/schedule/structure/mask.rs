@@ -17,6 +17,8 @@ pub(crate) struct Mask {
     /// The first visible key, and the one after the last. Both are `i64` expressions of the batch and
     /// the row, from zero to the number of keys.
     pub bounds: [Expr; 2],
+    /// Whether the first may be above zero, as in a sliding window.
+    pub is_window: bool,
     /// The score of a visible key.
     pub visible_score: Expr,
     /// Whether a hidden key's score may be finite. A row with no visible key then attends to all of them.
@@ -78,6 +80,7 @@ impl Mask {
         let mut constants =
             known.map(|(part, value)| (part.clone(), Expr::scalar(value, part.dtype()))).collect();
         Some(Self {
+            is_window: first != zero,
             bounds: [first.min(keys), end.max(zero)],
             visible_score: score.replace(&mut constants),
             is_finite: hiding == Hiding::Lowest,

@@ -29,7 +29,6 @@ pub(super) struct Block<'a, 'b> {
     pub down: Val<'b>,
     /// The two rows that this thread has in each fragment.
     pub rows: [OnlineSoftmax<'b>; 2],
-    pub visible: VisibleKeys<'b>,
     kernel: &'b Emitter<'b>,
     result: &'a Assignment,
     /// It has the batch.
@@ -81,8 +80,16 @@ impl<'a, 'b> Block<'a, 'b> {
                 [f64::NEG_INFINITY, 0.0].map(|start| builder.variable(builder.float(start, 1)));
             OnlineSoftmax { scope, max, total }
         });
+        Self { builder, shape, tiling, down, rows, kernel, result, scope }
+    }
 
-        // Every warp looks at all the block's rows, so that the warps agree without a barrier.
+    /// The keys that its queries see. Every warp looks at all the rows, so that the warps agree
+    /// without a barrier.
+    pub fn visible_keys(&self) -> VisibleKeys<'b> {
+        let &Self { builder, shape, tiling, down, ref scope, .. } = self;
+        let warp_size = tiling.warp_size;
+        let (first_row, lane) =
+            (down * tiling.rows(), builder.builtin(Builtin::Thread) % warp_size);
         let last_row = (first_row + (tiling.rows() - 1)).min(shape.row.extent - 1);
         let of_row = |offset: usize| {
             let row = (first_row + lane + offset).min(last_row);
@@ -105,7 +112,7 @@ impl<'a, 'b> Block<'a, 'b> {
                 });
             }
         }
-        Self { builder, shape, tiling, down, rows, visible, kernel, result, scope }
+        visible
     }
 
     /// Starts to copy tile `number` of the queries to shared memory.

@@ -15,6 +15,7 @@ use crate::schedule::cuda::stage::{Source, TileShape};
 use crate::schedule::cuda::tma::{Matrix, Ring, SharedMemory, Turns, WARPS_PER_GROUP};
 use crate::schedule::structure;
 use crate::schedule::template::Emitter;
+use crate::schedule::template::softmax::VisibleKeys;
 
 /// The queries, the keys and the values.
 pub(super) fn sources(shape: &structure::Attention) -> [Source; 3] {
@@ -46,6 +47,7 @@ struct Pipeline<'a, 'b> {
 struct Round<'a, 'b> {
     number: Val<'b>,
     block: Block<'a, 'b>,
+    visible: VisibleKeys<'b>,
     /// The first tile of keys that it needs, and the one after the last.
     tiles: [Val<'b>; 2],
     /// The position of the first in the rings.
@@ -58,7 +60,7 @@ pub(super) fn emit<'b>(
     [query_stages, stages]: [usize; 2],
 ) {
     let (builder, Attention { shape, tiling, .. }) = (kernel.builder, attention);
-    builder.directives.set(Directives { cluster: None, no_unroll: true, resident: Some(1) });
+    builder.directives.set(Directives { no_unroll: true, resident: Some(1), ..Default::default() });
     let (groups, [queries, keys, values]) =
         (tiling.row_warps / WARPS_PER_GROUP, tiling.tiles(shape).map(TileShape::bytes));
     let mut shared = SharedMemory::new(builder, tiling.shared_bytes(shape), 1);
@@ -101,9 +103,9 @@ impl<'a, 'b> Pipeline<'a, 'b> {
                     tiling,
                     locate(dealt(number), shape, tiling),
                 );
-                let tiles @ [first, end] =
-                    block.visible.tiles(tiling.keys(), tiling.key_tiles(shape));
-                body(&Round { number, block, tiles, position: position.get() });
+                let visible = block.visible_keys();
+                let tiles @ [first, end] = visible.tiles(tiling.keys(), tiling.key_tiles(shape));
+                body(&Round { number, block, visible, tiles, position: position.get() });
                 position.set(position.get() + (end - first));
             },
         );
@@ -115,22 +117,30 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let [queries, keys, values] = matrices.map(|(it, rows)| it.copier(self.kernel, rows));
         let ([_, key_panels, value_panels], zero) =
             (tiling.tiles(shape).map(|tile| tile.width / TILE_DEPTH), builder.index(0));
-        self.for_each_round(|&Round { number, ref block, tiles: [first, end], position }| {
-            let groups = tiling.row_warps / WARPS_PER_GROUP;
-            self.queries.fill(number, |to| {
-                for group in 0..groups {
-                    let to = to.moved(builder.index(group * self.slab_bytes()));
-                    queries.copy(&block.scope, [block.down * groups + group, zero], key_panels, to);
-                }
-            });
-            builder.for_range(first, end, |tile| {
-                let position = position + (tile - first);
-                self.keys
-                    .fill(position, |to| keys.copy(&block.scope, [tile, zero], key_panels, to));
-                self.values
-                    .fill(position, |to| values.copy(&block.scope, [tile, zero], value_panels, to));
-            });
-        });
+        self.for_each_round(
+            |&Round { number, ref block, tiles: [first, end], position, .. }| {
+                let groups = tiling.row_warps / WARPS_PER_GROUP;
+                self.queries.fill(number, |to| {
+                    for group in 0..groups {
+                        let to = to.moved(builder.index(group * self.slab_bytes()));
+                        queries.copy(
+                            &block.scope,
+                            [block.down * groups + group, zero],
+                            key_panels,
+                            to,
+                        );
+                    }
+                });
+                builder.for_range(first, end, |tile| {
+                    let position = position + (tile - first);
+                    self.keys
+                        .fill(position, |to| keys.copy(&block.scope, [tile, zero], key_panels, to));
+                    self.values.fill(position, |to| {
+                        values.copy(&block.scope, [tile, zero], value_panels, to)
+                    });
+                });
+            },
+        );
     }
 
     /// The size of one warpgroup's queries.
@@ -141,10 +151,10 @@ impl<'a, 'b> Pipeline<'a, 'b> {
 
     /// The values run one tile behind the keys, so that a turn has one product of each kind.
     fn consume(&self, round: &Round<'a, 'b>, group: Val<'b>) {
-        let (builder, &Round { number, ref block, tiles: [first, end], position }) =
+        let (builder, &Round { number, ref block, visible, tiles: [first, end], position }) =
             (self.kernel.builder, round);
         let queries = self.queries.wait(number).offset(group * self.slab_bytes(), DType::U8);
-        let sums = Group::new(block, queries);
+        let sums = Group::new(block, visible, queries);
         let weigh = |tile, position| {
             sums.start_scores(self.keys.wait(position));
             self.turns.pass(group);

@@ -14,11 +14,13 @@ use crate::kir::{Builtin, Directives, Val, Variable};
 use crate::schedule::cuda::stage::TileShape;
 use crate::schedule::cuda::warp::FRAGMENT_COLUMNS;
 use crate::schedule::structure::space::Strip;
+use crate::schedule::template::softmax::VisibleKeys;
 
 /// A warpgroup's registers. In both lists, element `4f + 2h + c` is column `c` of the thread's pair, in
 /// its row `h` of fragment `f`.
 pub(super) struct Group<'a, 'b> {
     block: &'a Block<'a, 'b>,
+    visible: VisibleKeys<'b>,
     queries: Val<'b>,
     scores: Vec<Variable<'b>>,
     outputs: Vec<Variable<'b>>,
@@ -33,7 +35,11 @@ pub(super) struct Weights<'b> {
 
 pub(super) fn emit<'b>(block: &Block<'_, 'b>, overlaps: bool, resident: usize) {
     let &Block { builder, shape, tiling, .. } = block;
-    builder.directives.set(Directives { cluster: None, no_unroll: true, resident: Some(resident) });
+    builder.directives.set(Directives {
+        no_unroll: true,
+        resident: Some(resident),
+        ..Default::default()
+    });
     let [query_tile, key_tile, _] = tiling.tiles(shape);
     // Each warpgroup's queries are a tile of their own, since `wgmma` takes panels of 64 rows.
     let (groups, slab) = (query_tile.rows / SLAB_ROWS, TileShape { rows: SLAB_ROWS, ..query_tile });
@@ -42,8 +48,9 @@ pub(super) fn emit<'b>(block: &Block<'_, 'b>, overlaps: bool, resident: usize) {
     for group in 0..groups {
         block.fetch_queries(slab, block.down * groups + group, slab_at(builder.index(group)));
     }
-    let group = Group::new(block, slab_at(builder.builtin(Builtin::Thread) / WARPGROUP));
-    let tiles = block.visible.tiles(key_tile.rows, tiling.key_tiles(shape));
+    let visible = block.visible_keys();
+    let group = Group::new(block, visible, slab_at(builder.builtin(Builtin::Thread) / WARPGROUP));
+    let tiles = visible.tiles(key_tile.rows, tiling.key_tiles(shape));
     if overlaps {
         group.overlapped(tiles)
     } else {
@@ -61,14 +68,14 @@ impl Weights<'_> {
 }
 
 impl<'a, 'b> Group<'a, 'b> {
-    pub fn new(block: &'a Block<'a, 'b>, queries: Val<'b>) -> Self {
+    pub fn new(block: &'a Block<'a, 'b>, visible: VisibleKeys<'b>, queries: Val<'b>) -> Self {
         let (builder, [_, keys, values]) = (block.builder, block.tiling.tiles(block.shape));
         let zeros = |columns: usize| {
             (0..SLAB_ROWS * columns / WARPGROUP)
                 .map(|_| builder.variable(builder.float(0.0, 1)))
                 .collect()
         };
-        Self { block, queries, scores: zeros(keys.rows), outputs: zeros(values.width) }
+        Self { block, visible, queries, scores: zeros(keys.rows), outputs: zeros(values.width) }
     }
 
     pub fn finish(&self) {
@@ -181,11 +188,11 @@ impl<'a, 'b> Group<'a, 'b> {
     /// The mask is computed only for a tile that it cuts through. If the score of a visible key is just
     /// a multiple of the product, that factor is left for the exponential, where it is free.
     pub fn softmax(&self, tile: Val<'b>) -> Weights<'b> {
-        let &Block { builder, shape, tiling, ref rows, visible, .. } = self.block;
+        let &Block { builder, shape, tiling, ref rows, .. } = self.block;
         let (scale, keys) = (shape.scale(), tiling.keys_per_warp);
         let is_whole = match shape.mask.is_none() && shape.key.extent.is_multiple_of(keys) {
             true => builder.boolean(true),
-            false => visible.covers(tile, keys),
+            false => self.visible.covers(tile, keys),
         };
         if scale.is_none() {
             builder.when(is_whole, || self.apply(shape.visible_score(), tile, true));

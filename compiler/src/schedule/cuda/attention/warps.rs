@@ -9,52 +9,69 @@ use crate::kir::hopper::Hopper;
 use crate::kir::{Builtin, Directives, Val, Variable, math};
 use crate::schedule::cuda::warp::{Accumulators, FRAGMENT, FRAGMENT_COLUMNS, Factor};
 use crate::schedule::structure::space::Strip;
-use crate::schedule::template::{Scope, softmax};
+use crate::schedule::template::Scope;
+use crate::schedule::template::softmax::{self, VisibleKeys};
 
 pub(super) fn emit<'b>(block: &Block<'_, 'b>) {
     let &Block { builder, shape, tiling, .. } = block;
     let cluster = Some(tiling.split).filter(|&size| size > 1);
-    builder.directives.set(Directives { cluster, no_unroll: true, resident: None });
+    builder.directives.set(Directives { cluster, no_unroll: true, ..Default::default() });
     let [number, thread, shared] =
         [Builtin::Block, Builtin::Thread, Builtin::Scratch].map(|name| builder.builtin(name));
     let [query_tile, key_tile, value_tile] = tiling.tiles(shape);
     let (stages, most_steps, zero) = (tiling.stages(shape), tiling.steps(shape), builder.index(0));
-    let [first, steps] = match shape.mask {
-        None => [zero, builder.index(most_steps)],
-        Some(_) => {
-            let [first, end] = block.visible.tiles(key_tile.rows, tiling.key_tiles(shape));
-            [first, (end - first + (tiling.split - 1)) / tiling.split]
-        }
-    };
-    let tile_at = |step: Val<'b>| first + step * tiling.split + number % tiling.split;
-    let fetch = |step: Val<'b>| {
+    let tile_of =
+        |first: Val<'b>, step: Val<'b>| first + step * tiling.split + number % tiling.split;
+    let fetch = |[first, steps]: [Val<'b>; 2], step: Val<'b>| {
         builder.when(step.lt(steps), || {
             let [keys, values] = block.stage(step);
-            block.fetch_keys(tile_at(step), keys);
-            block.fetch_values(tile_at(step), values);
+            block.fetch_keys(tile_of(first, step), keys);
+            block.fetch_values(tile_of(first, step), values);
         });
         builder.commit_copies();
     };
     block.fetch_queries(query_tile, block.down, shared);
-    builder.repeat(stages, 0, fetch);
+    // A mask's bounds may come from memory. The first tiles need not wait for one that only ends the keys.
+    let all = [zero, builder.index(most_steps)];
+    let has_window = shape.mask.as_ref().is_some_and(|mask| mask.is_window);
+    if !has_window {
+        builder.repeat(stages, 0, |step| fetch(all, step));
+    }
+    let visible @ [first, steps] = match shape.mask {
+        None => all,
+        Some(_) => {
+            let [first, end] = block.visible_keys().tiles(key_tile.rows, tiling.key_tiles(shape));
+            [first, (end - first + (tiling.split - 1)) / tiling.split]
+        }
+    };
+    if has_window {
+        builder.repeat(stages, 0, |step| fetch(visible, step));
+    }
 
     let warp = thread / tiling.warp_size;
     let part = warp / tiling.row_warps % tiling.key_warps;
     let outputs = Accumulators::zero(builder, FRAGMENT, value_tile.width, tiling.arithmetic);
     let queries =
         Factor::new(shared, query_tile, false).moved(warp % tiling.row_warps * FRAGMENT, zero);
+    // Two comparisons with a row's bounds are much shorter than the mask's own formula.
+    let bounds = shape.mask.as_ref().filter(|mask| !mask.is_finite).map(|_| {
+        block.rows.each_ref().map(|row| {
+            let [first, end] = VisibleKeys::of_row(shape, &mut row.scope.clone()).to_all;
+            [if has_window { first } else { zero }, end]
+        })
+    });
     let take_step = |step: Val<'b>| {
         let [keys, values] = block.stage(step);
         let keys = Factor::new(keys, key_tile, false).moved(part * tiling.keys_per_warp, zero);
         let values = Factor::new(values, value_tile, true).moved(zero, part * tiling.keys_per_warp);
-        let share = tile_at(step) * tiling.key_warps + part;
-        attend(block, &outputs, share, [queries, keys, values], || {
+        let share = tile_of(first, step) * tiling.key_warps + part;
+        attend(block, &outputs, (share, bounds), [queries, keys, values], || {
             builder.wait_copies(stages - 1);
             builder.barrier();
         });
         if most_steps.known().is_none_or(|steps| steps > stages) {
             builder.barrier();
-            fetch(step + stages);
+            fetch(visible, step + stages);
         } else {
             builder.commit_copies();
         }
@@ -64,8 +81,8 @@ pub(super) fn emit<'b>(block: &Block<'_, 'b>) {
         _ => builder.for_range(zero, steps, take_step),
     }
 
-    if !shape.key.extent.is_at_least(1) {
-        // With no keys, nothing has waited for the queries.
+    if !shape.key.extent.is_at_least(1) || shape.mask.is_some() {
+        // Nothing has waited for a tile that turned out to be hidden, or for the queries if there are no keys.
         builder.wait_copies(0);
     }
     if tiling.key_warps > 1 {
@@ -78,24 +95,25 @@ pub(super) fn emit<'b>(block: &Block<'_, 'b>) {
 }
 
 /// Processes the warp's share of a tile of keys, once `arrive` has waited for it. Shares are numbered
-/// across all tiles.
+/// across all tiles. `bounds` has the keys that each of the thread's two rows sees.
 fn attend<'b>(
     block: &Block<'_, 'b>,
     outputs: &Accumulators<'b>,
-    share: Val<'b>,
+    (share, bounds): (Val<'b>, Option<[[Val<'b>; 2]; 2]>),
     [queries, keys, values]: [Factor<'b>; 3],
     arrive: impl FnOnce(),
 ) {
     let &Block { builder, shape, tiling, ref rows, .. } = block;
     let (strip, limit) = (Strip::new(shape.key, 2), tiling.padded_keys(shape) / 2);
-    let (score, pairs) = (strip.apply(&shape.score), tiling.keys_per_warp / 2);
+    let score = strip.apply(if bounds.is_some() { shape.visible_score() } else { &shape.score });
+    let pairs = tiling.keys_per_warp / 2;
     // The loads of the mask are issued first, so that they overlap the wait for the keys.
     let places = rows.each_ref().map(|row| {
         let enter = |first: usize| {
             let step = share * pairs + outputs.place().1 + first;
             let mut scope = row.scope.at_vector(strip, step, limit);
             scope.preload(&score);
-            scope
+            (scope, step * 2)
         };
         (0..pairs).step_by(QUAD).map(enter).collect::<Vec<_>>()
     });
@@ -104,9 +122,18 @@ fn attend<'b>(
     products.add_product(queries, keys, queries.tile.width);
 
     let [(upper, upper_rescale), (lower, lower_rescale)] = [0, 1].map(|half| {
-        let scored = |(scope, (.., product)): (&Scope<'b>, (usize, usize, Variable<'b>))| {
+        let scored = |((scope, key), (.., product)): (
+            &(Scope<'b>, Val<'b>),
+            (usize, usize, Variable<'b>),
+        )| {
             let score = scope.filled(&score, product.get().shuffle([2 * half, 2 * half + 1]));
-            scope.or_else(score, score.like(f64::NEG_INFINITY))
+            let Some([first, end]) = bounds.map(|rows| rows[half]) else {
+                return scope.or_else(score, score.like(f64::NEG_INFINITY));
+            };
+            builder.pack(&[0, 1].map(|lane| {
+                let is_seen = !(*key + lane).lt(first) & (*key + lane).lt(end);
+                is_seen.select(score.splat(2).lane(lane), f64::NEG_INFINITY)
+            }))
         };
         rows[half]
             .update(&places[half].iter().zip(products.each()).map(scored).collect::<Vec<_>>(), 1.0)

@@ -7,12 +7,14 @@ use kernym_format::DType;
 
 use super::swapped::FRAGMENT_ROWS;
 use super::tiling::{Position, Tiling};
+use crate::dsl::VarSet;
 use crate::kir::hopper::Hopper;
 use crate::kir::{Builtin, Val};
+use crate::schedule::cuda::stage::{Source, TileShape};
 use crate::schedule::cuda::warp::{FRAGMENT, FRAGMENT_COLUMNS};
 use crate::schedule::structure::Product;
 use crate::schedule::structure::space::{Assignment, Strip};
-use crate::schedule::template::Scope;
+use crate::schedule::template::{Emitter, Scope};
 
 /// How many sums a thread takes from shared memory at a time.
 const SHARED_LANES: usize = 4;
@@ -36,6 +38,26 @@ struct Vector<'b> {
     scope: Scope<'b>,
     row: Val<'b>,
     column: Val<'b>,
+}
+
+/// Has L2 fetch what the `result` of a tile of this `size` reads for each of its elements, such as a
+/// residual. An epilogue has too few registers to wait for all of that at once.
+pub(super) fn prefetch_operands<'b>(
+    (kernel, scope): (&Emitter<'b>, &Scope<'b>),
+    (product, result): (&Product, &Assignment),
+    (size, position): ([usize; 2], [Val<'b>; 2]),
+    threads: usize,
+) {
+    let axes = VarSet::of(&[product.batch, product.row, product.column]);
+    let is_by_row =
+        |free: VarSet| free.has(product.row.id) && free.without(axes) == VarSet::default();
+    for part in result.value.parts().into_iter().filter(|it| is_by_row(it.free())) {
+        if let Some(load) = part.as_load() {
+            let tile = TileShape::new(size[0], size[1], kernel.dtype(load.tensor));
+            let source = Source::new(part, product.row, product.column);
+            source.prefetch(kernel, scope, tile, position, threads);
+        }
+    }
 }
 
 impl<'a, 'b> Epilogue<'a, 'b> {

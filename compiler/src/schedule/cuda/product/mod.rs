@@ -359,7 +359,7 @@ impl Template for Product {
         builder.directives.set(Directives {
             cluster,
             resident: Some(tiling.resident),
-            no_unroll: false,
+            ..Default::default()
         });
         let at = tiling.locate(builder, shape);
         let scope = &kernel.scope().with(shape.batch, at.batch);

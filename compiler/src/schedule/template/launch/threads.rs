@@ -5,7 +5,7 @@
 
 use super::Launch;
 use crate::dsl::Expr;
-use crate::kir::{Builder, Builtin, Val};
+use crate::kir::{Builder, Builtin, Directives, Val};
 use crate::size::Size;
 
 /// About a microsecond, in vector operations. Less is not worth handing to another thread.
@@ -72,6 +72,13 @@ pub(crate) fn for_each_group<'b>(
     body: impl FnOnce(Val<'b>, Val<'b>, Val<'b>),
 ) {
     in_groups(units(builder), size, body);
+}
+
+/// Runs `body` for each of `items` on one thread, once all the units have been computed.
+pub(crate) fn merge_units<'b>(builder: &'b Builder, items: Val<'b>, body: impl FnOnce(Val<'b>)) {
+    builder.directives.set(Directives { merges: true, ..builder.directives.get() });
+    let [first, end] = units(builder);
+    builder.when(first.eq(end), || builder.for_range(builder.index(0), items, body));
 }
 
 fn units(builder: &Builder) -> [Val<'_>; 2] {

@@ -74,9 +74,11 @@ impl Problem for PersistentProblem {
                     stages: 1,
                     cluster,
                     lanes,
+                    is_reordered: lanes > 2,
                     arithmetic,
                     transposed,
                 };
+                tiling.is_reordered &= tiling.matrices(factors).is_some();
                 let fills_panels = !transposed || (columns / cluster).is_multiple_of(TILE_DEPTH);
                 // With one tile for each block there is no next one to run ahead into.
                 if fills_panels

@@ -15,6 +15,7 @@ use kernym_format::DType;
 pub(super) use tiling::PersistentTiling;
 use tiling::{CONSUMERS, Sharing};
 
+use super::epilogue::prefetch_operands;
 use super::warpgroup::GroupAccumulators;
 use crate::dsl::TensorId;
 use crate::kir::hopper::{SLAB_ROWS, SWIZZLED_ROW_BYTES, TILE_DEPTH};
@@ -31,6 +32,8 @@ use crate::schedule::template::{Emitter, Template, tensors_of};
 /// How many vectors of results have their operands in flight, at first and at most. Each vector that
 /// is stored frees registers for more.
 const IN_FLIGHT: [usize; 2] = [2, 12];
+/// The sums that a thread has in the largest tiles.
+const MAX_SUMS: usize = 128;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Persistent {
@@ -51,7 +54,7 @@ struct Block<'a, 'b> {
 
 impl<'b> Block<'_, 'b> {
     fn produce(&self) {
-        let (Persistent { shape, factors, tiling, .. }, builder) =
+        let (Persistent { shape, result, factors, tiling }, builder) =
             (self.product, self.kernel.builder);
         let matrices = tiling.matrices(factors).expect("the tiling was offered");
         let [left, right] = matrices.map(|(matrix, rows)| matrix.copier(self.kernel, rows));
@@ -77,6 +80,8 @@ impl<'b> Block<'_, 'b> {
                     }
                 });
             });
+            let tile = ([tiling.rows, tiling.columns], [down, across]);
+            prefetch_operands((self.kernel, &scope), (shape, result), tile, WARP);
         });
     }
 
@@ -125,29 +130,41 @@ impl<'b> Block<'_, 'b> {
             (result.map(|expr| strip.apply(expr)), tiling.tiles(shape));
         let (scope, per_row) =
             (self.kernel.scope().with(shape.batch, batch), tiling.columns / strip.lanes);
-        let first_row = down * tiling.rows + row + builder.builtin(Builtin::Thread) % WARP / 4;
-        let rows = (0..2 * fragments.len()).map(|half| {
-            let row = first_row + (half / 2 * SLAB_ROWS + half % 2 * FRAGMENT / 2);
-            scope.with_clamped(shape.row, row, downs * tiling.cluster * tiling.rows)
-        });
-        let rows: Vec<_> = rows.collect();
+        let thread = builder.builtin(Builtin::Thread);
+        let position =
+            if tiling.is_reordered { thread % 4 } else { quad::position(builder, strip.lanes) };
+        let first_row = down * tiling.rows + row + thread % WARP / 4;
+        let (halves, all_rows) = (2 * fragments.len(), downs * tiling.cluster * tiling.rows);
         // A quad's four vectors take this many fragments.
         let spanned = 4 * strip.lanes / FRAGMENT_COLUMNS;
-        let (count, mut pending) = (rows.len() * per_row / 4, Vec::new());
+        let count = halves * per_row / 4;
+        let has_spare_registers = count * strip.lanes < MAX_SUMS && !tiling.arithmetic.has_totals();
+        let at_first = IN_FLIGHT[0] * if has_spare_registers { 2 } else { 1 };
+        let (mut columns, mut pending) = (Vec::new(), Vec::new());
         for number in 0..count {
-            for next in
-                pending.len()..count.min(number + (IN_FLIGHT[0] + number / 2).min(IN_FLIGHT[1]))
-            {
-                let step =
-                    across * per_row + next / rows.len() * 4 + quad::position(builder, strip.lanes);
-                let mut scope = rows[next % rows.len()].at_vector(strip, step, acrosses * per_row);
+            let ahead = (at_first + number / 2).min(IN_FLIGHT[1]);
+            for next in pending.len()..count.min(number + ahead) {
+                let (step, half) = (next / halves, next % halves);
+                // What depends on the column alone, such as a bias, is loaded once for all rows.
+                if step == columns.len() {
+                    let step = across * per_row + step * 4 + position;
+                    columns.push(scope.at_vector(strip, step, acrosses * per_row));
+                }
+                columns[step].preload(&result.value);
+                let row = first_row + (half / 2 * SLAB_ROWS + half % 2 * FRAGMENT / 2);
+                let mut scope = columns[step].with_clamped(shape.row, row, all_rows);
                 scope.preload(&result.value);
                 pending.push(scope);
             }
-            let half = number % rows.len();
-            let own = &fragments[half / 2][number / rows.len() * spanned..][..spanned];
-            let pairs = own.iter().map(|it| [0, 1].map(|lane| it.lane(half % 2 * 2 + lane)));
-            pending[number].finish(&result, quad::regroup(&pairs.collect::<Vec<_>>()));
+            let (step, half) = (number / halves, number % halves);
+            let own = &fragments[half / 2][step * spanned..][..spanned];
+            let pairs: Vec<_> =
+                own.iter().map(|it| [0, 1].map(|lane| it.lane(half % 2 * 2 + lane))).collect();
+            let sums = match tiling.is_reordered {
+                true => builder.pack(pairs.as_flattened()),
+                false => quad::regroup(&pairs),
+            };
+            pending[number].finish(&result, sums);
         }
     }
 }
@@ -164,7 +181,12 @@ impl Template for Persistent {
     fn emit<'b>(&self, kernel: &'b Emitter<'b>) -> Launch {
         let (builder, Self { shape, tiling, .. }) = (kernel.builder, self);
         let cluster = Some(tiling.cluster).filter(|&size| size > 1);
-        builder.directives.set(Directives { cluster, resident: Some(1), no_unroll: true });
+        builder.directives.set(Directives {
+            cluster,
+            resident: Some(1),
+            no_unroll: true,
+            ..Default::default()
+        });
         let mut shared = SharedMemory::new(builder, tiling.shared_bytes(), tiling.cluster);
         let (readers, turns) = match tiling.sharing {
             Sharing::Cooperative => (CONSUMERS, None),

@@ -27,6 +27,8 @@ pub(in crate::schedule::cuda::product) struct PersistentTiling {
     pub(super) cluster: usize,
     /// How many consecutive results a thread stores at once.
     pub(super) lanes: usize,
+    /// Whether the right factor's copies put those in one thread. Otherwise shuffles regroup them.
+    pub(super) is_reordered: bool,
     pub(super) arithmetic: Arithmetic,
     /// Whether the right factor's tile has a row for each step of the depth.
     pub(super) transposed: bool,
@@ -72,7 +74,12 @@ impl PersistentTiling {
     /// Each factor with the rows of one of its copies, if TMA can address both.
     pub(super) fn matrices(&self, [left, right]: &[Source; 2]) -> Option<[(Matrix, usize); 2]> {
         let share = if self.transposed { self.depth() } else { self.columns / self.cluster };
-        Some([(Matrix::of(left, self.rows)?, self.rows), (Matrix::of(right, share)?, share)])
+        let mut right = Matrix::of(right, share)?;
+        if self.is_reordered {
+            let takes_groups = !self.transposed && share.is_multiple_of(4 * self.lanes);
+            right = right.reordered(self.lanes).filter(|_| takes_groups)?;
+        }
+        Some([(Matrix::of(left, self.rows)?, self.rows), (right, share)])
     }
 
     pub(super) fn steps(&self, product: &Product) -> Size {
@@ -122,6 +129,9 @@ impl fmt::Display for PersistentTiling {
         let sharing = if self.sharing == Sharing::PingPong { "ping-pong" } else { "cooperative" };
         write!(f, "{arithmetic} tiles of {rows} x {columns} x {depth}, persistent {sharing}")?;
         write!(f, ", {stages} stages by TMA")?;
+        if self.is_reordered {
+            f.write_str(", columns reordered")?;
+        }
         if self.cluster > 1 { write!(f, ", multicast to {}", self.cluster) } else { Ok(()) }
     }
 }
