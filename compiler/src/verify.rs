@@ -207,7 +207,7 @@ impl Plan<'_> {
         let computes_floats = fused.task.tensors.iter().any(|tensor| tensor.ty.dtype.is_float());
         let multiplies_float8 = matches!(self.options.target, Target::Cuda(_))
             && (uses(DType::F8E4M3Fn) || uses(DType::F8E5M2))
-            && !fused.task.product_operands().is_empty();
+            && fused.task.parts().any(|part| part.as_product().is_some());
         // A narrow type is allowed four roundings: two operands, an intermediate and the result.
         match self.options.precision {
             // The error that such a sum is allowed below is this share of the step between two results.

@@ -2,6 +2,7 @@
 
 import math
 
+import command
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -128,3 +129,14 @@ def test_a_bad_index_is_an_error_even_where_any_element_would_do(harness, nodes,
     harness.run(nodes, {"x": random(1, 3), "i": np.int64([0])}, constants)
     with pytest.raises(RuntimeError, match="is out of range"):
         harness.run(nodes, {"x": random(1, 3), "i": np.int64([index])}, constants)
+
+
+@pytest.mark.parametrize("result", ["f32", "f8e4m3fn"])
+def test_verify_allows_for_the_short_sums_of_8_bit_floats(tmp_path, target, result):
+    program = tmp_path / "product.kn"
+    program.write_text(
+        f"""task product(a: f8e4m3fn[256, 1024], b: f8e4m3fn[384, 1024]) -> out {{
+            out[i, j] = {result}(sum[k](f32(a[i, k]) * f32(b[j, k])) * 0.01)
+        }}"""
+    )
+    assert command.kernym_json("verify", program, "--target", target)["first_departure"] is None
