@@ -7,6 +7,7 @@ use crate::schedule::cuda::product::cost::ProductProblem;
 use crate::schedule::cuda::product::tiling::FEW_ROWS;
 use crate::schedule::cuda::stage::Source;
 use crate::schedule::cuda::tma::BARRIER_BYTES;
+use crate::schedule::cuda::warp::Arithmetic;
 use crate::schedule::structure::ProductExtents;
 use crate::schedule::template::Problem;
 use crate::size::Size;
@@ -74,7 +75,7 @@ impl Problem for PersistentProblem {
                     stages: 1,
                     cluster,
                     lanes,
-                    is_reordered: lanes > 2,
+                    is_reordered: lanes > 2 && matches!(arithmetic, Arithmetic::Half(_)),
                     arithmetic,
                     transposed,
                 };
