@@ -153,6 +153,27 @@ def test_grouped_query_attention(check, new_tokens, capacity, totals, packed, at
     check_decoder(check, decoder_operands(new_tokens, capacity, totals, packed), **attributes)
 
 
+def test_layers_that_share_a_mask_keep_their_own_sources(harness):
+    inputs = decoder_operands(1, PAST, [PAST + 1])
+    constants = {name: inputs.pop(name) for name in ("total", "cos", "sin")}
+    rest = ["keys", "values", "past_keys", "past_values", "last", "total"]
+    nodes = [
+        helper.make_node(
+            "GroupQueryAttention",
+            [query, *rest],
+            [result],
+            f"/{result}/GroupQueryAttention",
+            domain=MICROSOFT,
+            num_heads=HEADS,
+            kv_num_heads=2,
+        )
+        for query, result in [("query", "first"), ("first", "second")]
+    ]
+    path = harness.save(nodes, inputs, ["second"], constants)
+    found = command.kernym_json("explain", path, "second", "--target", harness.target)["kernels"]
+    assert [kernel["layer"] for kernel in found if "attention" in kernel["node"]] == ["second"]
+
+
 each_stage = pytest.mark.parametrize(
     ("new_tokens", "capacity", "totals"),
     [(LENGTH, 0, [LENGTH] * 2), (1, 0, [1, 1]), (1, PAST, [6, 4]), (3, PAST, [8]), (1, 20, [9, 4])],

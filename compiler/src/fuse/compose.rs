@@ -10,7 +10,7 @@ use super::words::Spelling;
 use crate::constant::Constant;
 use crate::dsl::{Expr, Task, TaskBuilder, TensorId, TensorRef};
 use crate::error::{Error, Result};
-use crate::graph::{Origins, ValueId};
+use crate::graph::{Origins, SourceId, ValueId};
 use crate::ops::Op;
 
 pub(crate) struct FusedTask {
@@ -26,9 +26,16 @@ pub(crate) struct FusedTask {
     pub remarks: Vec<String>,
 }
 
+/// The sources of the nodes in `groups`.
+pub(super) fn sources(flow: &Dataflow, groups: &[&Group]) -> HashSet<SourceId> {
+    let nodes = groups.iter().flat_map(|group| &group.nodes);
+    nodes.flat_map(|&node| &flow.graph[node].origins.sources).copied().collect()
+}
+
+/// `all_sources` are the [`sources`] of every task's groups.
 pub(super) fn compose(
     flow: &Dataflow,
-    definitions: &Definitions,
+    (definitions, all_sources): (&Definitions, &HashSet<SourceId>),
     groups: &[&Group],
     Spelling { layer, words }: Spelling,
     remarks: Vec<String>,
@@ -40,6 +47,8 @@ pub(super) fn compose(
         flow,
         groups,
         definitions,
+        own_sources: sources(flow, groups),
+        all_sources,
         rounded: rounded.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
         task: TaskBuilder::new(words.as_ref().unwrap_or(&result.op.word())),
         tensors: HashMap::new(),
@@ -75,6 +84,8 @@ struct Composer<'a> {
     flow: &'a Dataflow<'a>,
     groups: &'a [&'a Group],
     definitions: &'a Definitions,
+    own_sources: HashSet<SourceId>,
+    all_sources: &'a HashSet<SourceId>,
     rounded: HashSet<ValueId>,
     task: TaskBuilder,
     tensors: HashMap<ValueId, TensorRef>,
@@ -87,7 +98,13 @@ struct Composer<'a> {
 impl Composer<'_> {
     fn operands(&mut self, value: ValueId) -> Result<Vec<TensorRef>> {
         let node = &self.flow.graph[value];
-        self.origins.absorb(&node.origins);
+        let (mut origins, own) = (node.origins.clone(), &self.own_sources);
+        // Several operators may share a view, as each layer's attention does its mask. A task that
+        // computes one of them does not stand for the others.
+        if origins.sources.iter().any(|source| own.contains(source)) {
+            origins.sources.retain(|it| own.contains(it) || !self.all_sources.contains(it));
+        }
+        self.origins.absorb(&origins);
         node.inputs.iter().map(|&input| self.tensor(input)).collect()
     }
 

@@ -59,10 +59,12 @@ pub(crate) fn fuse(mut graph: Graph) -> Result<TaskGraph> {
     let partition = Partition::new(&flow);
     let in_order = cache_step::tasks(&flow, &partition);
     let mut spellings = words::spell(&flow, &in_order.concat()).into_iter();
+    let sources = compose::sources(&flow, &in_order.concat());
     for groups in &in_order {
         let spelling = Spelling::joined(spellings.by_ref().take(groups.len()).collect());
         let remarks = groups.iter().flat_map(|group| remarks::remarks(&flow, &partition, group));
-        let task = compose::compose(&flow, &definitions, groups, spelling, remarks.collect())?;
+        let task =
+            compose::compose(&flow, (&definitions, &sources), groups, spelling, remarks.collect())?;
         let task = tasks.add_node(task);
         for input in tasks[task].inputs.clone() {
             if let Some(&writer) = writers.get(&input) {
