@@ -19,7 +19,7 @@ use std::sync::{Arc, OnceLock};
 
 use kernym_format::Tensor;
 
-use crate::dsl::{Scalar, Task, TensorType};
+use crate::dsl::{Expr, Scalar, Task, TensorType};
 use crate::error::{Error, Result};
 use crate::size::{Question, Size, fixed_shape};
 pub(crate) use flatten::check_positions;
@@ -271,6 +271,22 @@ impl Constant {
     /// Its value, if it has one element and is not open.
     pub fn scalar(&self) -> Option<Scalar> {
         if self.ty().elements() == 1 && !self.is_open() { self.scalars().ok()?.pop() } else { None }
+    }
+
+    /// The number that all its elements are, if that can be told. It reads them all, unless it is open.
+    pub fn uniform(&self) -> Option<Scalar> {
+        match &self.0.value {
+            _ if !self.is_open() => {
+                let all = self.scalars().ok()?;
+                all.first().copied().filter(|first| all.iter().all(|it| it == first))
+            }
+            Value::Computed(task, operands) => {
+                let is_copy = |it: &Expr| it.as_load().is_some_and(|load| load.guards.is_empty());
+                let [only] = &operands[..] else { return None };
+                task.tensors.iter().flat_map(|it| &it.body).all(is_copy).then(|| only.uniform())?
+            }
+            _ => None,
+        }
     }
 
     /// Its value, if it is a single number or a small table of integers, such as a shape.

@@ -16,7 +16,7 @@ use kernym_naming::Source;
 use crate::constant::{Constant, check_positions};
 pub(crate) use build::{Build, MAX_TRANSFORM_LENGTH, Steer, einsum, fourier, fourier_basis};
 pub(crate) use control::{
-    Assignment, Branch, Control, Found, Host, Loop, Machine, Region, Round, Step,
+    Assignment, Branch, Collect, Control, Found, Host, Loop, Machine, Region, Round, Step,
 };
 pub(crate) use origin::{Layer, Origins, Removal, SourceId};
 

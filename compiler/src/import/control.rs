@@ -13,7 +13,7 @@ use super::{order, scopes};
 use crate::constant::Constant;
 use crate::dsl::TensorType;
 use crate::error::{Result, refuse};
-use crate::graph::{Branch, Graph, Loop, Origins, Region, Removal, Round, ValueId};
+use crate::graph::{Branch, Collect, Graph, Loop, Origins, Region, Removal, Round, ValueId};
 use crate::ops::{Op, SliceAxis};
 use crate::size::{MAX_DIM, Question, Size};
 
@@ -110,15 +110,34 @@ impl<'m> Walker<'m> {
         }
         let mut results = only_tensors(results)?;
         let condition = single(&self.builder.sizes(results.remove(0), &node.origins)?, 0)?;
-        let (Builder { graph, host, .. }, length) = (&mut self.builder, results.len());
-        results.extend(appended.iter().flatten());
-        let parts = results.split_at(round.carried.len());
-        let mut results = round.leave(host, graph, condition, parts.into())?;
-        let mut stacks = results.split_off(length).into_iter();
+        let Builder { graph, host, sequence_uses, .. } = &mut self.builder;
+        let (next, stacked) = results.split_at(round.carried.len());
+        let (mut collected, mut axes) =
+            (Vec::from_iter(stacked.iter().copied().map(Collect::Stack)), Vec::new());
+        let appended = Vec::from_iter(node.sequences.iter().zip(appended));
+        for &((at, _), tensor) in &appended {
+            let Some(tensor) = tensor else { continue };
+            let along = node.proto.output.get(*at).and_then(|it| sequence_uses.joining_axis(it));
+            let along = along.and_then(|it| axis(it, graph[tensor].ty.rank()).ok());
+            collected.push(match along {
+                Some(along) => {
+                    Collect::Join(sequence::moved(graph, tensor, [along, 0], &node.origins)?)
+                }
+                None => Collect::Stack(tensor),
+            });
+            axes.push(along);
+        }
+        let length = results.len();
+        let mut results = round.leave(host, graph, condition, next, &collected)?;
+        let mut added = results.split_off(length).into_iter().zip(axes);
         let mut results = tensors(&results);
-        for ((at, initial), appended) in node.sequences.iter().zip(appended) {
-            let sequence = match appended.and_then(|_| stacks.next()) {
-                Some(stack) => sequence::extended(graph, initial, stack, &node.origins)?,
+        for ((at, initial), tensor) in appended {
+            let sequence = match tensor.and_then(|_| added.next()) {
+                Some((rows, Some(along))) => {
+                    let part = sequence::moved(graph, rows, [0, along], &node.origins)?;
+                    sequence::joined(graph, initial, (along, part), &node.origins)?
+                }
+                Some((stack, None)) => sequence::extended(graph, initial, stack, &node.origins)?,
                 None => initial.clone(),
             };
             results.insert(*at, sequence);
@@ -176,7 +195,8 @@ impl<'m> Walker<'m> {
             (self.round(node, (&round, &tensors(&inputs)), 0, frame)?, round.carried.len());
         let results = only_tensors(results)?;
         let Builder { graph, host, .. } = &mut self.builder;
-        let mut results = round.leave(host, graph, Size::ONE, results.split_at(states).into())?;
+        let stacked = Vec::from_iter(results[states..].iter().copied().map(Collect::Stack));
+        let mut results = round.leave(host, graph, Size::ONE, &results[..states], &stacked)?;
         for (position, stack) in results[states..].iter_mut().enumerate() {
             *stack = arrange(
                 graph,
@@ -305,7 +325,5 @@ fn arrange(
         axes[0].step = -1;
         stack = graph.add(Op::Slice(axes), &[stack], origins.clone())?;
     }
-    let mut order = Vec::from_iter(1..shape.len());
-    order.insert(axis, 0);
-    if axis == 0 { Ok(stack) } else { graph.add(Op::Transpose(order), &[stack], origins.clone()) }
+    sequence::moved(graph, stack, [0, axis], origins)
 }

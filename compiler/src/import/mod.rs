@@ -22,6 +22,7 @@ mod packed;
 mod proto;
 mod scopes;
 mod search;
+mod sequence_uses;
 mod signature;
 mod tensors;
 #[cfg(test)]

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use kernym_format::Tensor;
 
 use super::attributes::{Attributes, required};
+use super::sequence_uses::SequenceUses;
 use super::tensors::TensorReader;
 use crate::constant::Constant;
 use crate::dsl::Scalar;
@@ -23,8 +24,10 @@ pub(super) enum Value {
     Tensor(ValueId),
     /// Its length is known at compile time, so the graph holds only its tensors.
     Sequence(Rc<[ValueId]>),
-    /// A sequence that a loop has made. Its tensors lie along this one's first axis.
+    /// A sequence that a loop makes or reads. Its tensors lie along this one's first axis.
     Stack(ValueId),
+    /// A sequence that a loop makes, already concatenated along this axis. Its tensors may differ there.
+    Joined(usize, ValueId),
     /// In a loop's body, a sequence that it carries, and what the round has appended. The numbers
     /// are the loop's site and the sequence's position.
     Appended([usize; 2], Option<ValueId>),
@@ -58,6 +61,7 @@ pub(super) struct Builder<'m> {
     /// By the result of each such node that has no blocks.
     pub dequantised: HashMap<ValueId, Dequantised>,
     pub compiled_in: CompiledIn,
+    pub sequence_uses: &'m SequenceUses<'m>,
     pub host: Host<'m>,
 }
 
@@ -75,7 +79,7 @@ pub(super) struct Node<'a, 'm> {
 impl Value {
     pub fn tensors(&self) -> Vec<ValueId> {
         match self {
-            Self::Tensor(tensor) | Self::Stack(tensor) => vec![*tensor],
+            Self::Tensor(tensor) | Self::Stack(tensor) | Self::Joined(_, tensor) => vec![*tensor],
             Self::Appended(_, tensor) => Vec::from_iter(*tensor),
             Self::Sequence(tensors) => tensors.to_vec(),
         }
@@ -92,6 +96,7 @@ impl Value {
             Self::Tensor(tensor) => Self::Tensor(other(*tensor)),
             Self::Sequence(tensors) => Self::Sequence(tensors.iter().copied().map(other).collect()),
             Self::Stack(tensor) => Self::Stack(other(*tensor)),
+            &Self::Joined(axis, tensor) => Self::Joined(axis, other(tensor)),
             &Self::Appended(position, tensor) => Self::Appended(position, tensor.map(other)),
         }
     }

@@ -12,6 +12,7 @@ use super::node::{Builder, Node, Value};
 use super::operators::{self, Control, Importer};
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto, is_standard};
 use super::scopes::{self, Scope};
+use super::sequence_uses::SequenceUses;
 use super::tensors::TensorReader;
 use super::{Declared, Dimensions, Imported, InputTypes, ModelFile, Note, Signature};
 use super::{import_with_sizes, layers, order};
@@ -71,7 +72,7 @@ pub(super) fn import_model(
     let signature = Signature::new(&inputs.collect::<Result<Vec<_>>>()?, options)?;
 
     let mut tensors = TensorReader::new(file);
-    let main = MainGraph::new(main, &mut tensors)?;
+    let (main, sequence_uses) = (MainGraph::new(main, &mut tensors)?, SequenceUses::of(model));
     let mut import = |compiled_in, has_read: &mut bool| {
         import_with_sizes(&signature, options, &mut |types, found| {
             let may_steer = options.cache.is_none() && !options.is_hosted;
@@ -81,6 +82,7 @@ pub(super) fn import_model(
                 tensors: &mut tensors,
                 bound: IndexMap::new(),
                 compiled_in,
+                sequence_uses: &sequence_uses,
                 host: Host::new(may_steer.then_some(found), &options.inputs),
             };
             let mut walker =
@@ -361,7 +363,7 @@ impl<'m> Walker<'m> {
                 }
                 one(value)
             }
-            Importer::ToSequence(import) => vec![Value::Sequence(import(&mut node)?.into())],
+            Importer::ToSequence(import) => vec![import(&mut node)?],
             Importer::OfSequence(import) => match sequence {
                 Some(Value::Tensor(_)) | None => refuse!("its first input is not a sequence"),
                 Some(sequence) => vec![import(&mut node, &sequence)?],

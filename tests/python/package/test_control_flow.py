@@ -4,11 +4,13 @@ import _thread
 import signal
 import threading
 
+import control_models
 import kernym
 import numpy as np
 import onnx
 import pytest
 import sessions
+import torch
 from onnx_harness import random
 
 HEADER = '<ir_version: 10, opset_import: ["": 21]>'
@@ -234,6 +236,79 @@ APPENDING = """(float[n, 3, 4] x, int64 count) => (y, length, last, state) {{
 def test_a_loop_appends_to_a_sequence(start, attributes, counts, device):
     text = APPENDING.format(start=start, attributes=attributes)
     check(text, device, *({"x": random(5, 3, 4), "count": count} for count in counts))
+
+
+SELECTING = """(float[n, m, 3] x, int64 count) => (y) {{
+    zero = Constant<value_int = 0>()
+    least = Constant<value_float = 0.0>()
+    yes = Constant<value = bool {{1}}>()
+    first = Gather(x, zero)
+    parts = SplitToSequence<keepdims = 0>(x)
+    start = {start}
+    all = Loop(count, yes, start) <body = g (int64 i, bool on, seq(float) old)
+            => (bool more, seq(float) new) {{
+        more = Identity(on)
+        part = SequenceAt(parts, i)
+        other = Constant<value_ints = [{other}]>()
+        sums = ReduceSum<keepdims = 0>(part, other)
+        is_kept = Greater(sums, least)
+        kept = Compress<axis = {axis}>(part, is_kept)
+        new = SequenceInsert(old, kept)
+    }}>
+    longer = SequenceInsert(all, first)
+    y = ConcatFromSequence<axis = {axis}>(longer)
+}}"""
+
+
+@pytest.mark.parametrize("start", ["SequenceEmpty()", "SequenceConstruct(first, first)"])
+@pytest.mark.parametrize(("axis", "other"), [(0, 1), (-1, 0)])
+def test_a_loop_concatenates_tensors_of_different_lengths(start, axis, other, device):
+    calls = [(random(9, 5, 3), 9), (random(40, 2, 3), 31), (random(2, 7, 3), 0)]
+    calls.append((-abs(random(3, 4, 3)), 3))
+    text = SELECTING.format(start=start, axis=axis, other=other)
+    check(text, device, *({"x": x, "count": count} for x, count in calls))
+
+
+def test_tensors_of_different_lengths_cannot_be_stacked():
+    text = SELECTING.format(start="SequenceEmpty()", axis=0, other=1)
+    model = kernym.compile(parsed(text.replace("0>(longer)", "0, new_axis = 1>(all)")))
+    x = np.ones((2, 2, 3), np.float32)
+    x[1, 1] = -1
+    with pytest.raises(kernym.Error, match="from round to round in the shape of a stacked result"):
+        model(x=x, count=np.array(2))
+
+
+@pytest.mark.parametrize("lengths", ["value_int = 2", "value_ints = [2, 2, 2]", "value_int = 1"])
+def test_a_loop_reads_the_parts_of_a_split(lengths, device):
+    text = f"""(float[n, 6] x) => (y) {{
+        yes = Constant<value = bool {{1}}>()
+        lengths = Constant<{lengths}>()
+        parts = SplitToSequence<axis = 1>(x, lengths)
+        count = SequenceLength(parts)
+        y = Loop(count, yes) <body = g (int64 i, bool on) => (bool more, float[n, k] row) {{
+            more = Identity(on)
+            part = SequenceAt(parts, i)
+            row = Softmax<axis = 0>(part)
+        }}>
+    }}"""
+    check(text, device, {"x": random(3, 6)}, {"x": random(8, 6)})
+
+
+def test_repeat_interleave_as_torchscript_exports_it(device):
+    class Repeat(torch.nn.Module):
+        def forward(self, x, repeats):
+            return torch.repeat_interleave(x, repeats, dim=1)
+
+    example = torch.ones(2, 3, 4), torch.tensor([1, 2, 3])
+    axes = {"x": {1: "n"}, "repeats": {0: "n"}}
+    file = control_models.export(Repeat(), example, input_names=list(axes), dynamic_axes=axes)
+    assert "Loop" in [node.op_type for node in file.graph.node]
+    model = kernym.compile(file, target=device)
+    for repeats in [[3, 1, 2, 5], [2, 0, 0, 1, 7, 1, 0], [4, 4]]:
+        x = random(2, len(repeats), 4)
+        got = model(x=x, repeats=np.array(repeats))
+        np.testing.assert_array_equal(got, x.repeat(repeats, 1), strict=True)
+    assert len(model._variants.loaded) == 1
 
 
 def test_a_position_in_a_sequence_may_be_data(device):

@@ -14,7 +14,7 @@ pub(crate) use branch::Branch;
 pub(crate) use follow::Machine;
 pub(crate) use host::Host;
 pub(crate) use region::Region;
-pub(crate) use repeat::{Loop, Round};
+pub(crate) use repeat::{Collect, Loop, Round};
 
 use super::{Graph, ValueId};
 use crate::dsl::Task;

@@ -5,7 +5,7 @@
 //! test:  unless there is another round, jump to end
 //!        the body's own values = state
 //!        (the body)
-//!        append what it stacks; state = its results; jump to test
+//!        append what it collects; state = its results; jump to test
 //! end:   results = state
 //! ```
 //!
@@ -42,6 +42,15 @@ pub(crate) struct Round {
     state: State,
     /// The position of the step before the test.
     start: usize,
+}
+
+/// How a loop puts together a value of each round.
+#[derive(Clone, Copy)]
+pub(crate) enum Collect {
+    /// Along a new first axis.
+    Stack(ValueId),
+    /// Along its own first axis, whose length may differ from round to round.
+    Join(ValueId),
 }
 
 /// What a loop keeps from one round to the next.
@@ -118,19 +127,20 @@ impl Loop {
 
 impl Round {
     /// Ends the body. It gives the `condition` for another round, the `next` of each carried value,
-    /// and values to stack along a new first axis. The loop gives the last of each, and the stacks.
+    /// and values to collect. The loop gives the last of each carried value, and then the collections.
     pub fn leave(
         mut self,
         host: &mut Host,
         graph: &mut Graph,
         condition: Size,
-        [next, stacked]: [&[ValueId]; 2],
+        next: &[ValueId],
+        collected: &[Collect],
     ) -> Result<Vec<ValueId>> {
         self.region.leave(host);
         let ((round, rounds), (flag, goes_on)) = (self.state.rounds, self.state.goes_on);
         self.state.next.sizes = vec![(round, rounds + 1), (flag, condition)];
         self.carry(host, graph, next)?;
-        stacked.iter().try_for_each(|&value| self.stack(host, graph, value))?;
+        collected.iter().try_for_each(|&it| self.collect(host, graph, it))?;
 
         let (State { initial, next, values, mut sizes, .. }, test) = (self.state, self.start + 1);
         graph.add_step(Step::Assign(next));
@@ -178,11 +188,24 @@ impl Round {
         if learned.len() > known { Err(Question::Again.into()) } else { Ok(()) }
     }
 
-    /// Adds the stack of each round's `value` to the state.
-    fn stack(&mut self, host: &mut Host, graph: &mut Graph, value: ValueId) -> Result<()> {
+    /// Adds to the state what the rounds so far have collected.
+    fn collect(&mut self, host: &mut Host, graph: &mut Graph, how: Collect) -> Result<()> {
+        let (Collect::Stack(value) | Collect::Join(value)) = how;
         let (Loop { limit, condition, .. }, state) = (&self.looped, &mut self.state);
-        let (TensorType { dtype, shape: own }, rounds) = (graph[value].ty.clone(), state.rounds.1);
-        let mut shape = vec![limit.filter(|_| condition.is_none()).map_or(rounds, |it| it.max(0))];
+        let (TensorType { dtype, shape: mut own }, rounds) =
+            (graph[value].ty.clone(), state.rounds.1);
+        let mut shape = vec![match how {
+            Collect::Stack(_) => {
+                limit.filter(|_| condition.is_none()).map_or(rounds, |it| it.max(0))
+            }
+            Collect::Join(_) => {
+                let (to, total) = host.lengths("the length of a concatenated result", 1)?[0];
+                state.initial.sizes.push((to, Size::ZERO));
+                state.next.sizes.push((to, total + own.remove(0)));
+                state.sizes.push(total);
+                total
+            }
+        }];
         for size in own {
             if let Some(outer) =
                 self.region.outside(size).filter(|it| it.last_found() < rounds.last_found())
@@ -190,8 +213,10 @@ impl Round {
                 shape.push(outer);
                 continue;
             }
-            let wanted =
-                [("a length of a stacked result", MAX_DIM), ("the change in a stacked result", 0)];
+            let wanted = [
+                ("a length of a stacked result", MAX_DIM),
+                ("the change from round to round in the shape of a stacked result", 0),
+            ];
             let found = host.take(wanted.map(|it| host.wanted(it.0, 0, it.1)).into())?;
             let ((to, latest), (change, _)) = (found[0], found[1]);
             state.initial.sizes.push((to, Size::ZERO));

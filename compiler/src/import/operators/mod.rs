@@ -54,7 +54,7 @@ pub(super) enum Importer {
     Control(Control),
     /// Takes the sequence that is its first input.
     OfSequence(fn(&mut Node, &Value) -> Result<Value>),
-    ToSequence(fn(&mut Node) -> Result<Vec<ValueId>>),
+    ToSequence(fn(&mut Node) -> Result<Value>),
     /// Runs these in turn. Each names the attribute whose subgraph, if any, modifies its result.
     Steps(&'static [(flex_attention::Step, Option<&'static str>)]),
 }

@@ -6,7 +6,7 @@ use kernym_format::DType;
 use super::GraphLowerer;
 use crate::constant::Constant;
 use crate::dsl::TensorType;
-use crate::graph::{self, Loop, Region, Removal, ValueId};
+use crate::graph::{self, Collect, Loop, Region, Removal, ValueId};
 use crate::parse::diagnostic::ParseResult;
 use crate::parse::lower::literal::Number;
 use crate::parse::lower::scope::Binding;
@@ -87,7 +87,8 @@ impl<'s> GraphLowerer<'_, 's> {
                 until.as_ref().map(|done| lowerer.read(done, "until", DType::Bool)).transpose()?;
             Ok((Size::ONE - is_done.unwrap_or_default(), next, stacks))
         })?;
-        let values = round.leave(&mut self.host, &mut self.graph, goes_on, [&next, &stacks]);
+        let stacks = Vec::from_iter(stacks.into_iter().map(Collect::Stack));
+        let values = round.leave(&mut self.host, &mut self.graph, goes_on, &next, &stacks);
         self.declare_all(
             names().chain(stacked.iter().map(|it| it.name)),
             values.map_err(|error| span.wrap(error))?,
