@@ -1,6 +1,7 @@
 """Decoders of one layer, in each form that a cache takes in real files."""
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper
 from onnx_harness import MICROSOFT, as_initializer, random
 
@@ -69,6 +70,22 @@ def model(form):
         ]
     inputs = {"ids": ["batch", "new"], "mask": ["batch", "total"]} | dict.fromkeys(past, CACHE)
     return serialised(nodes, inputs, results, stored)
+
+
+def windowed_model(window, rows="recent", is_windowed=True):
+    """GroupQueryAttention, and a second layer whose cache holds only its latest positions."""
+    file = onnx.load_from_string(model("GroupQueryAttention"))
+    operands = ["y", "k", "v", "window_k", "window_v", "last32", "total32"]
+    results = ["z", "next_k", "next_v"]
+    attributes = {"num_heads": HEADS, "kv_num_heads": SHARED, "local_window_size": window}
+    attributes |= {"sliding_window_cache": int(is_windowed), "domain": MICROSOFT}
+    graph, shape = file.graph, ["batch", SHARED, rows, WIDTH]
+    graph.node.append(helper.make_node("GroupQueryAttention", operands, results, **attributes))
+    graph.input.extend(
+        helper.make_tensor_value_info(it, TensorProto.FLOAT, shape) for it in operands[3:5]
+    )
+    graph.output.extend(map(helper.make_empty_tensor_value_info, results))
+    return file.SerializeToString()
 
 
 def scattering_model(room, mode="linear", reads_past=False):

@@ -32,14 +32,19 @@ impl Pair {
     }
 }
 
-pub(super) fn in_place(old: &Graph, settings: &CacheSettings) -> Result<Graph> {
+/// The inputs that are `required` must be among those that the cache holds.
+pub(super) fn in_place(
+    old: &Graph,
+    settings: &CacheSettings,
+    required: &[ValueId],
+) -> Result<Graph> {
     if !(1..=MAX_DIM as usize).contains(&settings.capacity) {
         refuse!("a cache's capacity must be from 1 to {MAX_DIM}, not {}", settings.capacity);
     }
     // Some files give a cross-attention cache back unchanged, which would copy it at every step.
     let mut outputs = old.outputs.clone();
     outputs.retain(|_, output| !matches!(old[*output].op, Op::Input(_)));
-    let pairs = pairs(old, &outputs, settings)?;
+    let pairs = pairs(old, &outputs, settings, required)?;
     let room = old[pairs[0].past].ty.shape[pairs[0].ports.axis].known();
     let room = room.filter(|_| !pairs[0].writes.is_appended()).unwrap_or(settings.capacity);
     let capacity = Size::of(room);
@@ -115,6 +120,7 @@ fn pairs(
     graph: &Graph,
     outputs: &IndexMap<String, ValueId>,
     settings: &CacheSettings,
+    required: &[ValueId],
 ) -> Result<Vec<Pair>> {
     let mut pairs: Vec<Pair> = Vec::new();
     for (output, &present) in outputs.values().enumerate() {
@@ -135,7 +141,10 @@ fn pairs(
     }
     let is_paired =
         |name: &&String| pairs.iter().any(|it| graph.inputs.get(*name) == Some(&it.past));
-    if let Some(name) = settings.inputs.iter().flatten().find(|name| !is_paired(name)) {
+    let required = graph.inputs.iter().filter(|it| required.contains(it.1)).map(|it| it.0);
+    if let Some(name) =
+        settings.inputs.iter().flatten().chain(required).find(|name| !is_paired(name))
+    {
         refuse!("`{name}` cannot be in the cache: it is not an input that some output extends");
     }
     if pairs.is_empty() {
@@ -146,13 +155,15 @@ fn pairs(
 
 /// The cache's length before a run and after it.
 fn lengths(graph: &Graph, pairs: &[Pair], capacity: Size) -> Result<[Size; 2]> {
+    let are_equal =
+        |a: Size, b: Size| a.equals(b).map_err(|it| Error::from(it).within("the cache"));
     let of = |pair: &Pair| {
         let length = |value: ValueId| graph[value].ty.shape[pair.ports.axis];
         if pair.writes.is_appended() {
             return Ok([pair.past, pair.present].map(length));
         }
         let room = length(pair.past);
-        if !room.equals(capacity)? {
+        if !are_equal(room, capacity)? {
             refuse!("the cache's tensors have {room} and {capacity} positions; name those to keep");
         }
         Ok([Size::ZERO, pair.added(graph)])
@@ -163,7 +174,7 @@ fn lengths(graph: &Graph, pairs: &[Pair], capacity: Size) -> Result<[Size; 2]> {
             refuse!("the cache's tensors are not all written in the same way; name those to keep");
         }
         let own = of(pair)?;
-        if !(own[0].equals(lengths[0])? && own[1].equals(lengths[1])?) {
+        if !(are_equal(own[0], lengths[0])? && are_equal(own[1], lengths[1])?) {
             refuse!("the cache's tensors grow as {lengths:?} and as {own:?}; name those to keep");
         }
     }

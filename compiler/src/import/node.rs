@@ -6,6 +6,7 @@ use std::rc::Rc;
 use indexmap::IndexMap;
 use kernym_format::Tensor;
 
+use super::CacheSettings;
 use super::attributes::{Attributes, required};
 use super::sequence_uses::SequenceUses;
 use super::tensors::TensorReader;
@@ -61,6 +62,9 @@ pub(super) struct Builder<'m> {
     /// By the result of each such node that has no blocks.
     pub dequantised: HashMap<ValueId, Dequantised>,
     pub compiled_in: CompiledIn,
+    pub cache: Option<&'m CacheSettings>,
+    /// The pasts that were imported in a form that is right only if the cache holds them.
+    pub assumed_cached: Vec<ValueId>,
     pub sequence_uses: &'m SequenceUses<'m>,
     pub host: Host<'m>,
 }

@@ -82,6 +82,8 @@ pub(super) fn import_model(
                 tensors: &mut tensors,
                 bound: IndexMap::new(),
                 compiled_in,
+                cache: options.cache.as_ref(),
+                assumed_cached: Vec::new(),
                 sequence_uses: &sequence_uses,
                 host: Host::new(may_steer.then_some(found), &options.inputs),
             };
@@ -104,9 +106,12 @@ pub(super) fn import_model(
     Ok(Imported { files: tensors.into_files(), ..imported })
 }
 
-fn finish(Builder { mut graph, bound, .. }: Builder, options: &Dimensions) -> Result<Imported> {
+fn finish(
+    Builder { mut graph, bound, assumed_cached, .. }: Builder,
+    options: &Dimensions,
+) -> Result<Imported> {
     if let Some(settings) = &options.cache {
-        graph = super::cache::in_place(&graph, settings)?;
+        graph = super::cache::in_place(&graph, settings, &assumed_cached)?;
     }
     let notes = bound.keys().map(|name| Note::ValuesCompiledIn { input: name.clone() }).collect();
     Ok(Imported { notes, bound_inputs: bound, ..graph.into() })

@@ -2,6 +2,7 @@
 
 use kernym_format::DType;
 
+use super::window_cache::WindowCache;
 use super::{refuse_flags, refuse_inputs, try_map};
 use crate::dsl::{Expr, Scalar};
 use crate::error::{Result, refuse};
@@ -19,7 +20,7 @@ use crate::size::Size;
 pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
     refuse_inputs(node, 11, &["head_sink", "k_scale", "v_scale"])?;
     refuse_inputs(node, 16, &["query_seqlens"])?;
-    refuse_flags(node, &["sliding_window_cache", "qk_output", "kv_cache_bit_width"])?;
+    refuse_flags(node, &["qk_output", "kv_cache_bit_width"])?;
     if node.attributes.int_or("smooth_softmax", 0)? == 1 {
         refuse!("`smooth_softmax` is not supported");
     }
@@ -31,8 +32,11 @@ pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
         unreachable!("split into heads")
     };
     let total = required(node.known_size(6)?, "total_sequence_length")?;
+    let window = node.attributes.int("local_window_size")?.filter(|&size| size > 0);
+    let window_cache = WindowCache::of(node, window)?;
+    let whole_past = node.optional(3).filter(|_| window_cache.is_none());
     let capacity =
-        node.optional(3).and_then(|past| node.shape(past).get(2).copied()).unwrap_or(Size::ZERO);
+        whole_past.and_then(|past| node.shape(past).get(2).copied()).unwrap_or(Size::ZERO);
     let capacity = capacity.max(extent(total, new_tokens, "`total_sequence_length`")?);
     let last = node.reshape(node.input(5)?, &[batch])?;
     // A prompt that is padded at its end still starts at position zero.
@@ -61,11 +65,16 @@ pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
     }
     let [query, keys] = rotated;
     let [keys, values] = try_map([(keys, 3), (values, 4)], |(new, past)| {
-        let operands: Vec<_> = [new, ends].into_iter().chain(node.optional(past)).collect();
+        let past = match &window_cache {
+            Some(cache) => {
+                Some(cache.spread(node, [node.input(past)?, ends], new_tokens, capacity)?)
+            }
+            None => node.optional(past),
+        };
+        let operands: Vec<_> = [new, ends].into_iter().chain(past).collect();
         node.add(Op::Append(capacity), &operands)
     })?;
 
-    let window = node.attributes.int("local_window_size")?.filter(|&size| size > 0);
     let ahead = node.attributes.flag("causal", true)?.then_some(0);
     let band = Band { behind: window.map(|size| size - 1), ahead };
     let lengths = Some((last, Lengths::LastPositions));
@@ -77,7 +86,12 @@ pub(super) fn grouped_query(node: &mut Node) -> Result<Vec<ValueId>> {
         output_stage: None,
     };
     let (output, _) = scoring.attend(node, [query, keys, values])?;
-    Ok(vec![merge_heads(node, output)?, keys, values])
+    let output = merge_heads(node, output)?;
+    let [keys, values] = match window_cache {
+        Some(cache) => try_map([keys, values], |whole| cache.latest(node, whole, last))?,
+        None => [keys, values],
+    };
+    Ok(vec![output, keys, values])
 }
 
 /// The queries, keys and values, split into heads. The first input may hold all three.

@@ -5,6 +5,7 @@ mod attention;
 mod blocks;
 mod decoder;
 mod quantized;
+mod window_cache;
 
 use kernym_format::DType;
 
