@@ -44,6 +44,7 @@ mod assign;
 mod layer;
 mod origin;
 mod part;
+pub mod scope;
 mod symbol;
 mod text;
 

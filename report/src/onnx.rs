@@ -7,6 +7,7 @@ use std::fs;
 use std::path::Path;
 
 use kernym_naming::Source;
+use kernym_naming::scope::{NAME_SCOPES, dynamo_module, legacy_module};
 use prost::Message;
 
 use crate::error::{ReadError, Result};
@@ -84,28 +85,14 @@ fn add_nodes(graph: &Graph, owner: Option<&str>, sources: &mut Vec<Source>) {
 }
 
 impl Node {
-    /// torch.onnx writes a Python list such as `['', 'blocks.0', 'blocks.0.up', 'linear']`, whose
-    /// last entry is the node itself.
     fn recorded_module(&self) -> Option<String> {
-        let scopes = self.metadata.iter().find(|it| it.key == "pkg.torch.onnx.name_scopes")?;
-        let entries: Vec<_> = scopes.value.split('\'').skip(1).step_by(2).collect();
-        let module = entries.into_iter().nth_back(1)?;
-        (!module.starts_with("_empty_nn_module_stack")).then(|| module.into())
+        dynamo_module(&self.metadata.iter().find(|it| it.key == NAME_SCOPES)?.value)
     }
 
-    /// TorchScript's exporter and TensorFlow's converters write `/blocks/blocks.0/up/Gemm`, in
-    /// which a child of a `Sequential` repeats its parent's name.
+    /// Names from other converters, such as TensorFlow's, are a path and then an operator.
     fn module_in_name(&self) -> Option<String> {
-        let (path, _) = self.name.rsplit_once('/')?;
-        let mut parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
-        parts.dedup_by(|child, parent| {
-            let repeats = child.strip_prefix(*parent).is_some_and(|rest| rest.starts_with('.'));
-            if repeats {
-                *parent = child;
-            }
-            repeats
-        });
-        Some(parts.join("."))
+        let path = || Some(self.name.rsplit_once('/')?.0.trim_matches('/').replace('/', "."));
+        legacy_module(&self.name).or_else(path)
     }
 
     fn module_of_weight(&self) -> Option<String> {

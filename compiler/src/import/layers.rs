@@ -6,6 +6,8 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use kernym_naming::scope::python_strings;
+
 use super::order::producers;
 use super::proto::{GraphProto, NodeProto, lookup};
 use super::scopes::{self, Scope};
@@ -72,7 +74,7 @@ impl<'a> Weights<'a> {
             let originals = lookup(&info.metadata_props, "pkg.onnxscript.optimizer.folded_from");
             if let (Some(weight), Some(originals)) = (weights.get_mut(&*info.name), originals) {
                 weight.origin = originals;
-                let originals = scopes::python_strings(originals);
+                let originals = python_strings(originals);
                 let module = originals.iter().find_map(|name| scopes::weight_module(name));
                 weight.module = weight.module.take().or(module);
             }

@@ -1,10 +1,9 @@
 //! Reads what each exporter records about where one node or weight came from.
 
+use kernym_naming::scope::{NAME_SCOPES, dynamo_module, legacy_module};
+
 use super::operators;
 use super::proto::{NodeProto, lookup};
-
-/// The scope that torch.export gives to nodes that its own passes add.
-const NO_MODULE: &str = "_empty_nn_module_stack_from_metadata_hook";
 
 /// Prefixes of the names of those TensorFlow operators that have no ONNX operator of the same name.
 const TENSORFLOW_OPERATORS: &str = "AddN AddV2 AvgPool BatchMatMul BiasAdd ConcatV2 Conv1D Conv2D \
@@ -24,16 +23,15 @@ pub(super) enum Scope {
 
 impl Scope {
     pub fn of(node: &NodeProto) -> Option<Self> {
-        if let Some(scopes) = lookup(&node.metadata_props, "pkg.torch.onnx.name_scopes") {
-            // The last entry is the FX node, and the one before it the whole module path.
-            let module = python_strings(scopes).into_iter().rev().nth(1)?;
-            return (module != NO_MODULE).then_some(Self::Dynamo(module));
+        if let Some(scopes) = lookup(&node.metadata_props, NAME_SCOPES) {
+            return dynamo_module(scopes).map(Self::Dynamo);
         }
         // An optimiser may drop a node's name and keep its output's.
         let name = if node.name.is_empty() { node.output.first()? } else { &node.name };
-        match name.strip_prefix('/') {
-            Some(path) => legacy_path(path).map(Self::Legacy),
-            None => tensorflow_path(name, &node.op_type).map(Self::TensorFlow),
+        if name.starts_with('/') {
+            legacy_module(name).map(Self::Legacy)
+        } else {
+            tensorflow_path(name, &node.op_type).map(Self::TensorFlow)
         }
     }
 
@@ -41,25 +39,6 @@ impl Scope {
         let (Self::Dynamo(path) | Self::Legacy(path) | Self::TensorFlow(path)) = self;
         path
     }
-}
-
-/// `layer1/layer1.0/conv2/Conv` gives `layer1.0.conv2`. A quantiser adds its suffix to the last
-/// segment, which is dropped.
-fn legacy_path(name: &str) -> Option<String> {
-    let mut segments: Vec<&str> = name.split('/').collect();
-    let operator = segments.pop()?;
-    if operator.len() < 2 || !operator.starts_with(|c: char| c.is_ascii_uppercase()) {
-        return None;
-    }
-    // A child of a `Sequential` repeats its parent's name.
-    let repeats = |child: &str, parent: &str| {
-        let index = child.strip_prefix(parent).and_then(|rest| rest.strip_prefix('.'));
-        index.is_some_and(|index| index.starts_with(|c: char| c.is_ascii_digit()))
-    };
-    let kept = segments.iter().enumerate().filter(|&(position, segment)| {
-        !segments.get(position + 1).is_some_and(|child| repeats(child, segment))
-    });
-    Some(kept.map(|(_, segment)| *segment).collect::<Vec<_>>().join("."))
 }
 
 /// `model/dense_1/BiasAdd:0` gives `model.dense_1`. Converters join fused names with `;`.
@@ -155,18 +134,4 @@ fn traceback_frame(text: &str) -> Option<[&str; 3]> {
 fn torchscript_frame(text: &str) -> Option<[&str; 3]> {
     let (place, function) = text.split_once("): ")?;
     place.rsplit_once('(').map(|(path, line)| [path, line, function])
-}
-
-/// The strings in the `repr` of a Python list.
-pub(super) fn python_strings(list: &str) -> Vec<String> {
-    let mut strings = Vec::new();
-    let mut characters = list.chars();
-    while let Some(quote) = characters.find(|c| matches!(c, '\'' | '"')) {
-        let mut string = String::new();
-        while let Some(c) = characters.next().filter(|&c| c != quote) {
-            string.extend(if c == '\\' { characters.next() } else { Some(c) });
-        }
-        strings.push(string);
-    }
-    strings
 }
