@@ -199,7 +199,8 @@ def merged_whisper(layers: int) -> onnx.ModelProto:
     module, example = WhisperStep(layers), whisper_inputs(layers, np.random.default_rng(0), 2)
     names, outputs = list(example)[:-1], ["logits", *cache_names("present", layers)]
     axes = {names[0]: {0: "batch", 1: "tokens"}, names[1]: {0: "batch", 1: "frames"}}
-    axes |= {name: {0: "batch", 2: f"past_{name.split('.')[2]}"} for name in names[2:]}
+    # Optimum too gives the cross-attention cache the audio's length, though it starts empty.
+    axes |= {name: {0: "batch", 2: "frames" if "encoder" in name else "past"} for name in names[2:]}
     example["input_ids"] = example["input_ids"].repeat(3, 1)
     sides, weights = [], dict[bytes, onnx.TensorProto]()
     for side, used in [("with_past", names), ("no_past", names[:2])]:

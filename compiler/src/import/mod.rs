@@ -19,6 +19,7 @@ mod note;
 mod operators;
 mod order;
 mod packed;
+mod placeholders;
 mod proto;
 mod scopes;
 mod search;

@@ -10,6 +10,7 @@ use super::attributes::{Attributes, required};
 use super::node::CompiledIn;
 use super::node::{Builder, Node, Value};
 use super::operators::{self, Control, Importer};
+use super::placeholders::Placeholders;
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OpsetProto, is_standard};
 use super::scopes::{self, Scope};
 use super::sequence_uses::SequenceUses;
@@ -69,7 +70,9 @@ pub(super) fn import_model(
     let stored: HashSet<_> = main.initializer.iter().map(|tensor| &tensor.name).collect();
     let is_fed = |name| !stored.contains(name) || options.inputs.contains_key(name);
     let inputs = main.input.iter().filter(|input| is_fed(&input.name)).map(Declared::new);
-    let signature = Signature::new(&inputs.collect::<Result<Vec<_>>>()?, options)?;
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let placeholders = Placeholders::find(main, &inputs, options);
+    let signature = Signature::new(&placeholders.rename(inputs), options)?;
 
     let mut tensors = TensorReader::new(file);
     let (main, sequence_uses) = (MainGraph::new(main, &mut tensors)?, SequenceUses::of(model));

@@ -78,6 +78,17 @@ def test_suppression(centred, device):
     check(text, device, *(call(*it) for it in cases))
 
 
+def test_an_input_that_a_side_ignores_may_be_empty(device):
+    text = """(float[n] x, float[n] past, bool has_past) => (y) {
+        y = If(has_past) <then_branch = a () => (float[n] sum) { sum = Add(x, past) },
+                          else_branch = b () => (float[n] own) { own = Neg(x) }>
+    }"""
+    first = {"x": random(5), "past": random(0), "has_past": False}
+    check(text, device, first, {"x": random(7), "past": random(7), "has_past": True})
+    with pytest.raises(kernym.Error, match="Add"):
+        kernym.compile(parsed(text), target=device)(first | {"has_past": True})
+
+
 def test_inputs_decide_shapes_with_no_new_compile(device):
     text = """(float[n] x, int64[1] k, int64[2] shape, int64 limit) => (top, head, tiled, steps) {
         zero = Constant<value_ints = [0]>()

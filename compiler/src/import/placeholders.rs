@@ -1,0 +1,43 @@
+//! Lets an input that only a branch reads break with the name of one of its dimensions.
+//!
+//! Optimum's merged decoders give the cross-attention cache the encoder's length, but get an empty one
+//! in their first step. Each side of the branch still checks the sizes that its own nodes need.
+
+use std::collections::{HashMap, HashSet};
+
+use super::dimensions::{Axis, Declared, Dimensions};
+use super::proto::GraphProto;
+
+/// New names for dimensions, by the position of the input and the axis.
+pub(super) struct Placeholders(Vec<([usize; 2], String)>);
+
+impl Placeholders {
+    /// Finds the axes of such inputs whose arrays are shorter than the dimension is elsewhere.
+    pub fn find(graph: &GraphProto, inputs: &[Declared], options: &Dimensions) -> Self {
+        let mut axes = Vec::new();
+        let mut longest: HashMap<_, _> = options.named.iter().map(|it| (&**it.0, *it.1)).collect();
+        for (position, input) in inputs.iter().enumerate() {
+            for (axis, name) in input.names() {
+                let size = options.array_shape(input.name).and_then(|shape| shape.get(axis));
+                let Some(&size) = size else { continue };
+                longest.entry(name).and_modify(|it| *it = size.max(*it)).or_insert(size);
+                axes.push(([position, axis], name, size));
+            }
+        }
+        axes.retain(|&(_, name, size)| size < longest[name]);
+        let (branches, others): (Vec<_>, Vec<_>) =
+            graph.node.iter().partition(|it| it.op_type == "If");
+        let mut branched: HashSet<_> = branches.iter().flat_map(|it| it.reads()).collect();
+        others.iter().flat_map(|it| it.reads()).for_each(|name| _ = branched.remove(name));
+        axes.retain(|&([position, _], ..)| branched.contains(inputs[position].name));
+        Self(axes.into_iter().map(|(at, name, _)| (at, format!("{name}_2"))).collect())
+    }
+
+    pub fn rename<'a>(&'a self, mut inputs: Vec<Declared<'a>>) -> Vec<Declared<'a>> {
+        for ([position, axis], name) in &self.0 {
+            inputs[*position].sizes.as_mut().expect("its axis has a name")[*axis] =
+                Axis::Named(name);
+        }
+        inputs
+    }
+}
