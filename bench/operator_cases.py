@@ -103,6 +103,21 @@ def top_k(count: int, rows: int, length: int, is_open: bool = False) -> Case:
     return case_of([node], random(rows, length), {"k": np.array([count])}, [1] if is_open else ())
 
 
+def suppression(most: int, boxes: int, classes: int, share: float) -> Case:
+    """`x` is the scores, of which a `share` passes the threshold. The boxes lie in 640 pixels."""
+    places = np.random.default_rng(0).random((1, boxes, 4), np.float32)
+    scores = random(1, classes, boxes)
+    weights = {
+        "boxes": (places * [640, 640, 100, 100] + [0, 0, 20, 20]).astype(np.float32),
+        "most": np.array([most]),
+        "overlap": np.array([0.5], np.float32),
+        "least": np.quantile(scores, [1 - share]).astype(np.float32),
+    }
+    operands = ["boxes", "x", "most", "overlap", "least"]
+    node = helper.make_node("NonMaxSuppression", operands, ["kept"], center_point_box=1)
+    return case_of([node], scores, weights)
+
+
 lstm, gru = partial(recurrent, "LSTM"), partial(recurrent, "GRU")
 nearest, linear, cubic = (partial(resize, mode) for mode in ("nearest", "linear", "cubic"))
 
@@ -163,4 +178,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "TopK 10 of 250,000": lambda: top_k(10, 1, 250_000),
     "TopK 1,000 of 250,000, open": lambda: top_k(1000, 1, 250_000, is_open=True),
     "TopK 50 of 50,000, 16 rows": lambda: top_k(50, 16, 50_000),
+    "NMS 100 of 8,400, 80 classes, 0.3% pass": lambda: suppression(100, 8400, 80, 0.003),
+    "NMS 100 of 8,400, 80 classes, 10% pass": lambda: suppression(100, 8400, 80, 0.1),
+    "NMS 300 of 25,200": lambda: suppression(300, 25_200, 1, 1),
+    "NMS all of 5,000": lambda: suppression(2**63 - 1, 5000, 1, 1),
 }

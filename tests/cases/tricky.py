@@ -323,3 +323,14 @@ def onnx_scale_add_transpose(c):
     for i in range(64):
         t = c.op("Transpose", c.op("Add", t, c.input(f"x{i}", c.random(6, 6))), perm=[1, 0])
     c.output(t)
+
+
+@case
+def onnx_suppression_past_the_best_boxes(c):
+    """Each box has three copies that score just under it, so 50 results take 197 boxes."""
+    left = np.arange(600) // 4 * 2
+    boxes = f32([[[at, 0, at + 1, 1] for at in left]])
+    order = c.rng.permutation(600)
+    operands = c.input("boxes", boxes[:, order]), c.input("scores", f32([[-order]]))
+    kept = c.op("NonMaxSuppression", *operands, c.ints(50), c.const(f32([0.5])))
+    c.output(kept, i64([[0, 0, at] for at in np.argsort(order)[:200:4]]))

@@ -78,6 +78,32 @@ def test_suppression(centred, device):
     check(text, device, *(call(*it) for it in cases))
 
 
+LIMITED = """(float[b, n, 4] boxes, float[b, c, n] scores) => (y) {{
+    most = Constant<value_ints = [{most}]>()
+    overlap = Constant<value_floats = [0.3]>()
+    least = Constant<value_floats = [-1.0]>()
+    y = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap{least})
+}}"""
+
+
+def detections(batch, classes, boxes, spread):
+    """The less the boxes are `spread`, the fewer are kept. Many scores are equal."""
+    places = np.concatenate([random(batch, boxes, 2) * spread, abs(random(batch, boxes, 2)) + 1], 2)
+    return {"boxes": places, "scores": np.round(random(batch, classes, boxes), 2)}
+
+
+@pytest.mark.parametrize("least", ["", ", least"])
+@pytest.mark.parametrize("most", [1, 100, 700, 2**63 - 1])
+def test_suppression_goes_on_until_each_class_has_its_limit(most, least, device):
+    cases = [(2, 3, 2500, 2), (1, 1, 128, 50), (1, 2, 129, 50), (1, 2, 3000, 20), (1, 1, 513, 0.1)]
+    check(LIMITED.format(most=most, least=least), device, *(detections(*it) for it in cases))
+
+
+def test_suppression_compares_only_the_boxes_that_its_limit_needs(device):
+    """All their pairs would take a terabyte."""
+    check(LIMITED.format(most=300, least=""), device, detections(1, 1, 3_000_000, 100))
+
+
 def test_an_input_that_a_side_ignores_may_be_empty(device):
     text = """(float[n] x, float[n] past, bool has_past) => (y) {
         y = If(has_past) <then_branch = a () => (float[n] sum) { sum = Add(x, past) },
