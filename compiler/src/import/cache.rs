@@ -134,8 +134,7 @@ fn pairs(
         };
         let Op::Input(input) = graph[past].op else { continue };
         let name = graph.inputs.keys().nth(input).expect("it is an input");
-        let is_wanted = settings.inputs.as_ref().is_none_or(|names| names.contains(name));
-        if is_wanted && pairs.iter().all(|pair| pair.past != past) {
+        if settings.may_hold(name) && pairs.iter().all(|pair| pair.past != past) {
             pairs.push(Pair { ports: CacheTensor { input, output, axis }, past, present, writes });
         }
     }

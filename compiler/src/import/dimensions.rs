@@ -54,6 +54,10 @@ impl CacheSettings {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, inputs: None }
     }
+
+    pub(super) fn may_hold(&self, input: &String) -> bool {
+        self.inputs.as_ref().is_none_or(|names| names.contains(input))
+    }
 }
 
 impl Dimensions {

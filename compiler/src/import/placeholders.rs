@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::dimensions::{Axis, Declared, Dimensions};
-use super::proto::GraphProto;
+use super::proto::{GraphProto, NodeProto};
 
 /// New names for dimensions, by the position of the input and the axis.
 pub(super) struct Placeholders(Vec<([usize; 2], String)>);
@@ -25,11 +25,10 @@ impl Placeholders {
             }
         }
         axes.retain(|&(_, name, size)| size < longest[name]);
-        let (branches, others): (Vec<_>, Vec<_>) =
-            graph.node.iter().partition(|it| it.op_type == "If");
-        let mut branched: HashSet<_> = branches.iter().flat_map(|it| it.reads()).collect();
-        others.iter().flat_map(|it| it.reads()).for_each(|name| _ = branched.remove(name));
-        axes.retain(|&([position, _], ..)| branched.contains(inputs[position].name));
+        if !axes.is_empty() {
+            let branched = read_only_by_branches(graph);
+            axes.retain(|&([position, _], ..)| branched.contains(inputs[position].name));
+        }
         Self(axes.into_iter().map(|(at, name, _)| (at, format!("{name}_2"))).collect())
     }
 
@@ -40,4 +39,12 @@ impl Placeholders {
         }
         inputs
     }
+}
+
+fn read_only_by_branches(graph: &GraphProto) -> HashSet<&str> {
+    let read = |by_branches: bool| -> HashSet<_> {
+        let nodes = graph.node.iter().filter(|it| (it.op_type == "If") == by_branches);
+        nodes.flat_map(NodeProto::reads).collect()
+    };
+    &read(true) - &read(false)
 }

@@ -135,20 +135,6 @@ impl<S: Extent> TaskBuilder<S> {
         self.ranking(name, shape, (axis, None), order, false, key)
     }
 
-    /// Like [`sort`](Self::sort), but with only the first `count` positions of each row. `shape` is
-    /// that of the keys.
-    pub(crate) fn sort_first(
-        &mut self,
-        name: &str,
-        shape: &[S],
-        axis: usize,
-        count: S,
-        order: Order,
-        key: impl FnOnce(&[Index]) -> Expr,
-    ) -> TensorRef<S> {
-        self.ranking(name, shape, (axis, Some(count)), order, false, key)
-    }
-
     /// Like [`sort`](Self::sort), but with only the first `count` positions of each row. As in
     /// PyTorch and ONNX Runtime, NaN counts as the greatest key. `shape` is that of the keys.
     pub fn top_k(
@@ -163,7 +149,8 @@ impl<S: Extent> TaskBuilder<S> {
         self.ranking(name, shape, (axis, Some(count)), order, order == Order::Descending, key)
     }
 
-    fn ranking(
+    /// A sort that keeps the first `count` positions of each row, or all of them.
+    pub(crate) fn ranking(
         &mut self,
         name: &str,
         shape: &[S],

@@ -67,7 +67,9 @@ fn choose(
 ) -> Result<Choice> {
     let shape = node.shape(scores);
     let ranking = node.define("nms_sort", Class::Ordered, &[scores], |task, x| {
-        Ok(task.sort_first("ranking", &shape, 2, count, Order::Descending, |i| x[0].at(i)))
+        // Unlike in TopK, NaN comes last.
+        Ok(task
+            .ranking("ranking", &shape, (2, Some(count)), Order::Descending, false, |i| x[0].at(i)))
     })?;
     let is_centred = node.attributes.flag("center_point_box", false)?;
     let corners = node.define("nms_boxes", Class::Indexing, &[boxes, ranking], |task, x| {

@@ -76,8 +76,7 @@ impl WindowCache {
 
 fn is_kept_in_place(node: &Node, past: ValueId) -> bool {
     let name = node.graph().inputs.iter().find(|it| *it.1 == past).map(|it| it.0);
-    let both = node.builder.cache.zip(name);
-    both.is_some_and(|(cache, name)| cache.inputs.as_ref().is_none_or(|it| it.contains(name)))
+    node.builder.cache.zip(name).is_some_and(|(cache, name)| cache.may_hold(name))
 }
 
 fn with_rows(cache: &TensorRef, rows: Size) -> Vec<Size> {
