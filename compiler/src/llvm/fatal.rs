@@ -1,16 +1,54 @@
 //! Reports LLVM's fatal errors, such as an instruction that it cannot select, as bugs of ours.
+//!
+//! After one, LLVM can neither go on nor be unwound through, and by default it ends the process. That
+//! may be someone else's server, so LLVM gets a thread that can be abandoned.
 
+use std::cell::OnceCell;
 use std::ffi::{CStr, c_char};
+use std::sync::mpsc::{Sender, channel};
+use std::{panic, thread};
 
 use inkwell::support::error_handling::install_fatal_error_handler;
 
-/// LLVM cannot go on after a fatal error, and by default it may exit with status 1, which for our
-/// command means that a check failed. A panic instead reaches the program's panic hook. If the hook
-/// returns, the process aborts, since a panic cannot unwind through LLVM.
-pub(super) fn panic_on_fatal_errors() {
+use super::code::failed;
+use crate::error::Result;
+
+/// As much as a main thread has, since lowering and LLVM's passes recurse.
+const STACK_BYTES: usize = 8 << 20;
+
+thread_local! {
+    static FATAL_ERRORS: OnceCell<Sender<String>> = const { OnceCell::new() };
+}
+
+/// Runs `work`, and gives an error if LLVM has a fatal one in it.
+pub(super) fn guarded<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, fatal_errors) = channel();
+    let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        FATAL_ERRORS.with(|it| _ = it.set(sender));
+        work()
+    });
+    let thread = thread.map_err(|error| failed(format!("its thread cannot start: {error}")))?;
+    // The channel closes when the thread ends.
+    match fatal_errors.recv() {
+        Ok(reason) => Err(failed(reason)),
+        Err(_) => thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)),
+    }
+}
+
+/// Outside [`guarded`], a fatal error is a panic. It reaches the panic hook, and then aborts.
+pub(super) fn handle_fatal_errors() {
     extern "C" fn handler(reason: *const c_char) {
         // SAFETY: LLVM passes a C string that lives until the handler returns.
-        panic!("LLVM failed: {}", unsafe { CStr::from_ptr(reason) }.to_string_lossy());
+        let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
+        let Some(sender) = FATAL_ERRORS.with(|it| it.get().cloned()) else {
+            panic!("LLVM failed: {reason}")
+        };
+        _ = sender.send(reason.into_owned());
+        loop {
+            thread::park();
+        }
     }
     // SAFETY: the handler never returns or unwinds into LLVM, and uses none of its state.
     unsafe { install_fatal_error_handler(handler) }
@@ -24,6 +62,19 @@ mod tests {
     use inkwell::targets::TargetData;
 
     #[test]
+    fn a_guarded_fatal_error_is_returned_and_llvm_still_works() {
+        let parse = |layout: &'static str| {
+            super::guarded(move || Ok(TargetData::create(layout).get_pointer_byte_size(None)))
+        };
+        crate::llvm::initialise();
+        for _ in 0..2 {
+            let error = parse("not a data layout").unwrap_err();
+            assert!(matches!(error, crate::error::Error::Bug { pass: "LLVM", .. }), "{error}");
+            assert_eq!(parse("e-p:32:32").unwrap(), 4);
+        }
+    }
+
+    #[test]
     fn a_fatal_error_reaches_the_panic_hook() {
         if env::var_os("IN_CHILD").is_some() {
             panic::set_hook(Box::new(|panic| {
@@ -31,7 +82,7 @@ mod tests {
                     panic.payload_as_str().is_some_and(|it| it.starts_with("LLVM failed"));
                 process::exit(if is_llvms { 70 } else { 2 })
             }));
-            super::panic_on_fatal_errors();
+            super::handle_fatal_errors();
             TargetData::create("not a data layout");
             return;
         }

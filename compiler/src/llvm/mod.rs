@@ -47,7 +47,7 @@ pub(crate) fn generate(
     target: Target,
     program: Option<&Path>,
 ) -> Result<Code> {
-    with_module(function, target, program, |module, machine| {
+    with_module(function, target, program, move |module, machine| {
         let emit = |kind| machine.write_to_memory_buffer(module, kind).map_err(failed);
         match target {
             Target::Cpu(_) => {
@@ -72,30 +72,37 @@ pub(crate) fn text(function: &Function, target: Target, program: Option<&Path>) 
     with_module(function, target, program, |module, _| Ok(module.print_to_string().to_string()))
 }
 
-fn with_module<T>(
+fn with_module<T: Send + 'static>(
     function: &Function,
     target: Target,
     program: Option<&Path>,
-    finish: impl FnOnce(&Module, &TargetMachine) -> Result<T>,
+    finish: impl FnOnce(&Module, &TargetMachine) -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let machine = target_machine(target, hopper::least_ptx_version(function))?;
-    let context = Context::create();
-    let module = context.create_module("kernym");
-    module.set_triple(&machine.get_triple());
-    module.set_data_layout(&machine.get_target_data().get_data_layout());
-    lower::lower(&context, &module, function, program).map_err(failed)?;
-    module.verify().map_err(failed)?;
-    module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(failed)?;
-    finish(&module, &machine)
+    let (function, program) = (function.clone(), program.map(Path::to_path_buf));
+    fatal::guarded(move || {
+        let machine = target_machine(target, hopper::least_ptx_version(&function))?;
+        let context = Context::create();
+        let module = context.create_module("kernym");
+        module.set_triple(&machine.get_triple());
+        module.set_data_layout(&machine.get_target_data().get_data_layout());
+        lower::lower(&context, &module, &function, program.as_deref()).map_err(failed)?;
+        module.verify().map_err(failed)?;
+        module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(failed)?;
+        finish(&module, &machine)
+    })
 }
 
-fn target_machine(target: Target, least_ptx: u32) -> Result<TargetMachine> {
+fn initialise() {
     static INITIALISED: Once = Once::new();
     INITIALISED.call_once(|| {
-        fatal::panic_on_fatal_errors();
+        fatal::handle_fatal_errors();
         targets::Target::initialize_x86(&InitializationConfig::default());
         targets::Target::initialize_nvptx(&InitializationConfig::default());
     });
+}
+
+fn target_machine(target: Target, least_ptx: u32) -> Result<TargetMachine> {
+    initialise();
     let (triple, processor, features) = match target {
         Target::Cpu(isa) => (
             "x86_64-unknown-linux-gnu",
