@@ -1,15 +1,14 @@
 //! The persistent kernels that TMA feeds. They are compiled for a GPU of four multiprocessors, so that
 //! each block takes several tiles of a problem that is small enough to interpret.
 
-use kernym::{Arch, DType, Dimensions, GpuResources, Model, Stage, Target};
+use kernym::{Arch, DType, Dimensions, GpuResources, Model, Target};
 use kernym_compiler::Choices;
-use rayon::prelude::*;
 
 use crate::masks::{self, HALF_TOLERANCE};
 use crate::support::*;
-use crate::tilings::product;
+use crate::tilings::{check_choices, product};
 
-/// Without a GPU at most this many candidates are tried, evenly spaced.
+/// The interpreter gets at most this many candidates, evenly spaced.
 const INTERPRETED: usize = 6;
 
 pub fn small_hopper() -> Target {
@@ -19,22 +18,17 @@ pub fn small_hopper() -> Target {
     Target::Cuda(Arch::HOPPER.with_resources(resources).unwrap())
 }
 
-/// Checks the persistent candidates of the model's first choice, and gives the text of those tried.
+/// Checks the persistent candidates of the model's first choice, and gives their schedules.
 pub fn check_persistent(build: impl Fn() -> (Model, Tensors) + Sync, tolerance: f64) -> String {
     let options = tuned(small_hopper());
     let decision = build().0.plan(&options).unwrap().decisions()[0].clone();
     let mut all = Vec::from_iter(decision.candidates.iter().filter(|it| it.contains("persistent")));
     all.sort();
     assert!(!all.is_empty(), "{decision:?}");
-    let step = if runs_here(HOPPER) { 1 } else { all.len().div_ceil(INTERPRETED) | 1 };
-    let tried = all.par_iter().step_by(step).map(|&candidate| {
-        let (mut model, inputs) = build();
-        model.choose(Choices::from([(decision.problem.clone(), candidate.clone())]));
-        assert!(model.plan(&options).unwrap().text(Stage::Schedule).unwrap().contains(candidate));
-        check_with(&model, &inputs, &options, tolerance);
-        format!("{candidate}\n")
-    });
-    tried.collect()
+    let choices =
+        all.iter().map(|&it| (Choices::from([(decision.problem.clone(), it.clone())]), it.clone()));
+    let step = all.len().div_ceil(INTERPRETED) | 1;
+    check_choices(build, &options, choices.collect(), step, tolerance)
 }
 
 fn program(text: &str, dimensions: &Dimensions, shapes: &[(&str, &[usize])]) -> (Model, Tensors) {

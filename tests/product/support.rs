@@ -113,24 +113,27 @@ pub fn convert(tensor: &Tensor, dtype: DType) -> Tensor {
 pub fn run(model: &Model, inputs: &Tensors, options: &Options) -> Vec<Result<Tensors, String>> {
     let (plan, folder) = (model.plan(options).unwrap(), tempfile::tempdir().unwrap());
     plan.write(folder.path()).unwrap();
-    let artifact = Artifact::open(folder.path()).unwrap();
-    let natively = || {
-        let mut settings = SessionOptions::default();
-        settings.threads = 3.try_into().ok();
-        let mut session = Session::new(&artifact, &settings)?;
-        inputs.iter().try_for_each(|(name, tensor)| session.set_input(name, tensor).map(drop))?;
-        session.run()?;
-        session.outputs()
-    };
     let mut results = Vec::new();
     if matches!(options.target, Target::Cuda(_)) {
         assemble(folder.path());
         results.push(plan.interpret(inputs).map_err(|error| error.to_string()));
     }
     if runs_here(options.target) {
-        results.push(natively().map_err(|error| error.to_string()));
+        results.push(run_artifact(folder.path(), inputs));
     }
     results
+}
+
+pub fn run_artifact(folder: &Path, inputs: &Tensors) -> Result<Tensors, String> {
+    let run = || {
+        let mut settings = SessionOptions::default();
+        settings.threads = 3.try_into().ok();
+        let mut session = Session::new(&Artifact::open(folder)?, &settings)?;
+        inputs.iter().try_for_each(|(name, tensor)| session.set_input(name, tensor).map(drop))?;
+        session.run()?;
+        session.outputs()
+    };
+    run().map_err(|error| error.to_string())
 }
 
 /// Has ptxas assemble every body of a CUDA artifact.

@@ -1,13 +1,13 @@
 //! Any tiling that the GPU's product template offers may win under `--tune`, so each must be right.
 
 use kernym::dsl::Reduction::Sum;
-use kernym::{DType, Dimensions, Model, Precision, Schedule, Target, Tensor};
+use kernym::{DType, Dimensions, Model, Options, Precision, Schedule, Stage, Target, Tensor};
 use kernym_compiler::Choices;
 use rayon::prelude::*;
 
 use crate::support::*;
 
-/// The interpreter is slow, so without a GPU at most this many candidates are tried, evenly spaced.
+/// The interpreter is slow, so it gets at most this many candidates, evenly spaced.
 const INTERPRETED: usize = 10;
 
 /// Checks the candidates of the model's first choice, and gives the text of those that it tried.
@@ -34,20 +34,47 @@ pub fn check_candidates_like(
     let all = &decisions[0].candidates;
     let ranks: Vec<_> = (0..all.len()).filter(|&rank| all[rank].contains(part)).collect();
     assert!(!ranks.is_empty(), "none of {all:?} has `{part}`");
-    let step = if runs_here(target) { 1 } else { ranks.len().div_ceil(INTERPRETED) };
-    let ranks: Vec<_> = ranks.into_iter().step_by(step).collect();
-    let tried = ranks.par_iter().map(|&rank| {
-        let (mut model, inputs) = build();
+    let choices = ranks.iter().map(|&rank| {
         let pick = |all: &[String]| all[rank % all.len()].clone();
-        let choices: Choices =
-            decisions.iter().map(|it| (it.problem.clone(), pick(&it.candidates))).collect();
-        model.choose(choices);
-        let schedule = model.plan(&options).unwrap().text(kernym::Stage::Schedule).unwrap();
-        assert!(schedule.contains(&pick(&decisions[0].candidates)), "{schedule}");
-        check_with(&model, &inputs, &options, tolerance);
-        schedule
+        let choices = decisions.iter().map(|it| (it.problem.clone(), pick(&it.candidates)));
+        (choices.collect(), all[rank].clone())
     });
-    tried.collect()
+    check_choices(build, &options, choices.collect(), ranks.len().div_ceil(INTERPRETED), tolerance)
+}
+
+/// Runs every one of `choices` if this machine can, and interprets every `step`th. Each comes with a
+/// text that its schedule must have. Gives the schedules that were checked.
+pub fn check_choices(
+    build: impl Fn() -> (Model, Tensors) + Sync,
+    options: &Options,
+    choices: Vec<(Choices, String)>,
+    step: usize,
+    tolerance: f64,
+) -> String {
+    let (model, inputs) = build();
+    let expected = model.evaluate(&inputs).unwrap();
+    let numbered = choices.into_par_iter().enumerate();
+    let tried = numbered.filter(|(number, _)| number % step == 0 || runs_here(options.target));
+    let check = |(number, (choices, text)): (usize, (Choices, String))| {
+        let mut model = build().0;
+        model.choose(choices);
+        let plan = model.plan(options).unwrap();
+        let schedule = plan.text(Stage::Schedule).unwrap();
+        assert!(schedule.contains(&text), "{schedule}");
+        let results = if number % step == 0 {
+            run(&model, &inputs, options)
+        } else {
+            let folder = tempfile::tempdir().unwrap();
+            plan.write(folder.path()).unwrap();
+            vec![run_artifact(folder.path(), &inputs)]
+        };
+        for result in results {
+            let got = result.unwrap_or_else(|error| panic!("{error}; {schedule}"));
+            assert_close(&got, &expected, tolerance, &schedule);
+        }
+        schedule
+    };
+    tried.map(check).collect()
 }
 
 /// A product of stored halves with a bias and a residual. `b` is `[depth, columns]` if `transposed`.
