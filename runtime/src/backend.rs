@@ -68,6 +68,11 @@ pub(crate) trait Backend: Any + Send {
         false
     }
 
+    /// Does now what it can of submitting the committed launches, so that their run starts sooner.
+    fn prepare_to_submit(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Comes before a run's first kernel.
     fn begin_run(&mut self) {}
 

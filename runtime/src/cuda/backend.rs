@@ -268,6 +268,12 @@ impl Backend for CudaBackend {
         self.subscription.is_none() && !self.timing.is_recording()
     }
 
+    fn prepare_to_submit(&mut self) -> Result<()> {
+        let _context = self.bind()?;
+        let graph = self.graphs.get(&self.committed.start).and_then(Graphs::current);
+        graph.map_or(Ok(()), |graph| graph.upload(&self.streams[0]))
+    }
+
     unsafe fn enter_stream(&mut self, stream: Option<usize>) -> Result<()> {
         let _context = self.bind()?;
         self.streams[0].external = stream;

@@ -122,6 +122,13 @@ impl Graph {
         Ok(())
     }
 
+    /// Sends updated nodes to the GPU, which the next launch would otherwise do before its first kernel.
+    pub(super) fn upload(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both are alive, and no kernel runs.
+        unsafe { sys::cuGraphUpload(self.executable.get(), stream.handle()) }
+            .during("upload a graph")
+    }
+
     /// # Safety
     ///
     /// The functions must be alive, and it must be safe to launch each of them.

@@ -101,7 +101,9 @@ impl Launches {
         manifest: &Manifest,
         sizes: Arc<Sizes>,
     ) {
-        let committed = self.commit_stretch(backend, manifest, &sizes, 0..manifest.kernels.len());
+        let committed = self
+            .commit_stretch(backend, manifest, &sizes, 0..manifest.kernels.len())
+            .and_then(|()| backend.prepare_to_submit());
         let (addresses, faults) = (self.addresses.clone(), faults(backend));
         self.ahead = committed.is_ok().then_some(Ahead { sizes, addresses, faults });
         self.is_stale.fill(true);
