@@ -60,18 +60,12 @@ impl Bench {
     fn time_phases(&self, mut generation: Generation) -> Outcome {
         let (least, duration) =
             self.runs.map_or((MIN_GENERATIONS, TIMED), |runs| (runs.get(), Duration::ZERO));
-        let (first, lengths, mut all) = (Instant::now(), generation.lengths, [vec![], vec![]]);
-        while all[0].len() < least || first.elapsed() < duration {
-            for (phase, times) in Phase::ALL.into_iter().zip(&mut all) {
-                for run in lengths.runs(phase) {
-                    let start = Instant::now();
-                    generation.run(run, None)?;
-                    times.push(start.elapsed());
-                }
-            }
-        }
         let (mut text, mut phases) = (String::new(), Vec::new());
-        for (phase, times) in Phase::ALL.into_iter().zip(all.map(Times::new)) {
+        let lengths = generation.lengths;
+        // Each phase is timed by itself, because a GPU lowers its clocks for a while after a long prompt.
+        for phase in Phase::ALL {
+            time_phase(&mut generation, phase, 1, WARM_UP)?;
+            let times = Times::new(time_phase(&mut generation, phase, least, duration)?);
             let tokens = generation.batch * lengths.positions(lengths.runs(phase).start).len();
             let (name, rate) = (phase.name(), tokens as f64 * 1e6 / times.percentile(50));
             let line = times.line(if phase == Phase::Prompt { "a prompt" } else { "a step" });
@@ -121,6 +115,24 @@ fn time_runs(session: &mut Session, runs: usize, duration: Duration) -> Outcome<
         let start = Instant::now();
         session.launch()?;
         times.push(start.elapsed());
+    }
+    Ok(times)
+}
+
+/// Times each run of `phase`, which is repeated at least `repeats` times and for at least `duration`.
+fn time_phase(
+    generation: &mut Generation,
+    phase: Phase,
+    repeats: usize,
+    duration: Duration,
+) -> Outcome<Vec<Duration>> {
+    let (first, runs, mut times) = (Instant::now(), generation.lengths.runs(phase), Vec::new());
+    while times.len() < repeats * runs.len() || first.elapsed() < duration {
+        for run in runs.clone() {
+            let start = Instant::now();
+            generation.run(run, None)?;
+            times.push(start.elapsed());
+        }
     }
     Ok(times)
 }
