@@ -287,3 +287,19 @@ fn weights_that_are_inputs_are_read_in_pytorchs_layout() {
     });
     check_levels(&case.finish(&[&out]), None, |_| "tiles of");
 }
+
+/// One running sum of so many positive terms would be off by about 4e-6.
+#[test]
+fn a_deep_sum_rounds_little() {
+    let (mut case, [rows, depth, columns]) = (Case::new("product"), [8, 8192, 32]);
+    let mut positive =
+        |name, shape: &[usize], seed| case.input(name, random(shape, seed).map(f32::abs));
+    let [a, b] = [positive("a", &[rows, depth], 1), positive("b", &[depth, columns], 2)];
+    let sum = case.task.reduce("sum", &[rows, columns], Sum, &[depth], |i, k| {
+        a.at([&i[0], &k[0]]) * b.at([&k[0], &i[1]])
+    });
+    let (model, inputs) = case.finish(&[&sum]);
+    for target in targets().into_iter().filter(|it| matches!(it, Target::Cpu(_))) {
+        check_with(&model, &inputs, &tuned(target), 6e-7);
+    }
+}

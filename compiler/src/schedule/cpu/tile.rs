@@ -293,9 +293,10 @@ impl<'b> Accumulators<'b> {
         self.sums.iter().zip(&other.sums).for_each(|(sum, other)| sum.set(sum.get() + other.get()));
     }
 
-    pub fn load(&self, from: Val<'b>) {
-        self.places(from, self.tile.columns().into())
-            .for_each(|(sum, place)| sum.set(place.read(self.tile.sum_type(), self.tile.lanes)));
+    pub fn add_stored(&self, from: Val<'b>) {
+        for (sum, place) in self.places(from, self.tile.columns().into()) {
+            sum.set(sum.get() + place.read(self.tile.sum_type(), self.tile.lanes));
+        }
     }
 
     /// Stores the rows `pitch` lanes apart.

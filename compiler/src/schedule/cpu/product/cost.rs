@@ -17,6 +17,8 @@ use crate::size::Size;
 const TILES_TO_TRY: usize = 2;
 /// An open depth is padded to whole blocks, so those are short.
 const OPEN_BLOCK_STEPS: usize = 32;
+/// Each block is summed from zero, so short ones keep the rounding error of a deep product small.
+const MAX_F32_BLOCK_STEPS: usize = 256;
 const SLAB_ROWS: usize = 256;
 const SHORT_SLAB_ROWS: usize = 64;
 /// Fewer patches than this do not repay fetching the weights.
@@ -130,6 +132,8 @@ impl ProductProblem {
             .extent
             .known()
             .map_or(OPEN_BLOCK_STEPS, |it| it.div_ceil(tile.group()));
+        let is_f32 = self.weight_type == DType::F32 && !self.is_quantised;
+        let steps = if is_f32 { steps.min(MAX_F32_BLOCK_STEPS) } else { steps };
         [(rows, bytes), (other_rows, bytes), (rows, bytes * 2), (rows, bytes / 3)].map(
             |(rows, bytes)| {
                 let longest = (bytes / (tile.columns() * size_of::<u32>())).min(steps);

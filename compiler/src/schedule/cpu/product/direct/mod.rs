@@ -294,8 +294,8 @@ impl Template for Direct {
                             }
                         });
                         let sums = Accumulators::zero(builder, tile);
-                        builder.when(number.gt(0), || sums.load(saved));
                         self.multiply(kernel, &sums, rows, block, position - first);
+                        builder.when(number.gt(0), || sums.add_stored(saved));
                         sums.store(saved, tile.columns());
                     });
                     builder.when(number.eq(blocks - 1), || {
