@@ -56,6 +56,15 @@ fn halves_of_odd_sizes_in_every_tiling() {
 }
 
 #[test]
+fn large_weights_stream_past_two_fragments_of_rows() {
+    let options = options(HOPPER, Some(Precision::F16), Schedule::Tuned);
+    let (model, inputs) = halves([19, 3080, 1030], DType::F16, false);
+    let schedule = model.plan(&options).unwrap().text(Stage::Schedule).unwrap();
+    assert!(schedule.contains("tiles of 32 x") && schedule.contains("swapped"), "{schedule}");
+    check_with(&model, &inputs, &options, F32_TOLERANCE);
+}
+
+#[test]
 fn a_single_row_is_streamed_by_default() {
     let options = options(HOPPER, Some(Precision::F16), Schedule::Tuned);
     let (model, _) = halves([1, 2048, 4096], DType::F16, false);

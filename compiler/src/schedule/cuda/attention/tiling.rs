@@ -9,6 +9,9 @@ use crate::schedule::cuda::warp::{Arithmetic, FRAGMENT};
 use crate::schedule::structure::Attention;
 use crate::size::Size;
 
+/// Two blocks with three such stages each fit on one of Hopper's multiprocessors.
+const SMALL_STAGE_BYTES: usize = 32 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct AttentionTiling {
     pub engine: Engine,
@@ -85,9 +88,12 @@ impl AttentionTiling {
         shape.batch.extent * self.row_tiles(shape) * self.split
     }
 
-    /// One tile of keys is used while the next arrives.
+    /// One tile of keys is used while the next arrives. Keys that stream from memory need more in flight.
     pub fn stages(&self, shape: &Attention) -> usize {
-        self.steps(shape).known().map_or(2, |steps| steps.clamp(1, 2))
+        let [_, keys, values] = self.tiles(shape);
+        let is_deep = self.streams_keys() && keys.bytes() + values.bytes() <= SMALL_STAGE_BYTES;
+        let most = if is_deep { 3 } else { 2 };
+        self.steps(shape).known().map_or(most, |steps| steps.clamp(1, most))
     }
 
     /// Of the queries, the keys and the values.

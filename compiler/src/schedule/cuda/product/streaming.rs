@@ -20,8 +20,6 @@ use crate::schedule::cuda::warp::{Arithmetic, FRAGMENT};
 use crate::schedule::structure::Product;
 use crate::size::Size;
 
-/// With more rows, a product of halves is as fast in the usual tiles.
-const FEW_ROWS_OF_HALVES: usize = FRAGMENT;
 /// Fewer weights than this are a small product. On an H200, 2.5 million ran faster as one.
 const MANY_WEIGHTS: usize = 3 << 20;
 /// A block's warps and the greatest depth of its stages, in a small product of halves and in any other.
@@ -29,6 +27,10 @@ const SMALL_BLOCK: (usize, usize) = (4, 256);
 const LARGE_BLOCK: (usize, usize) = (8, usize::MAX);
 /// The most fragments of sums that a warp holds.
 const MAX_FRAGMENTS: usize = 16;
+/// The warps that share a tile's depth add up their sums through shared memory, and nothing is being
+/// read meanwhile. So a tile of halves with more sums than this has fewer such layers of warps.
+const SMALL_TILE_SUMS: usize = 512;
+const LARGE_TILE_LAYERS: usize = 4;
 /// The most panels of quantised weights that a warp takes. More were slower on an H200.
 const MAX_QUANTISED_PANELS: usize = 2;
 const SPLITS: [usize; 4] = [1, 2, 4, 8];
@@ -42,7 +44,7 @@ fn is_small(product: &Product) -> bool {
 /// A size that is not zero when a product with `tiling` should start early.
 pub(super) fn head_start(product: &Product, tiling: &Tiling) -> Size {
     match tiling.swapped && tiling.engine == Engine::Warps && !is_small(product) {
-        true => (Size::of(FEW_ROWS_OF_HALVES + 1) - product.row.extent).max(0).min(1),
+        true => (Size::of(FEW_ROWS + 1) - product.row.extent).max(0).min(1),
         false => Size::ZERO,
     }
 }
@@ -53,7 +55,8 @@ impl ProductProblem {
         let is_half = matches!(self.arithmetic, Arithmetic::Half(_)) && !self.transposed;
         let is_few = match self.packing {
             Some(_) => self.sample.rows <= FEW_ROWS,
-            None => self.sample.rows <= FEW_ROWS_OF_HALVES && is_half,
+            None if is_small(&self.product) => self.sample.rows <= FRAGMENT && is_half,
+            None => self.sample.rows <= FEW_ROWS && is_half,
         };
         let has_depth = self.product.depth.extent.known().is_some_and(|depth| depth > 0);
         is_few && has_depth && !self.product.column.extent.is_open()
@@ -63,7 +66,7 @@ impl ProductProblem {
     /// multiprocessor gets two. Any other leaves room for a second, and for a small kernel.
     fn room(&self, tiling: &Tiling, device: &Device) -> usize {
         match self.packing.is_none() && self.blocks_per_core(tiling, device) == 1 {
-            true => device.shared_bytes * 5 / 8,
+            true => device.shared_bytes * 9 / 14,
             false => device.shared_bytes * 3 / 7,
         }
     }
@@ -78,23 +81,33 @@ impl ProductProblem {
             // A kernel has only a few bodies for all its sizes, so these serve a range each.
             ..=2 => 2,
             rows if self.packing.is_some() => rows.max(FRAGMENT_ROWS),
-            _ => FEW_ROWS_OF_HALVES,
+            rows => rows.max(FRAGMENT),
         };
         let panels = self.sample.columns.div_ceil(FRAGMENT);
         let (most, places) = match self.packing {
             Some(_) => (MAX_QUANTISED_PANELS, 2 * device.cores),
             None => (MAX_FRAGMENTS / rows.div_ceil(FRAGMENT_ROWS).max(2), device.cores),
         };
+        // A split makes tiles wider, so that they read the left factor less often. But it costs two
+        // barriers, and clusters of more than two land unevenly. So it stops at a useful width.
         let can_split = |split: usize| {
-            let is_needed = self.packing.is_none() || self.sample.batch * panels * split <= places;
-            is_needed && device.has(Features::CLUSTERS)
+            let useful_panels = match self.packing {
+                Some(_) if rows < FRAGMENT_ROWS => 1,
+                Some(_) => (rows / FRAGMENT_ROWS).max(2),
+                None if split == 2 => 4,
+                None => 2,
+            };
+            self.sample.batch * panels * split <= places * useful_panels
+                && device.has(Features::CLUSTERS)
         };
         let ((warps, _), mut all) = (self.block_limits(), Vec::new());
         for split in SPLITS.into_iter().filter(|&it| it == 1 || can_split(it)) {
             let even = (self.sample.batch * panels * split).div_ceil(places).clamp(1, panels);
             for across in (0..=warps.ilog2()).map(|power| 1 << power).filter(|&it| it <= even) {
                 let columns = even.div_ceil(across).min(most) * across * FRAGMENT;
-                let shape = ([rows, columns], [1, across, warps / across]);
+                let is_large = self.packing.is_none() && rows * columns > SMALL_TILE_SUMS;
+                let layers = (warps / across).min(if is_large { LARGE_TILE_LAYERS } else { warps });
+                let shape = ([rows, columns], [1, across, layers]);
                 let tiling =
                     Tiling { split, resident: 2, ..self.swapped(Engine::Warps, shape, device) };
                 all.extend(
