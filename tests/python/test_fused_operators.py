@@ -174,6 +174,17 @@ def test_layers_that_share_a_mask_keep_their_own_sources(harness):
     assert [kernel["layer"] for kernel in found if "attention" in kernel["node"]] == ["second"]
 
 
+def test_attention_with_a_soft_cap_is_one_kernel(harness):
+    inputs = decoder_operands(1, PAST, [PAST + 1])
+    constants = {name: inputs.pop(name) for name in ("total", "cos", "sin")}
+    operands = ["query", "keys", "values", "past_keys", "past_values", "last", "total"]
+    attributes = {"num_heads": HEADS, "kv_num_heads": 2, "softcap": 0.5}
+    node = helper.make_node("GroupQueryAttention", operands, ["y"], domain=MICROSOFT, **attributes)
+    symbols = command.symbols(harness.save([node], inputs, ["y"], constants))
+    assert sum(symbol.endswith("_compute_attention") for symbol in symbols) == 1
+    assert not any("softmax" in symbol or "matmul" in symbol for symbol in symbols)
+
+
 each_stage = pytest.mark.parametrize(
     ("new_tokens", "capacity", "totals"),
     [(LENGTH, 0, [LENGTH] * 2), (1, 0, [1, 1]), (1, PAST, [6, 4]), (3, PAST, [8]), (1, 20, [9, 4])],

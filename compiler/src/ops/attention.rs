@@ -27,13 +27,19 @@ impl Attention {
     /// most costly path runs through the values, that product is all that it is compared with.
     pub(super) const COST: u64 = Class::Product.cost() * 9 / 10;
 
-    pub(super) fn build(
+    /// A soft `cap` bounds the scores before the mask is added.
+    pub fn build(
         &self,
         task: &mut TaskBuilder,
         [query, keys, values]: [&TensorRef; 3],
+        cap: Option<f64>,
         mask: Option<&TensorRef>,
     ) -> Result<TensorRef> {
         let mut scores = self.scores(task, query, keys)?;
+        if let Some(cap) = cap {
+            let capped = |i: &[_]| (scores.at(i) / cap).tanh() * cap;
+            scores = task.map_as("capped", scores.dtype(), scores.shape(), capped);
+        }
         if let Some(mask) = mask {
             let add = Function::Binary(BinaryOp::Add);
             scores = elementwise::apply(task, add, &[scores, mask.clone()])?;

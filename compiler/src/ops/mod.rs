@@ -220,7 +220,7 @@ impl Op {
                 norm::batch_norm(task, x, statistics, epsilon.float())
             }
             (Self::Attention(attention), [query, keys, values, mask @ ..]) if mask.len() <= 1 => {
-                attention.build(task, [query, keys, values], mask.first())
+                attention.build(task, [query, keys, values], None, mask.first())
             }
             (Self::Append(capacity), [new, ends, past @ ..]) if past.len() <= 1 => {
                 position::append(task, past.first(), new, ends, *capacity)

@@ -115,16 +115,22 @@ impl Scoring {
         let keys = node.add(Op::Transpose(vec![0, 1, 3, 2]), &[keys])?;
         let values = repeat_heads(node, values, shape[1])?;
         let scale = scale.map_or_else(|| default_scale(shape[3]), Ok)?;
-        if cap == 0.0 && output_stage.is_none() {
+        let Some(output_stage) = output_stage else {
             let zeroed = bias.map(|_| ZeroedRows::Masked);
-            let op = Attention { scale: Scalar::Float(scale), zeroed };
+            let attention = Attention { scale: Scalar::Float(scale), zeroed };
             let operands: Vec<_> = [query, keys, values].into_iter().chain(bias).collect();
-            return Ok((node.add(Op::Attention(op), &operands)?, None));
-        }
+            let mut op = Op::Attention(attention.clone());
+            if cap > 0.0 {
+                op = op.redefined(&node.graph().types(&operands), |task, x| {
+                    attention.build(task, [&x[0], &x[1], &x[2]], Some(cap), x.get(3))
+                })?;
+            }
+            return Ok((node.add(op, &operands)?, None));
+        };
         let stages = score_stages(node, [query, keys], scale, cap, bias)?;
         let weights = node.cast(stages[3], node.dtype(values))?;
         let output = node.add(Op::MatMul, &[weights, values])?;
-        let output_stage = output_stage.and_then(|stage| stages.get(stage));
+        let output_stage = stages.get(output_stage);
         Ok((output, output_stage.map(|&scores| node.cast(scores, node.dtype(query))).transpose()?))
     }
 }
