@@ -147,3 +147,11 @@ fn a_model_with_weights() {
     // Half precision keeps 11 bits, and each of the two layers rounds several times.
     check_candidates(build, HOPPER, Some(Precision::F16), 4e-3);
 }
+
+#[test]
+fn three_warpgroups_and_odd_widths() {
+    for part in ["tiles of 192 x", "x 144 x"] {
+        let build = || product([200, 136, 296], DType::F16, false);
+        check_candidates_like(part, build, HOPPER, None, F32_TOLERANCE);
+    }
+}

@@ -165,6 +165,9 @@ impl Source {
         // Where rows are not contiguous, neighbouring threads do better with neighbouring rows.
         let by_rows = !is_copied && !self.is_contiguous();
         let unroll = if is_copied { usize::MAX } else { UNROLLED_CHUNKS };
+        // Shuffled rows can be found in two parts only if those share no bits.
+        let has_separate_bits =
+            tile.columns_per_thread == 2 || (threads / per_row).is_power_of_two();
         builder.repeat(chunks.div_ceil(threads), unroll, |round| {
             let (number, zero) = (round * threads + thread, builder.index(0));
             // The round's part of the row is kept separate where possible, so that it folds to a constant.
@@ -174,7 +177,7 @@ impl Source {
                     ([zero, thread % tile.rows], round * (threads / tile.rows) + own)
                 }
                 true => ([zero, number % tile.rows], number / tile.rows),
-                false if threads.is_multiple_of(per_row) => {
+                false if threads.is_multiple_of(per_row) && has_separate_bits => {
                     ([round * (threads / per_row), thread / per_row], thread % per_row)
                 }
                 false => ([zero, number / per_row], number % per_row),

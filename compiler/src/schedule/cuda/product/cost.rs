@@ -34,10 +34,11 @@ const FOR_WARPS: [Shape; 11] = [
     ([32, 16], [2, 1, 4]),
     ([16, 16], [1, 1, 4]),
 ];
-const FOR_WARPGROUPS: [Shape; 17] = [
+const FOR_WARPGROUPS: [Shape; 18] = [
     ([128, 256], [8, 1, 1]),
     ([256, 128], [8, 1, 1]),
     ([128, 192], [8, 1, 1]),
+    ([128, 144], [8, 1, 1]),
     ([128, 128], [8, 1, 1]),
     ([128, 128], [4, 1, 1]),
     ([256, 64], [8, 1, 1]),
@@ -53,7 +54,10 @@ const FOR_WARPGROUPS: [Shape; 17] = [
     ([64, 32], [4, 1, 1]),
     ([64, 16], [4, 1, 1]),
 ];
-/// The same for quantised weights, whose operands are swapped.
+/// The largest tiles, for halves. They can cover in one wave a result that would otherwise leave
+/// its last wave nearly empty.
+const FOR_THREE_WARPGROUPS: [Shape; 2] = [([192, 256], [12, 1, 1]), ([192, 192], [12, 1, 1])];
+/// The shapes for quantised weights, whose operands are swapped.
 const QUANTISED_FOR_WARPS: [Shape; 5] = [
     ([128, 128], [2, 4, 1]),
     ([64, 128], [1, 4, 1]),
@@ -156,6 +160,12 @@ impl Problem for ProductProblem {
                 let tiling = |resident| self.tiling(engine, shape, split, resident, device);
                 all.extend((1..=MAX_RESIDENT_BLOCKS).filter_map(tiling));
             }
+        }
+        let is_half = matches!(self.arithmetic, Arithmetic::Half(_)) && self.packing.is_none();
+        if has_wgmma && is_half && !self.computes_left {
+            let tiling = |shape| self.tiling(Engine::Warpgroups, shape, 1, 1, device);
+            let is_one_wave = |it: &Tiling| self.blocks_per_core(it, device) == 1;
+            all.extend(FOR_THREE_WARPGROUPS.into_iter().filter_map(tiling).filter(is_one_wave));
         }
         if self.streams() {
             all.extend(self.streaming_tilings(device));

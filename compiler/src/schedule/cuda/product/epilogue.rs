@@ -18,8 +18,10 @@ use crate::schedule::template::{Emitter, Scope};
 
 /// How many sums a thread takes from shared memory at a time.
 const SHARED_LANES: usize = 4;
-/// This many vectors have their operands in flight together.
+/// At most this many vectors have their operands in flight together.
 const IN_FLIGHT: usize = 4;
+/// About how many registers the operands and the addresses of one take.
+const REGISTERS_PER_VECTOR: usize = 24;
 
 pub(super) struct Epilogue<'a, 'b> {
     product: &'a Product,
@@ -153,8 +155,12 @@ impl<'a, 'b> Epilogue<'a, 'b> {
     fn finish_from_registers(mut self, fragments: &[Vec<Val<'b>>], width: usize) {
         let (builder, halves) = (self.at.row.builder, 2 * fragments.len());
         let mut pending = std::mem::take(&mut self.early);
+        // Each vector that is stored frees registers for more operands.
+        let spare = builder.device.registers / self.tiling.threads() - self.rounds() * width;
+        let in_flight =
+            |round: usize| (spare / REGISTERS_PER_VECTOR + round / 2).clamp(1, IN_FLIGHT);
         for round in 0..self.rounds() {
-            for next in pending.len()..self.rounds().min(round + IN_FLIGHT) {
+            for next in pending.len()..self.rounds().min(round + in_flight(round)) {
                 pending.push(self.preloaded_vector(builder.index(next)));
             }
             let own = &fragments[round % halves / 2][round / halves * width / 2..];
