@@ -6,7 +6,7 @@ use kernym_compiler::Choices;
 
 use crate::masks::{self, HALF_TOLERANCE};
 use crate::support::*;
-use crate::tilings::{check_choices, product};
+use crate::tilings::{check_candidates, check_choices, product};
 
 /// The interpreter gets at most this many candidates, evenly spaced.
 const INTERPRETED: usize = 6;
@@ -88,6 +88,19 @@ fn attention_takes_tiles_of_uneven_lengths() {
 }
 
 /// The queries of a group's heads are rows of one matrix, but only those of one head are evenly spaced.
+#[test]
+fn grouped_heads_that_end_within_a_tile_are_each_computed_once() {
+    let text = "task attention(q: f16[3, 200, 16], k: f16[200, 16], v: f16[200, 16]) -> out {
+        score[h, i, j] = if j <= i then sum[d](f32(q[h, i, d]) * f32(k[j, d])) else -inf
+        weight[h, i, j] = exp(score[h, i, j] - max[l](score[h, i, l]))
+        out[h, i, d] = sum[j](weight[h, i, j] * f32(v[j, d])) / sum[j](weight[h, i, j])
+    }";
+    let shapes: [(_, &[usize]); 3] = [("q", &[3, 200, 16]), ("k", &[200, 16]), ("v", &[200, 16])];
+    let build = || program(text, &Dimensions::default(), &shapes);
+    check_persistent(build, HALF_TOLERANCE);
+    check_candidates(build, HOPPER, None, HALF_TOLERANCE);
+}
+
 #[test]
 fn grouped_queries_are_copied_a_tile_at_a_time() {
     let text = "task attention(q: f16[128, 4, 16], k: f16[128, 2, 16], v: f16[128, 2, 16]) -> out {

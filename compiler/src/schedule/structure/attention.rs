@@ -20,6 +20,8 @@ pub(crate) struct Attention {
     pub key: Var,
     pub depth: Var,
     pub column: Var,
+    /// The rows are those of this many heads, one after another, which share their keys and their mask.
+    pub grouped_heads: usize,
     /// Of batch, row and depth.
     pub queries: Expr,
     /// Of batch, key and depth.
@@ -168,13 +170,17 @@ impl Attention {
         if !unused.is_empty() {
             decline!("attention is not fused: its result is repeated along an axis");
         }
-        let score = with_hole(score, first).substitute(&axes);
+        let score = with_hole(score, first);
+        let in_mask = digits.apply(&score).free();
+        let heads = rows.iter().map_while(|it| it.extent.known().filter(|_| !in_mask.has(it.id)));
+        let (grouped_heads, score) = (heads.product::<usize>().max(1), score.substitute(&axes));
         Ok(Self {
             batch,
             row,
             key,
             depth,
             column,
+            grouped_heads,
             queries: queries.substitute(&axes),
             keys: keys.substitute(&axes),
             values: values.substitute(&axes),

@@ -259,7 +259,14 @@ pub(super) fn locate<'b>(
         // Every other section counts up, so that lengths never jump. The last counts down.
         down = ((number.like(shape.batch.extent / heads) - section) % 2).eq(0).select(rank, down);
     }
-    (section * heads + number % heads, down)
+    (section * heads + number % heads, by_position(down, tiles, shape.grouped_heads))
+}
+
+/// The tile of queries at `rank`, if the `tiles` of so many `heads` are sorted by their position
+/// within a head. Where heads do not have whole tiles, the first ones are taken to have one more.
+fn by_position(rank: Val, tiles: Size, heads: usize) -> Val {
+    let (head, [each, spare]) = (rank % heads, [tiles / heads, tiles % heads]);
+    head * each + head.min(spare) + rank / heads
 }
 
 impl<'b> OnlineSoftmax<'b> {
