@@ -3,7 +3,7 @@
 use kernym::{DType, Dimensions, Model, Stage, Target, Tensor};
 
 use crate::support::*;
-use crate::tilings::check_candidates;
+use crate::tilings::{check_candidates, check_candidates_like};
 
 /// Halves round the weights by one part in 2^11.
 pub const HALF_TOLERANCE: f64 = 0.5e-3 + F32_TOLERANCE;
@@ -135,6 +135,14 @@ fn every_tiling_on_the_gpu_skips_rightly() {
             HALF_TOLERANCE,
         );
         assert!(tried.contains("warpgroups") && tried.contains("warps ["), "{tried}");
+    }
+}
+
+#[test]
+fn keys_and_heads_may_end_within_a_panel() {
+    for depth in [40, 72] {
+        let build = || attention(DType::F16, [150, 300, depth], CAUSAL, [0, 0]);
+        check_candidates_like("x 112,", build, HOPPER, None, HALF_TOLERANCE);
     }
 }
 

@@ -163,7 +163,7 @@ parameters! {
         attention_score: "cycles per score",
         /// What a bias or a stored mask adds to that.
         attention_score_load: "cycles per score",
-        /// The part of copying keys and values that nothing hides.
+        /// The part of copying keys and values that nothing hides, with the power that it takes.
         attention_copy_rate: "bytes per cycle",
         /// How much of the shorter of products and softmax is not hidden, in a block that is alone.
         attention_overlapped_share: "ratio",
@@ -216,7 +216,7 @@ impl GpuCosts {
         epilogue_base: 3.0,
         epilogue_function: 20.0,
         epilogue_load: 8.0,
-        persistent_rate: 2710.0,
+        persistent_rate: 2840.0,
         ping_pong_rate: 2620.0,
         persistent_line: 0.15,
         persistent_store: 23.0,
@@ -233,15 +233,15 @@ impl GpuCosts {
         attention_wgmma_rate: 1330.0,
         attention_score: 0.114,
         attention_score_load: 0.041,
-        attention_copy_rate: 1730.0,
+        attention_copy_rate: 300.0,
         attention_overlapped_share: 0.53,
         attention_sequential_share: 0.6,
         attention_group_start: 640.0,
         attention_group_tile: 440.0,
         attention_group_key: 7.3,
         attention_result: 0.01,
-        attention_turn: 2100.0,
-        attention_turn_element: 6.2,
+        attention_turn: 2410.0,
+        attention_turn_element: 5.0,
         attention_round: 2200.0,
         attention_persistent_start: 4000.0,
     };

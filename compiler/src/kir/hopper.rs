@@ -54,7 +54,7 @@ pub(crate) struct ProductForm {
     pub dtype: DType,
     /// That of the right factor. Only floats of 8 bits have a choice.
     pub right_type: DType,
-    /// It fills whole rows of a swizzled panel.
+    /// A whole number of instructions. It may end within a swizzled panel.
     pub depth: usize,
     /// Whether the right factor has a row for each step of the depth, rather than one for each column.
     pub transposed: bool,

@@ -107,11 +107,12 @@ impl Tile {
     fn read(&self, memory: &mut Memory) -> Result<Matrix, String> {
         let [per_chunk, per_line] =
             [CHUNK_BYTES, SWIZZLED_ROW_BYTES].map(|it| it / self.dtype.size());
-        let panel_rows = if self.transposed { self.depth } else { self.extent };
+        let (panel_rows, width) =
+            if self.transposed { (self.depth, self.extent) } else { (self.extent, self.depth) };
         let mut elements = vec![vec![0.0; self.depth]; self.extent];
-        for line in 0..self.extent * self.depth / per_line {
+        for line in 0..panel_rows * width.div_ceil(per_line) {
             let (panel, row) = (line / panel_rows, line % panel_rows);
-            for chunk in 0..per_line / per_chunk {
+            for chunk in 0..per_line.min(width - panel * per_line) / per_chunk {
                 let offset = line * SWIZZLED_ROW_BYTES + (chunk ^ (row % 8)) * CHUNK_BYTES;
                 let bytes = memory.read_by_async_proxy(self.start + offset as i64)?;
                 for element in 0..per_chunk {

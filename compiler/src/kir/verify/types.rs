@@ -10,8 +10,7 @@ use super::check::{Check, require};
 use crate::device::Features;
 use crate::dsl::{BinaryOp, Scalar, UnaryOp};
 use crate::kir::hopper::{
-    Hopper, INSTRUCTION_DEPTH, Left, ProductForm, SWIZZLED_ROW_BYTES, TILE_DEPTH, TileProduct,
-    WARPGROUP,
+    Hopper, INSTRUCTION_DEPTH, Left, ProductForm, TILE_DEPTH, TileProduct, WARPGROUP,
 };
 use crate::kir::pipeline::Pipeline;
 use crate::kir::{
@@ -321,10 +320,10 @@ impl Rules<'_> {
                     .all(|it| Features::wgmma(**it) == Some(Features::WGMMA_F8)),
             "`wgmma` does not multiply {dtype} by {right_type}"
         );
-        let line = SWIZZLED_ROW_BYTES / dtype.size();
+        let step = INSTRUCTION_DEPTH * size_of::<u16>() / dtype.size();
         require!(
-            *depth > 0 && depth.is_multiple_of(line),
-            "the depth must be a multiple of {line}"
+            *depth > 0 && depth.is_multiple_of(step),
+            "the depth must be a multiple of {step}"
         );
         require!(is_half(*dtype) || !transposed, "a factor of bytes cannot be transposed");
         self.is("the right factor", *right, SHARED)?;

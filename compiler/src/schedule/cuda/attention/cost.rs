@@ -29,9 +29,9 @@ const FOR_WARPS: [([usize; 2], usize); 12] = [
     ([1, 4], 16),
     ([2, 1], 32),
 ];
-/// Warpgroups in a block, and the keys of a tile.
-const FOR_WARPGROUPS: [(usize, usize); 6] =
-    [(2, 128), (2, 64), (3, 128), (3, 64), (1, 128), (1, 64)];
+/// Warpgroups in a block, and the keys of a tile. The odd length pads some short sequences less.
+const FOR_WARPGROUPS: [(usize, usize); 7] =
+    [(2, 128), (2, 64), (3, 128), (3, 64), (1, 128), (1, 112), (1, 64)];
 /// The same for a persistent block, which has one more warp for its producer. Smaller tiles, a third
 /// warpgroup and a softmax that overlaps the group's own products were no faster on an H200.
 const PERSISTENT: (usize, usize) = (2, 128);
@@ -39,6 +39,8 @@ const PERSISTENT: (usize, usize) = (2, 128);
 const PERSISTENT_STAGES: [[usize; 2]; 4] = [[2, 4], [2, 3], [2, 2], [1, 2]];
 /// About how many registers a thread of a warpgroup needs beside its scores, weights and outputs.
 const SPARE_REGISTERS: usize = 32;
+/// And how many more, for a mask that differs between rows.
+const MASK_REGISTERS: usize = 8;
 const MAX_REGISTERS: usize = 255;
 /// About how many registers the kernel with `mma.sync` takes.
 const REGISTERS_PER_THREAD: usize = 168;
@@ -163,7 +165,8 @@ impl AttentionProblem {
     fn registers(&self, tiling: &AttentionTiling, overlaps: bool) -> usize {
         // Weights are halves. Unless they overlap the next scores, they take the place of their own.
         let scores = tiling.keys() * if overlaps { 3 } else { 2 } / 2;
-        (scores + tiling.tiles(&self.shape)[2].width) * SLAB_ROWS / WARPGROUP + SPARE_REGISTERS
+        let spare = SPARE_REGISTERS + MASK_REGISTERS * usize::from(self.shape.is_masked_by_row());
+        (scores + tiling.tiles(&self.shape)[2].width) * SLAB_ROWS / WARPGROUP + spare
     }
 
     fn persistent(&self, device: &Device) -> Option<AttentionTiling> {

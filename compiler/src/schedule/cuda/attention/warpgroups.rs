@@ -166,8 +166,10 @@ impl<'a, 'b> Group<'a, 'b> {
 
     /// `tile` is the address of the keys.
     pub fn start_scores(&self, tile: Val<'b>) {
-        let [_, keys, _] = self.block.tiling.tiles(self.block.shape);
-        let form = ProductForm { overwrites: true, ..ProductForm::new(keys.dtype, keys.width) };
+        let &Block { shape, tiling, .. } = self.block;
+        let depth = shape.depth.extent.get().next_multiple_of(INSTRUCTION_DEPTH);
+        let form =
+            ProductForm { overwrites: true, ..ProductForm::new(tiling.arithmetic.dtype(), depth) };
         let slab = (Left::Shared(self.queries), &self.scores[..]);
         self.block.builder.multiply_tiles([slab], tile, form);
     }
