@@ -17,6 +17,31 @@ use crate::graph::{Branch, Collect, Graph, Loop, Origins, Region, Removal, Round
 use crate::ops::{Op, SliceAxis};
 use crate::size::{MAX_DIM, Question, Size};
 
+/// A sequence that a loop carries.
+struct CarriedSequence<'n> {
+    /// Its position among the carried values.
+    at: usize,
+    initial: &'n Value,
+    /// What each round appends, if anything.
+    part: Option<Collect>,
+    /// The axis along which its readers concatenate it. Otherwise its parts are stacked.
+    along: Option<usize>,
+}
+
+impl CarriedSequence<'_> {
+    /// Its value after the loop, given the `parts` that were collected.
+    fn with(&self, graph: &mut Graph, parts: Option<ValueId>, origins: &Origins) -> Result<Value> {
+        match (parts, self.along) {
+            (Some(rows), Some(along)) => {
+                let part = sequence::moved(graph, rows, [0, along], origins)?;
+                sequence::joined(graph, self.initial, (along, part), origins)
+            }
+            (Some(stack), None) => sequence::extended(graph, self.initial, stack, origins),
+            (None, _) => Ok(self.initial.clone()),
+        }
+    }
+}
+
 impl<'m> Owner<'_, 'm> {
     fn site(&self) -> usize {
         ptr::from_ref(self.proto).addr()
@@ -98,51 +123,49 @@ impl<'m> Walker<'m> {
         for &(at, _) in &node.sequences {
             inputs.insert(2 + at, Value::Appended([node.site(), at], None));
         }
-        let (mut results, mut appended) =
-            (self.round(node, (&round, &inputs), 1, frame)?, Vec::new());
-        for (number, &(at, _)) in node.sequences.iter().enumerate() {
-            match results.remove(1 + at - number) {
-                Value::Appended(own, tensor) if own == [node.site(), at] => appended.push(tensor),
+        let mut results = self.round(node, (&round, &inputs), 1, frame)?;
+        let sequences = self.take_sequences(node, &mut results)?;
+        let mut results = only_tensors(results)?;
+        let condition = single(&self.builder.sizes(results.remove(0), &node.origins)?, 0)?;
+        let Builder { graph, host, .. } = &mut self.builder;
+        let (next, stacked) = results.split_at(round.carried.len());
+        let collected = stacked.iter().copied().map(Collect::Stack);
+        let collected = Vec::from_iter(collected.chain(sequences.iter().filter_map(|it| it.part)));
+        let mut finals = round.leave(host, graph, condition, next, &collected)?;
+        let mut parts = finals.split_off(results.len()).into_iter();
+        let mut results = tensors(&finals);
+        for sequence in sequences {
+            let parts = sequence.part.and_then(|_| parts.next());
+            results.insert(sequence.at, sequence.with(graph, parts, &node.origins)?);
+        }
+        Ok(results)
+    }
+
+    /// Removes a loop's sequences from the `results` of its body.
+    fn take_sequences<'n>(
+        &mut self,
+        node: &'n Owner<'_, 'm>,
+        results: &mut Vec<Value>,
+    ) -> Result<Vec<CarriedSequence<'n>>> {
+        let Builder { graph, sequence_uses, .. } = &mut self.builder;
+        let take = |(number, (at, initial)): (usize, &'n (usize, Value))| {
+            let tensor = match results.remove(1 + at - number) {
+                Value::Appended(own, tensor) if own == [node.site(), *at] => tensor,
                 _ => refuse!(
                     "its body can change a sequence that it carries only by appending to it"
                 ),
-            }
-        }
-        let mut results = only_tensors(results)?;
-        let condition = single(&self.builder.sizes(results.remove(0), &node.origins)?, 0)?;
-        let Builder { graph, host, sequence_uses, .. } = &mut self.builder;
-        let (next, stacked) = results.split_at(round.carried.len());
-        let (mut collected, mut axes) =
-            (Vec::from_iter(stacked.iter().copied().map(Collect::Stack)), Vec::new());
-        let appended = Vec::from_iter(node.sequences.iter().zip(appended));
-        for &((at, _), tensor) in &appended {
-            let Some(tensor) = tensor else { continue };
-            let along = node.proto.output.get(*at).and_then(|it| sequence_uses.joining_axis(it));
-            let along = along.and_then(|it| axis(it, graph[tensor].ty.rank()).ok());
-            collected.push(match along {
-                Some(along) => {
-                    Collect::Join(sequence::moved(graph, tensor, [along, 0], &node.origins)?)
-                }
-                None => Collect::Stack(tensor),
-            });
-            axes.push(along);
-        }
-        let length = results.len();
-        let mut results = round.leave(host, graph, condition, next, &collected)?;
-        let mut added = results.split_off(length).into_iter().zip(axes);
-        let mut results = tensors(&results);
-        for ((at, initial), tensor) in appended {
-            let sequence = match tensor.and_then(|_| added.next()) {
-                Some((rows, Some(along))) => {
-                    let part = sequence::moved(graph, rows, [0, along], &node.origins)?;
-                    sequence::joined(graph, initial, (along, part), &node.origins)?
-                }
-                Some((stack, None)) => sequence::extended(graph, initial, stack, &node.origins)?,
-                None => initial.clone(),
             };
-            results.insert(*at, sequence);
-        }
-        Ok(results)
+            let along = node.proto.output.get(*at).and_then(|it| sequence_uses.joining_axis(it));
+            let along = along.zip(tensor).and_then(|(it, x)| axis(it, graph[x].ty.rank()).ok());
+            let part = match (tensor, along) {
+                (Some(tensor), Some(along)) => {
+                    Some(Collect::Join(sequence::moved(graph, tensor, [along, 0], &node.origins)?))
+                }
+                _ => tensor.map(Collect::Stack),
+            };
+            Ok(CarriedSequence { at: *at, initial, part, along })
+        };
+        node.sequences.iter().enumerate().map(take).collect()
     }
 
     pub(super) fn scan(
