@@ -87,7 +87,6 @@ fn attention_takes_tiles_of_uneven_lengths() {
     }
 }
 
-/// The queries of a group's heads are rows of one matrix, but only those of one head are evenly spaced.
 #[test]
 fn grouped_heads_that_end_within_a_tile_are_each_computed_once() {
     let text = "task attention(q: f16[3, 200, 16], k: f16[200, 16], v: f16[200, 16]) -> out {
@@ -101,6 +100,7 @@ fn grouped_heads_that_end_within_a_tile_are_each_computed_once() {
     check_candidates(build, HOPPER, None, HALF_TOLERANCE);
 }
 
+/// The queries of a group's heads are rows of one matrix, but only those of one head are evenly spaced.
 #[test]
 fn grouped_queries_are_copied_a_tile_at_a_time() {
     let text = "task attention(q: f16[128, 4, 16], k: f16[128, 2, 16], v: f16[128, 2, 16]) -> out {

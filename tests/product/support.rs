@@ -113,22 +113,22 @@ pub fn convert(tensor: &Tensor, dtype: DType) -> Tensor {
 pub fn run(model: &Model, inputs: &Tensors, options: &Options) -> Vec<Result<Tensors, String>> {
     let (plan, folder) = (model.plan(options).unwrap(), tempfile::tempdir().unwrap());
     plan.write(folder.path()).unwrap();
-    let mut results = Vec::new();
+    let (artifact, mut results) = (Artifact::open(folder.path()).unwrap(), Vec::new());
     if matches!(options.target, Target::Cuda(_)) {
         assemble(folder.path());
         results.push(plan.interpret(inputs).map_err(|error| error.to_string()));
     }
     if runs_here(options.target) {
-        results.push(run_artifact(folder.path(), inputs));
+        results.push(run_artifact(&artifact, inputs));
     }
     results
 }
 
-pub fn run_artifact(folder: &Path, inputs: &Tensors) -> Result<Tensors, String> {
+pub fn run_artifact(artifact: &Artifact, inputs: &Tensors) -> Result<Tensors, String> {
     let run = || {
         let mut settings = SessionOptions::default();
         settings.threads = 3.try_into().ok();
-        let mut session = Session::new(&Artifact::open(folder)?, &settings)?;
+        let mut session = Session::new(artifact, &settings)?;
         inputs.iter().try_for_each(|(name, tensor)| session.set_input(name, tensor).map(drop))?;
         session.run()?;
         session.outputs()

@@ -1,7 +1,9 @@
 //! Any tiling that the GPU's product template offers may win under `--tune`, so each must be right.
 
 use kernym::dsl::Reduction::Sum;
-use kernym::{DType, Dimensions, Model, Options, Precision, Schedule, Stage, Target, Tensor};
+use kernym::{
+    Artifact, DType, Dimensions, Model, Options, Precision, Schedule, Stage, Target, Tensor,
+};
 use kernym_compiler::Choices;
 use rayon::prelude::*;
 
@@ -66,7 +68,7 @@ pub fn check_choices(
         } else {
             let folder = tempfile::tempdir().unwrap();
             plan.write(folder.path()).unwrap();
-            vec![run_artifact(folder.path(), &inputs)]
+            vec![run_artifact(&Artifact::open(folder.path()).unwrap(), &inputs)]
         };
         for result in results {
             let got = result.unwrap_or_else(|error| panic!("{error}; {schedule}"));
