@@ -76,6 +76,11 @@ impl Device {
         (self.shared_bytes / blocks).saturating_sub(RESERVED)
     }
 
+    /// How many blocks with so much shared memory fit on one core, up to `most`.
+    pub(crate) fn resident_blocks(&self, shared_bytes: usize, most: usize) -> Option<usize> {
+        (1..=most).rfind(|&blocks| shared_bytes <= self.shared_bytes_per_block(blocks))
+    }
+
     /// The parameters of its cost models.
     #[doc(hidden)]
     pub fn costs(&self) -> Costs {

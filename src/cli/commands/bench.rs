@@ -1,10 +1,10 @@
 //! `kernym bench`.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use kernym::Session;
 use serde_json::{Value, json};
 
 use crate::cli::args::generation::{Generation, GenerationArgs, Phase};
@@ -43,10 +43,11 @@ impl Bench {
         let Loaded { mut session, compile_time } = self.session.load()?;
         // Unlike `launch`, `run` reports a bad index, which would make the timings meaningless.
         session.run()?;
-        time_runs(&mut session, 2, WARM_UP)?;
+        let mut time = |repeats, duration| time_runs(0..1, repeats, duration, |_| session.launch());
+        time(2, WARM_UP)?;
         let times = match self.runs {
-            Some(runs) => time_runs(&mut session, runs.get(), Duration::ZERO)?,
-            None => time_runs(&mut session, MIN_RUNS, TIMED)?,
+            Some(runs) => time(runs.get(), Duration::ZERO)?,
+            None => time(MIN_RUNS, TIMED)?,
         };
         let (times, compile) = (Times::new(times), compile_time.as_secs_f64());
         if self.json {
@@ -64,8 +65,11 @@ impl Bench {
         let lengths = generation.lengths;
         // Each phase is timed by itself, because a GPU lowers its clocks for a while after a long prompt.
         for phase in Phase::ALL {
-            time_phase(&mut generation, phase, 1, WARM_UP)?;
-            let times = Times::new(time_phase(&mut generation, phase, least, duration)?);
+            let mut time = |repeats, duration| {
+                time_runs(lengths.runs(phase), repeats, duration, |run| generation.run(run, None))
+            };
+            time(1, WARM_UP)?;
+            let times = Times::new(time(least, duration)?);
             let tokens = generation.batch * lengths.positions(lengths.runs(phase).start).len();
             let (name, rate) = (phase.name(), tokens as f64 * 1e6 / times.percentile(50));
             let line = times.line(if phase == Phase::Prompt { "a prompt" } else { "a step" });
@@ -108,29 +112,18 @@ impl Times {
     }
 }
 
-/// Runs at least `runs` times, and for at least `duration`.
-fn time_runs(session: &mut Session, runs: usize, duration: Duration) -> Outcome<Vec<Duration>> {
-    let (first, mut times) = (Instant::now(), Vec::new());
-    while times.len() < runs || first.elapsed() < duration {
-        let start = Instant::now();
-        session.launch()?;
-        times.push(start.elapsed());
-    }
-    Ok(times)
-}
-
-/// Times each run of `phase`, which is repeated at least `repeats` times and for at least `duration`.
-fn time_phase(
-    generation: &mut Generation,
-    phase: Phase,
+/// Times each of the `runs`, which are repeated at least `repeats` times and for at least `duration`.
+fn time_runs(
+    runs: Range<usize>,
     repeats: usize,
     duration: Duration,
+    mut run: impl FnMut(usize) -> kernym_runtime::Result<()>,
 ) -> Outcome<Vec<Duration>> {
-    let (first, runs, mut times) = (Instant::now(), generation.lengths.runs(phase), Vec::new());
+    let (first, mut times) = (Instant::now(), Vec::new());
     while times.len() < repeats * runs.len() || first.elapsed() < duration {
-        for run in runs.clone() {
+        for number in runs.clone() {
             let start = Instant::now();
-            generation.run(run, None)?;
+            run(number)?;
             times.push(start.elapsed());
         }
     }

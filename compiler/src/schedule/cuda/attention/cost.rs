@@ -233,10 +233,8 @@ impl AttentionProblem {
         let fetch = tiles * (keys.bytes() + values.bytes()) as f64 / costs.attention_fetch_rate;
         let warps_per_scheduler =
             (tiling.row_warps * tiling.key_warps).div_ceil(WARP_SCHEDULERS) as f64;
-        let fit =
-            |&blocks: &usize| tiling.shared_bytes(shape) <= device.shared_bytes_per_block(blocks);
         let most = device.registers / (REGISTERS_PER_THREAD * tiling.threads());
-        let resident = (1..=most).rfind(fit).unwrap_or(1);
+        let resident = device.resident_blocks(tiling.shared_bytes(shape), most).unwrap_or(1);
         let waves = (blocks / resident as f64).ceil();
         let issue = costs.attention_issue_share * warps_per_scheduler * one_warp;
         let ends = warps_per_scheduler * costs.attention_warp_start

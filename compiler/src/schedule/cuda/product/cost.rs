@@ -281,8 +281,8 @@ impl ProductProblem {
 
     /// How many blocks a multiprocessor can hold at once.
     fn resident_blocks(&self, tiling: &Tiling, device: &Device) -> usize {
-        let fit = |&blocks: &usize| tiling.shared_bytes() <= device.shared_bytes_per_block(blocks);
-        (1..=self.max_resident_blocks(tiling, device)).rfind(fit).unwrap_or(1)
+        let most = self.max_resident_blocks(tiling, device);
+        device.resident_blocks(tiling.shared_bytes(), most).unwrap_or(1)
     }
 
     /// The limit that registers and the size of the grid set. Room for a second block is useful
