@@ -22,6 +22,7 @@ mod models;
 mod narrow;
 mod open_sizes;
 mod ordered;
+mod peaked_scores;
 mod persistent;
 mod products;
 mod ranges;

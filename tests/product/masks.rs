@@ -128,13 +128,10 @@ fn every_tiling_on_the_gpu_skips_rightly() {
         ([70, 301, 8], WINDOW, [0, 0]),
         ([2, 1500, 8], LENGTHS, [700, 0]),
     ] {
-        let tried = check_candidates(
-            || attention(DType::F16, sizes, masked, lengths),
-            HOPPER,
-            None,
-            HALF_TOLERANCE,
-        );
-        assert!(tried.contains("warpgroups") && tried.contains("warps ["), "{tried}");
+        let build = || attention(DType::F16, sizes, masked, lengths);
+        let tried = check_candidates(build, HOPPER, None, HALF_TOLERANCE);
+        assert!(tried.contains("warps ["), "{tried}");
+        check_candidates_like("64 x 64, warpgroups", build, HOPPER, None, HALF_TOLERANCE);
     }
 }
 

@@ -166,18 +166,21 @@ parameters! {
         /// The part of copying keys and values that nothing hides, with the power that it takes.
         attention_copy_rate: "bytes per cycle",
         /// How much of the shorter of products and softmax is not hidden, in a block that is alone.
-        attention_overlapped_share: "ratio",
-        attention_sequential_share: "ratio",
+        attention_exposed_share: "ratio",
         attention_group_start: "cycles",
         /// The barrier and the waits for one tile of keys.
         attention_group_tile: "cycles",
- attention_group_key: "cycles per key",
+        attention_group_key: "cycles per key",
         attention_result: "cycles per result",
 
-        /// Both warpgroups' turns at one tile of keys in a persistent kernel, relative to the groups above.
+        /// All the warpgroups' turns at one tile of keys in a persistent kernel. The rest of this group is
+        /// also for that kernel, and is fitted relative to the groups above.
         attention_turn: "cycles",
-        /// What each element of a key or a value adds to that.
-        attention_turn_element: "cycles",
+        attention_turn_key: "cycles per key",
+        /// The products, with the share of the softmax that they do not hide.
+        attention_turn_element: "cycles per multiply-add",
+        /// What a bias or a stored mask adds.
+        attention_turn_load: "cycles per score",
         /// Starting and storing one tile of queries.
         attention_round: "cycles",
         attention_persistent_start: "cycles",
@@ -234,16 +237,17 @@ impl GpuCosts {
         attention_score: 0.114,
         attention_score_load: 0.041,
         attention_copy_rate: 300.0,
-        attention_overlapped_share: 0.53,
-        attention_sequential_share: 0.6,
+        attention_exposed_share: 0.33,
         attention_group_start: 640.0,
         attention_group_tile: 440.0,
         attention_group_key: 7.3,
         attention_result: 0.01,
-        attention_turn: 2410.0,
-        attention_turn_element: 5.0,
-        attention_round: 2200.0,
-        attention_persistent_start: 4000.0,
+        attention_turn: 240.0,
+        attention_turn_key: 8.8,
+        attention_turn_element: 0.00067,
+        attention_turn_load: 0.095,
+        attention_round: 340.0,
+        attention_persistent_start: 2500.0,
     };
 }
 

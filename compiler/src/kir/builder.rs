@@ -12,8 +12,8 @@ use kernym_format::DType;
 use kernym_format::manifest::{Launch, TensorMap};
 
 use super::{
-    Access, Builtin, Directives, Element, Function, Local, Op, Space, Statement, Type, Value,
-    ValueInfo,
+    Access, Builtin, Collective, Directives, Element, Function, Local, Op, Space, Statement, Type,
+    Value, ValueInfo,
 };
 use crate::device::{Device, Features};
 use crate::dsl::{BinaryOp, Line, Scalar, UnaryOp};
@@ -490,6 +490,14 @@ impl<'b> Val<'b> {
 
     pub fn shuffle_xor(self, bits: usize) -> Self {
         self.apply(|value| Op::ShuffleXor(value, bits))
+    }
+
+    pub fn vote_any(self) -> Self {
+        if self.known().is_some() { self } else { self.across_warp(Collective::Any) }
+    }
+
+    pub fn across_warp(self, collective: Collective) -> Self {
+        self.apply(|value| Op::Collective(collective, value))
     }
 
     pub fn load_fragments(self, dtype: DType, transposed: bool) -> Self {

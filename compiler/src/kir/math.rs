@@ -115,17 +115,14 @@ pub(crate) fn greater<'b>(a: Val<'b>, b: Val<'b>) -> Val<'b> {
     }
 }
 
-/// `exp(factor * x)`. With a fast `2^x`, the factor costs nothing.
-pub(crate) fn exp_of_multiple(x: Val, factor: f64) -> Val {
-    match x.builder.device.has(Features::FAST_EXP2) && x.dtype() == DType::F32 {
-        true => (x * (factor * LOG2_E)).apply(Op::FastExp2),
-        false => exp(x * factor),
-    }
+/// `2^x` in `f32`, on a device with [`Features::FAST_EXP2`].
+pub(crate) fn fast_exp2(x: Val) -> Val {
+    x.apply(Op::FastExp2)
 }
 
 pub(crate) fn exp(x: Val) -> Val {
     if x.builder.device.has(Features::FAST_EXP2) && x.dtype() == DType::F32 {
-        return exp_of_multiple(x, 1.0);
+        return fast_exp2(x * LOG2_E);
     }
     let format = Format::of(x);
     let x = clamp(x, 1.5 * LN_2 * format.bias as f64);

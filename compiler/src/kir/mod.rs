@@ -97,6 +97,15 @@ pub(crate) struct Access {
     pub mask: Option<Value>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Collective {
+    /// Of a `bool`.
+    Any,
+    /// Of an `i32`.
+    Min,
+    Max,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Builtin(Builtin),
@@ -142,6 +151,9 @@ pub(crate) enum Op {
     /// A butterfly shuffle: each thread gets the value of the thread whose position in the warp is
     /// its own XOR this mask.
     ShuffleXor(Value, usize),
+    /// Combines a value over the warp. Unlike a shuffle's, the result is known to be the same in all
+    /// its threads, so ptxas keeps what follows from it in uniform registers.
+    Collective(Collective, Value),
     /// `ldmatrix`: loads four 8 × 8 matrices of halves. Each thread of the warp points at one row.
     LoadFragments {
         row: Value,
@@ -298,6 +310,7 @@ impl Op {
             | Self::Shuffle(a, _)
             | Self::LoadCluster(a, _)
             | Self::ShuffleXor(a, _)
+            | Self::Collective(_, a)
             | Self::LoadFragments { row: a, .. } => vec![*a],
             Self::Binary(_, a, b)
             | Self::MaxNum(a, b)

@@ -7,7 +7,7 @@ use std::fmt;
 
 use super::hopper::Hopper;
 use super::pipeline::Pipeline;
-use super::{Builtin, Dot, Op, Statement};
+use super::{Builtin, Collective, Dot, Op, Statement};
 use crate::dsl::{BinaryOp, UnaryOp};
 
 macro_rules! opcodes {
@@ -68,6 +68,9 @@ opcodes! {
     Load "load",
     LoadCluster "load_cluster",
     ShuffleXor "shuffle_xor",
+    VoteAny "vote_any",
+    ReduxMin "redux_min",
+    ReduxMax "redux_max",
     LdMatrix "ldmatrix",
     Mma "mma",
     Set "set",
@@ -137,6 +140,9 @@ impl Op {
             Self::Load { .. } => Opcode::Load,
             Self::LoadCluster(..) => Opcode::LoadCluster,
             Self::ShuffleXor(..) => Opcode::ShuffleXor,
+            Self::Collective(Collective::Any, _) => Opcode::VoteAny,
+            Self::Collective(Collective::Min, _) => Opcode::ReduxMin,
+            Self::Collective(Collective::Max, _) => Opcode::ReduxMax,
             Self::LoadFragments { .. } => Opcode::LdMatrix,
             Self::MatrixMulAdd { .. } => Opcode::Mma,
         }

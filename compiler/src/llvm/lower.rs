@@ -223,6 +223,7 @@ impl<'c> Lowering<'_, 'c> {
             Op::FastReciprocal(value) => self.each_lane("rcp.approx.ftz.f32", *value),
             Op::LoadCluster(pointer, rank) => self.load_cluster(*pointer, *rank, ty),
             Op::ShuffleXor(value, mask) => self.shuffle_xor(*value, *mask),
+            Op::Collective(collective, value) => self.collective(*collective, *value),
             Op::LoadFragments { row, transposed } => self.ldmatrix(*row, *transposed, ty),
             Op::MatrixMulAdd { a, b, sum } => self.mma(*a, *b, *sum),
         }

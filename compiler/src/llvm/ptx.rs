@@ -8,7 +8,7 @@ use kernym_format::DType;
 
 use super::lowering::{Lowered, Lowering, enum_attribute};
 use crate::kir::hopper::SWIZZLE_ALIGNMENT;
-use crate::kir::{Builtin, CHUNK_BYTES, Type, Value};
+use crate::kir::{Builtin, CHUNK_BYTES, Collective, Type, Value};
 
 const SHARED_MEMORY: &str = "shared_memory";
 
@@ -100,6 +100,15 @@ impl<'c> Lowering<'_, 'c> {
             lanes.extend(self.assembly("", "=f,0,~{memory}", &[lane.get_type()], &[lane])?);
         }
         self.pack(&lanes)
+    }
+
+    pub fn collective(&self, collective: Collective, value: Value) -> Lowered<BasicValueEnum<'c>> {
+        let (all, x) = (self.int32(u32::MAX as usize), self.get(value));
+        match collective {
+            Collective::Any => self.intrinsic("llvm.nvvm.vote.any.sync", &[], &[all, x]),
+            Collective::Min => self.intrinsic("llvm.nvvm.redux.sync.min", &[], &[x, all]),
+            Collective::Max => self.intrinsic("llvm.nvvm.redux.sync.max", &[], &[x, all]),
+        }
     }
 
     /// `shfl.sync` moves 32 bits, so a narrower value is extended and a wider one is split.

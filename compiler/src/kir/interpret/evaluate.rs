@@ -7,7 +7,7 @@ use kernym_format::DType;
 use super::cluster::{Cluster, ElementAccess, Grid, Lanes};
 use super::{memory, warp};
 use crate::dsl::{BinaryOp, Scalar};
-use crate::kir::{Builtin, Element, Op, Value};
+use crate::kir::{Builtin, Collective, Element, Op, Value, WARP};
 
 impl Cluster<'_> {
     fn builtin(&self, builtin: Builtin, thread: usize) -> i64 {
@@ -93,12 +93,20 @@ impl Cluster<'_> {
                 }
                 values
             }
-            Op::ShuffleXor(..) | Op::LoadFragments { .. } | Op::MatrixMulAdd { .. }
+            Op::ShuffleXor(..)
+            | Op::Collective(..)
+            | Op::LoadFragments { .. }
+            | Op::MatrixMulAdd { .. }
                 if warp::diverges(active) =>
             {
                 return Err("only part of a warp reaches this".into());
             }
             Op::ShuffleXor(_, mask) => each(&|thread| x[0][thread ^ mask]),
+            Op::Collective(collective, _) => each(&|thread| {
+                let warp = x[0][thread / WARP * WARP..][..WARP].iter().map(|it| it.int());
+                let result = if *collective == Collective::Min { warp.min() } else { warp.max() };
+                Scalar::Int(result.expect("a warp has threads"))
+            }),
             Op::LoadFragments { transposed, .. } => {
                 warp::ldmatrix(&mut self.memory, &x[0], *transposed, dtype, active)?
             }

@@ -10,8 +10,8 @@ use super::tokens::{Result, Tokens};
 use crate::kir::hopper::{Hopper, Left, ProductForm, Slab, TILE_DEPTH, TileProduct};
 use crate::kir::pipeline::Pipeline;
 use crate::kir::{
-    Access, Builtin, Directives, Dot, Function, Local, Op, Opcode, Statement, Type, Value,
-    ValueInfo,
+    Access, Builtin, Collective, Directives, Dot, Function, Local, Op, Opcode, Statement, Type,
+    Value, ValueInfo,
 };
 
 /// A kernel, and where its parts are in the text. Lines count from 1.
@@ -236,6 +236,9 @@ impl<'t> Parser<'t> {
             Opcode::ShuffleXor => {
                 WithResult(Op::ShuffleXor(self.value()?, self.after(",")?.tokens.number()?))
             }
+            Opcode::VoteAny => WithResult(Op::Collective(Collective::Any, self.value()?)),
+            Opcode::ReduxMin => WithResult(Op::Collective(Collective::Min, self.value()?)),
+            Opcode::ReduxMax => WithResult(Op::Collective(Collective::Max, self.value()?)),
             Opcode::LdMatrix => WithResult(Op::LoadFragments {
                 row: self.value()?,
                 transposed: self.tokens.eat("transposed"),

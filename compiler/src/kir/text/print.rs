@@ -136,6 +136,7 @@ impl<'f> Printer<'f> {
             | Op::FastExp2(_)
             | Op::FastReciprocal(_)
             | Op::OptimizationBarrier(_)
+            | Op::Collective(..)
             | Op::Select(..)
             | Op::Cast(_)
             | Op::Bitcast(_)

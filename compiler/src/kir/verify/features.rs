@@ -70,7 +70,8 @@ fn check_op(function: &Function, result: Value, op: &Op, device: &Device) -> Che
         Op::Builtin(Builtin::FirstUnit | Builtin::EndUnit) => return is_cpu(device),
         Op::Builtin(Builtin::Block | Builtin::Thread)
         | Op::OptimizationBarrier(_)
-        | Op::ShuffleXor(..) => Features::THREAD_BLOCKS,
+        | Op::ShuffleXor(..)
+        | Op::Collective(..) => Features::THREAD_BLOCKS,
         Op::DotAdd(dot, ..) => {
             available(device, dot.feature())?;
             let lanes = function.ty(result).lanes;

@@ -9,13 +9,11 @@ use kernym_format::manifest::Launch;
 use super::check::{Check, require};
 use crate::device::Features;
 use crate::dsl::{BinaryOp, Scalar, UnaryOp};
-use crate::kir::hopper::{
-    Hopper, INSTRUCTION_DEPTH, Left, ProductForm, TILE_DEPTH, TileProduct, WARPGROUP,
-};
+use crate::kir::hopper::{Hopper, INSTRUCTION_DEPTH, Left, ProductForm, TileProduct, WARPGROUP};
 use crate::kir::pipeline::Pipeline;
 use crate::kir::{
-    Access, Builtin, Dot, Element, Function, Local, Op, Opcode, Space, Statement, Type, Value,
-    ValueInfo, WARP, matrix_types,
+    Access, Builtin, Collective, Dot, Element, Function, Local, Op, Opcode, Space, Statement, Type,
+    Value, ValueInfo, WARP, matrix_types,
 };
 
 const GLOBAL: Type = Type { element: Element::Pointer(Space::Global), lanes: 1 };
@@ -215,6 +213,12 @@ impl Rules<'_> {
                 require!(*mask < WARP, "the mask {mask} reaches outside the warp");
                 ty(a)
             }
+            Op::Collective(collective, a) => {
+                self.whole_groups(WARP)?;
+                let dtype = if *collective == Collective::Any { DType::Bool } else { DType::I32 };
+                self.is("the operand", *a, Type::data(dtype, 1))?;
+                ty(a)
+            }
             Op::LoadFragments { row, .. } => {
                 self.whole_groups(WARP)?;
                 self.is("the address", *row, SHARED)?;
@@ -353,10 +357,6 @@ impl Rules<'_> {
                 "a product of bytes needs a multiple of 16 columns"
             );
             require!(columns == slabs[0].columns(), "the left factors differ in their columns");
-            require!(
-                !transposed || columns.is_multiple_of(TILE_DEPTH),
-                "a transposed right factor needs a multiple of {TILE_DEPTH} columns"
-            );
         }
         self.accumulators(slabs.iter().flat_map(|slab| &slab.sums), matrix_types(*dtype)[1])
     }

@@ -5,7 +5,7 @@ use kernym_format::DType;
 
 use super::tiling::{AttentionTiling, Engine};
 use crate::dsl::{Expr, Var};
-use crate::kir::{Builder, Builtin, Element, Val, Variable, math};
+use crate::kir::{Builder, Builtin, Collective, Element, Val, Variable, math};
 use crate::schedule::cuda::quad;
 use crate::schedule::cuda::stage::{Source, TileShape};
 use crate::schedule::cuda::warp::FRAGMENT;
@@ -40,7 +40,7 @@ pub(super) struct OnlineSoftmax<'b> {
     pub scope: Scope<'b>,
     pub max: Variable<'b>,
     /// This thread's part of the sum.
-    total: Variable<'b>,
+    pub total: Variable<'b>,
 }
 
 impl<'a, 'b> Block<'a, 'b> {
@@ -83,9 +83,9 @@ impl<'a, 'b> Block<'a, 'b> {
         Self { builder, shape, tiling, down, rows, kernel, result, scope }
     }
 
-    /// The keys that its queries see. Every warp looks at all the rows, so that the warps agree
-    /// without a barrier.
-    pub fn visible_keys(&self) -> VisibleKeys<'b> {
+    /// The first tile of keys that its queries need, and the one after the last. Every warp looks at
+    /// all the rows, so that the warps agree without a barrier.
+    pub fn visible_tiles(&self) -> [Val<'b>; 2] {
         let &Self { builder, shape, tiling, down, ref scope, .. } = self;
         let warp_size = tiling.warp_size;
         let (first_row, lane) =
@@ -101,18 +101,9 @@ impl<'a, 'b> Block<'a, 'b> {
                 .step_by(warp_size)
                 .map(of_row)
                 .fold(visible, VisibleKeys::merged);
-            for bit in 0..warp_size.ilog2() {
-                let shuffle = |bound: Val<'b>| {
-                    bound.to(DType::I32).shuffle_xor(1 << bit).cast(Element::Index)
-                };
-                let VisibleKeys { to_any, to_all } = visible;
-                visible = visible.merged(VisibleKeys {
-                    to_any: to_any.map(shuffle),
-                    to_all: to_all.map(shuffle),
-                });
-            }
+            visible.to_any = across_warp(visible.to_any, [Collective::Min, Collective::Max]);
         }
-        visible
+        visible.tiles(tiling.keys(), tiling.key_tiles(shape))
     }
 
     /// Starts to copy tile `number` of the queries to shared memory.
@@ -202,6 +193,11 @@ impl<'a, 'b> Block<'a, 'b> {
     }
 }
 
+/// Merges the first keys of the warp's ranges, and their ends.
+pub(super) fn across_warp(range: [Val; 2], merge: [Collective; 2]) -> [Val; 2] {
+    [0, 1].map(|end| range[end].to(DType::I32).across_warp(merge[end]).cast(Element::Index))
+}
+
 /// Has L2 fetch a block's first keys and values while earlier kernels still run. Keys that are split
 /// among blocks are usually a cache, which nothing has touched since the previous run.
 fn prefetch<'b>(
@@ -270,17 +266,16 @@ fn by_position(rank: Val, tiles: Size, heads: usize) -> Val {
 }
 
 impl<'b> OnlineSoftmax<'b> {
-    /// Takes in a tile of the row's scores, which come in pairs and are still to be multiplied by
-    /// `scale`. Gives their weights, and the factor that rescales everything that was summed before.
-    pub fn update(&self, scores: &[Val<'b>], scale: f64) -> (Vec<Val<'b>>, Val<'b>) {
+    /// Takes in a tile of the row's scores, which come in pairs. Gives their weights, and the factor
+    /// that rescales everything that was summed before.
+    pub fn update(&self, scores: &[Val<'b>]) -> (Vec<Val<'b>>, Val<'b>) {
         let old = self.max.get();
         let own = scores.iter().fold(old.splat(2), |max, &score| math::greater(score, max));
         let new = across_lanes(own.fold_lanes(math::greater), QUAD, math::greater);
         self.max.set(new);
         let shift = softmax::shift(new);
-        let weights: Vec<_> =
-            scores.iter().map(|&score| math::exp_of_multiple(score - shift, scale)).collect();
-        let rescale = math::exp_of_multiple(old - shift, scale);
+        let weights: Vec<_> = scores.iter().map(|&score| math::exp(score - shift)).collect();
+        let rescale = math::exp(old - shift);
         let sum = weights[1..].iter().fold(weights[0], |sum, &weight| sum + weight);
         self.total.set(self.total.get().mul_add(rescale, sum.fold_lanes(|a, b| a + b)));
         (weights, rescale)

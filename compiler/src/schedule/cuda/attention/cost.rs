@@ -30,11 +30,10 @@ const FOR_WARPS: [([usize; 2], usize); 12] = [
     ([2, 1], 32),
 ];
 /// Warpgroups in a block, and the keys of a tile. The odd length pads some short sequences less.
-const FOR_WARPGROUPS: [(usize, usize); 7] =
-    [(2, 128), (2, 64), (3, 128), (3, 64), (1, 128), (1, 112), (1, 64)];
-/// The same for a persistent block, which has one more warp for its producer. Smaller tiles, a third
-/// warpgroup and a softmax that overlaps the group's own products were no faster on an H200.
-const PERSISTENT: (usize, usize) = (2, 128);
+const FOR_WARPGROUPS: [(usize, usize); 6] =
+    [(2, 128), (2, 64), (3, 64), (1, 128), (1, 112), (1, 64)];
+/// The same for a persistent block, which has one more warp for its producer.
+const PERSISTENT: [(usize, usize); 5] = [(2, 128), (2, 112), (2, 64), (3, 80), (3, 64)];
 /// Stages of queries, and of keys and values. The first that fits is taken.
 const PERSISTENT_STAGES: [[usize; 2]; 4] = [[2, 4], [2, 3], [2, 2], [1, 2]];
 /// About how many registers a thread of a warpgroup needs beside its scores, weights and outputs.
@@ -84,9 +83,7 @@ impl Problem for AttentionProblem {
     fn cost(&self, tiling: &AttentionTiling, device: &Device) -> f64 {
         match tiling.engine {
             Engine::Warps => self.cost_in_warps(tiling, device),
-            Engine::Warpgroups { overlaps, resident } => {
-                self.cost_in_warpgroups(tiling, overlaps, resident, device)
-            }
+            Engine::Warpgroups { resident } => self.cost_in_warpgroups(tiling, resident, device),
             Engine::Persistent { .. } => self.persistent_cost(tiling, device),
         }
         .floor()
@@ -134,9 +131,9 @@ impl AttentionProblem {
         if !has_wgmma || !self.has_keys || shape.depth.extent == 0 {
             return Vec::new();
         }
-        let tiling = |(groups, keys_per_warp): (usize, usize), overlaps: bool| {
+        let tiling = |(groups, keys_per_warp): (usize, usize)| {
             let (engine, row_warps) =
-                (Engine::Warpgroups { overlaps, resident: 1 }, groups * SLAB_ROWS / FRAGMENT);
+                (Engine::Warpgroups { resident: 1 }, groups * SLAB_ROWS / FRAGMENT);
             let tiling = AttentionTiling {
                 engine,
                 arithmetic,
@@ -146,63 +143,69 @@ impl AttentionProblem {
                 split: 1,
                 warp_size,
             };
-            let registers = self.registers(&tiling, overlaps);
+            let registers = self.registers(&tiling);
             let fit = |&blocks: &usize| {
                 registers <= MAX_REGISTERS.min(device.registers / (blocks * tiling.threads()))
                     && tiling.shared_bytes(shape) <= device.shared_bytes_per_block(blocks)
             };
             let resident = (1..=4).rfind(fit)?;
-            Some(AttentionTiling { engine: Engine::Warpgroups { overlaps, resident }, ..tiling })
+            Some(AttentionTiling { engine: Engine::Warpgroups { resident }, ..tiling })
         };
-        FOR_WARPGROUPS
-            .into_iter()
-            .flat_map(|size| [true, false].map(|overlaps| tiling(size, overlaps)))
-            .flatten()
-            .collect()
+        FOR_WARPGROUPS.into_iter().filter_map(tiling).collect()
     }
 
     /// What a thread of a warpgroup needs.
-    fn registers(&self, tiling: &AttentionTiling, overlaps: bool) -> usize {
-        // Weights are halves. Unless they overlap the next scores, they take the place of their own.
-        let scores = tiling.keys() * if overlaps { 3 } else { 2 } / 2;
+    fn registers(&self, tiling: &AttentionTiling) -> usize {
+        // The scores stay beside their weights, which are halves.
+        let scores = tiling.keys() * 3 / 2;
         let spare = SPARE_REGISTERS + MASK_REGISTERS * usize::from(self.shape.is_masked_by_row());
-        (scores + tiling.tiles(&self.shape)[2].width) * SLAB_ROWS / WARPGROUP + spare
+        (scores + AttentionTiling::multiplied(&self.shape)[1]) * SLAB_ROWS / WARPGROUP + spare
     }
 
-    fn persistent(&self, device: &Device) -> Option<AttentionTiling> {
-        let (&Self { ref shape, arithmetic, .. }, (groups, keys_per_warp)) = (self, PERSISTENT);
+    fn persistent(&self, device: &Device) -> Vec<AttentionTiling> {
+        let &Self { ref shape, arithmetic, .. } = self;
         if !(device.has(Features::TMA) && self.is_stored && self.has_keys)
             || shape.depth.extent == 0
         {
-            return None;
+            return Vec::new();
         }
-        persistent::matrices(shape, keys_per_warp)?;
-        let with = |stages| AttentionTiling {
-            engine: Engine::Persistent { stages },
-            arithmetic,
-            row_warps: groups * SLAB_ROWS / FRAGMENT,
-            key_warps: 1,
-            keys_per_warp,
-            split: 1,
-            warp_size: device.warp_size,
+        let tiling = |(groups, keys_per_warp): (usize, usize)| {
+            persistent::matrices(shape, keys_per_warp)?;
+            let with = |stages| AttentionTiling {
+                engine: Engine::Persistent { stages },
+                arithmetic,
+                row_warps: groups * SLAB_ROWS / FRAGMENT,
+                key_warps: 1,
+                keys_per_warp,
+                split: 1,
+                warp_size: device.warp_size,
+            };
+            // Registers are given out by warpgroup, so the producer's warp counts as a whole one.
+            let most = device.registers / ((groups + 1) * WARPGROUP);
+            PERSISTENT_STAGES.into_iter().map(with).find(|it| {
+                it.shared_bytes(shape) <= device.shared_bytes_per_block(1)
+                    && self.registers(it) <= most
+            })
         };
-        // Registers are given out by warpgroup, so the producer's warp counts as a whole one.
-        let most = device.registers / ((groups + 1) * WARPGROUP);
-        PERSISTENT_STAGES.into_iter().map(with).find(|it| {
-            it.shared_bytes(shape) <= device.shared_bytes_per_block(1)
-                && self.registers(it, false) <= most
-        })
+        PERSISTENT.into_iter().filter_map(tiling).collect()
     }
 
     fn persistent_cost(&self, tiling: &AttentionTiling, device: &Device) -> f64 {
-        let (costs, [queries, keys, values]) = (device.costs.gpu(), tiling.tiles(&self.shape));
-        let loads = (self.shape.visible_score().loads().count() * queries.rows * keys.rows) as f64;
-        let step = costs.attention_turn
-            + costs.attention_turn_element * (keys.width + values.width) as f64
-            + costs.attention_score_load * loads;
-        let rounds = self.blocks(tiling).div_ceil(device.cores) as f64;
+        let (shape, costs) = (&self.shape, device.costs.gpu());
+        let per_score = costs.attention_turn_element * self.multiplied_elements()
+            + costs.attention_turn_load * shape.visible_score().loads().count() as f64;
+        let per_key = costs.attention_turn_key + tiling.rows() as f64 * per_score;
+        let step = costs.attention_turn + tiling.keys() as f64 * per_key;
+        // Tiles of unequal lengths are dealt so that the blocks end together, if each gets two or more.
+        let rounds = self.blocks(tiling) as f64 / device.cores as f64;
+        let rounds = if shape.is_masked_by_row() && rounds > 2.0 { rounds } else { rounds.ceil() };
         costs.attention_persistent_start
             + rounds * (costs.attention_round + self.average_steps(tiling) * step)
+    }
+
+    /// The multiply-adds that `wgmma` does for each score.
+    fn multiplied_elements(&self) -> f64 {
+        AttentionTiling::multiplied(&self.shape).iter().sum::<usize>() as f64
     }
 
     /// The tiles of keys that an average block takes. A mask that depends on the row is taken to be
@@ -250,7 +253,6 @@ impl AttentionProblem {
     fn cost_in_warpgroups(
         &self,
         tiling: &AttentionTiling,
-        overlaps: bool,
         resident: usize,
         device: &Device,
     ) -> f64 {
@@ -258,7 +260,7 @@ impl AttentionProblem {
         let ([queries, keys, values], tiles) = (tiling.tiles(shape), self.average_steps(tiling));
         let blocks = self.blocks(tiling).div_ceil(device.cores);
         let scores = (queries.rows * keys.rows) as f64;
-        let products = scores * (keys.width + values.width) as f64 / costs.attention_wgmma_rate;
+        let products = scores * self.multiplied_elements() / costs.attention_wgmma_rate;
         let loads = shape.visible_score().loads().count() as f64;
         let softmax = scores * (costs.attention_score + costs.attention_score_load * loads);
         let is_copied = [(&shape.keys, shape.depth), (&shape.values, shape.column)]
@@ -267,13 +269,10 @@ impl AttentionProblem {
         let fetch = (keys.bytes() + values.bytes()) as f64
             * if is_copied { 1.0 } else { costs.computed_chunk }
             / costs.attention_copy_rate;
-        let exposed = if overlaps {
-            costs.attention_overlapped_share
-        } else {
-            costs.attention_sequential_share
-        };
         let together = resident.min(blocks) as f64;
-        let work = products.max(softmax) + products.min(softmax) * exposed / together + fetch;
+        let work = products.max(softmax)
+            + products.min(softmax) * costs.attention_exposed_share / together
+            + fetch;
         let tile_latency =
             costs.attention_group_tile + costs.attention_group_key * keys.rows as f64;
         let latency = costs.attention_group_start + tiles * tile_latency;

@@ -8,7 +8,9 @@
 
 mod block;
 mod cost;
+mod mask;
 mod persistent;
+mod softmax;
 mod tiling;
 mod warpgroups;
 mod warps;
@@ -23,9 +25,8 @@ use crate::dsl::TensorId;
 use crate::schedule::structure;
 use crate::schedule::structure::space::Assignment;
 use crate::schedule::template::launch::Launch;
-use crate::schedule::template::{
-    Built, Emitter, Request, Template, is_positive_when, softmax, tensors_of,
-};
+use crate::schedule::template::softmax::fusable_attention;
+use crate::schedule::template::{Built, Emitter, Request, Template, is_positive_when, tensors_of};
 use crate::size::Size;
 use block::Block;
 use cost::AttentionProblem;
@@ -46,7 +47,7 @@ pub(super) fn build(request: &mut Request) -> Built {
     let staged = |it: &structure::Attention| -> DType {
         request.operand_type(&[&it.queries, &it.keys, &it.values])
     };
-    let shape = softmax::fusable_attention(formula, |it| MAX_HEAD_BYTES / staged(it).size())?;
+    let shape = fusable_attention(formula, |it| MAX_HEAD_BYTES / staged(it).size())?;
     let arithmetic =
         Arithmetic::new(&[&shape.queries, &shape.keys, &shape.values], shape.row.extent, request)?;
     let result = request.product_result(formula, &shape.memory_order, &shape.axes, &shape.epilogue);
@@ -80,9 +81,7 @@ impl Template for Attention {
         let mut blocks = tiling.blocks(shape);
         match tiling.engine {
             Engine::Warps => warps::emit(&block()),
-            Engine::Warpgroups { overlaps, resident } => {
-                warpgroups::emit(&block(), overlaps, resident)
-            }
+            Engine::Warpgroups { resident } => warpgroups::emit(&block(), resident),
             Engine::Persistent { stages } => {
                 persistent::emit(kernel, self, stages);
                 blocks = blocks.min(kernel.builder.device.cores);

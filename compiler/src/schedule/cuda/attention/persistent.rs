@@ -15,7 +15,6 @@ use crate::schedule::cuda::stage::{Source, TileShape};
 use crate::schedule::cuda::tma::{Matrix, Ring, SharedMemory, Turns, WARPS_PER_GROUP};
 use crate::schedule::structure;
 use crate::schedule::template::Emitter;
-use crate::schedule::template::softmax::VisibleKeys;
 
 /// The queries, the keys and the values.
 pub(super) fn sources(shape: &structure::Attention) -> [Source; 3] {
@@ -47,7 +46,6 @@ struct Pipeline<'a, 'b> {
 struct Round<'a, 'b> {
     number: Val<'b>,
     block: Block<'a, 'b>,
-    visible: VisibleKeys<'b>,
     /// The first tile of keys that it needs, and the one after the last.
     tiles: [Val<'b>; 2],
     /// The position of the first in the rings.
@@ -103,9 +101,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
                     tiling,
                     locate(dealt(number), shape, tiling),
                 );
-                let visible = block.visible_keys();
-                let tiles @ [first, end] = visible.tiles(tiling.keys(), tiling.key_tiles(shape));
-                body(&Round { number, block, visible, tiles, position: position.get() });
+                let tiles @ [first, end] = block.visible_tiles();
+                body(&Round { number, block, tiles, position: position.get() });
                 position.set(position.get() + (end - first));
             },
         );
@@ -151,41 +148,36 @@ impl<'a, 'b> Pipeline<'a, 'b> {
 
     /// The values run one tile behind the keys, so that a turn has one product of each kind.
     fn consume(&self, round: &Round<'a, 'b>, group: Val<'b>) {
-        let (builder, &Round { number, ref block, visible, tiles: [first, end], position }) =
+        let (builder, &Round { number, ref block, tiles: [first, end], position }) =
             (self.kernel.builder, round);
         let queries = self.queries.wait(number).offset(group * self.slab_bytes(), DType::U8);
-        let sums = Group::new(block, visible, queries);
-        let weigh = |tile, position| {
-            sums.start_scores(self.keys.wait(position));
+        let sums = Group::new(block, queries);
+        let end_turn = |position| {
             self.turns.pass(group);
-            sums.wait_scores(0);
+            sums.wait_scores();
             self.keys.release(position);
-            sums.softmax(tile)
         };
-        self.turns.take(group, position);
-        let fragments = sums.fragments(&weigh(first, position));
-        let previous: Vec<_> = fragments.into_iter().map(|it| builder.variable(it)).collect();
-        let add_outputs = |position| {
-            sums.start_outputs(
-                self.values.wait(position),
-                previous.iter().map(|it| it.get()).collect(),
-            );
+        let end_outputs = |position| {
             sums.wait_outputs();
             self.values.release(position);
         };
+        self.turns.take(group, position);
+        sums.start_scores(self.keys.wait(position));
+        end_turn(position);
+        sums.weigh_first(first);
         builder.for_range(first + 1, end, |tile| {
             let position = position + (tile - first);
             self.turns.take(group, position);
-            add_outputs(position - 1);
-            let weights = weigh(tile, position);
-            sums.rescale(&weights);
-            previous
-                .iter()
-                .zip(sums.fragments(&weights))
-                .for_each(|(to, fragment)| to.set(fragment));
+            sums.start_scores(self.keys.wait(position));
+            sums.start_outputs(self.values.wait(position - 1));
+            end_turn(position);
+            end_outputs(position - 1);
+            sums.weigh(tile);
         });
         self.queries.release(number);
-        add_outputs(position + (end - first) - 1);
+        let last = position + (end - first) - 1;
+        sums.start_outputs(self.values.wait(last));
+        end_outputs(last);
         sums.finish();
     }
 }

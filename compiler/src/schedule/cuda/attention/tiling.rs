@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::kir::hopper::TILE_DEPTH;
+use crate::kir::hopper::{INSTRUCTION_DEPTH, TILE_DEPTH};
 use crate::schedule::cuda::stage::TileShape;
 use crate::schedule::cuda::tma::BARRIER_BYTES;
 use crate::schedule::cuda::warp::{Arithmetic, FRAGMENT};
@@ -29,8 +29,6 @@ pub(super) struct AttentionTiling {
 pub(super) enum Engine {
     Warps,
     Warpgroups {
-        /// Whether a tile's softmax overlaps the previous tile's second product.
-        overlaps: bool,
         /// How many blocks a multiprocessor holds at once.
         resident: usize,
     },
@@ -106,6 +104,12 @@ impl AttentionTiling {
             .map(|(rows, width)| TileShape::new(rows, width, self.arithmetic.dtype()))
     }
 
+    /// The depth of a warpgroup's first product and the columns of its second. Both may end within a panel.
+    pub fn multiplied(shape: &Attention) -> [usize; 2] {
+        [shape.depth, shape.column]
+            .map(|axis| axis.extent.get().next_multiple_of(INSTRUCTION_DEPTH))
+    }
+
     pub fn shared_bytes(&self, shape: &Attention) -> usize {
         let [queries, keys, values] = self.tiles(shape);
         if let Engine::Persistent { stages: [of_queries, stages] } = self.engine {
@@ -128,10 +132,7 @@ impl fmt::Display for AttentionTiling {
         write!(f, "{arithmetic} tiles of {rows} x {keys}, ")?;
         match self.engine {
             Engine::Warps => write!(f, "warps [{row_warps}, {key_warps}]")?,
-            Engine::Warpgroups { overlaps, resident } => {
-                let order = if overlaps { "overlapped" } else { "in sequence" };
-                write!(f, "warpgroups {order}, {resident} resident")?
-            }
+            Engine::Warpgroups { resident } => write!(f, "warpgroups, {resident} resident")?,
             Engine::Persistent { stages: [_, stages] } => {
                 write!(f, "persistent ping-pong, {stages} stages by TMA")?
             }

@@ -40,7 +40,7 @@ pub(super) fn emit<'b>(block: &Block<'_, 'b>) {
     let visible @ [first, steps] = match shape.mask {
         None => all,
         Some(_) => {
-            let [first, end] = block.visible_keys().tiles(key_tile.rows, tiling.key_tiles(shape));
+            let [first, end] = block.visible_tiles();
             [first, (end - first + (tiling.split - 1)) / tiling.split]
         }
     };
@@ -135,8 +135,7 @@ fn attend<'b>(
                 is_seen.select(score.splat(2).lane(lane), f64::NEG_INFINITY)
             }))
         };
-        rows[half]
-            .update(&places[half].iter().zip(products.each()).map(scored).collect::<Vec<_>>(), 1.0)
+        rows[half].update(&places[half].iter().zip(products.each()).map(scored).collect::<Vec<_>>())
     });
     let fragment = |upper: Val<'b>, lower: Val<'b>| {
         builder.pack(&[upper.lane(0), upper.lane(1), lower.lane(0), lower.lane(1)])
