@@ -94,6 +94,10 @@ parameters! {
 
         /// How fast `cp.async` fills shared memory.
         copy_rate: "chunks per cycle",
+        /// What a chunk of the right factor costs if there are many rows, since many blocks read it at once.
+        right_chunk: "ratio",
+        /// What a step adds for each further warpgroup that reads the same rows of a tile.
+        left_reread: "cycles per row",
         /// How much slower a chunk is when it has to pass through registers.
         computed_chunk: "ratio",
         /// The time that a thread takes to issue one copy.
@@ -119,6 +123,8 @@ parameters! {
         late_weights: "cycles",
 
         store_result: "cycles per result",
+        /// What that rises by if a warp's columns do not divide into the widest stores.
+        narrow_store: "cycles per result",
         /// Passing a partial sum through shared memory.
         exchange_result: "cycles per result",
         epilogue_instruction: "cycles per instruction",
@@ -136,9 +142,14 @@ parameters! {
         ping_pong_rate: "multiply-adds per cycle",
         /// What each row or column of a stage adds to its step.
         persistent_line: "cycles",
-        /// Regrouping a result among threads, and storing it.
         persistent_store: "instructions",
+        /// Regrouping a result among threads, if the copies did not reorder the columns.
+        persistent_shuffle: "instructions",
+        /// What a load such as a residual adds, since so few warps hide little of its latency.
+        persistent_load: "instructions",
         persistent_instruction: "cycles per instruction",
+        /// The latency of a cooperative tile's epilogue, which no other tile's products hide.
+        persistent_drain: "cycles",
         persistent_start: "cycles",
 
         /// Attention's barriers and rescaling, for one tile of keys.
@@ -190,7 +201,7 @@ parameters! {
 impl GpuCosts {
     /// Fitted on an H200.
     pub(super) const HOPPER: Self = Self {
-        wgmma_rate: 3800.0,
+        wgmma_rate: 2970.0,
         mma_half_rate: 1500.0,
         mma_integer_rate: 1000.0,
         mma_tf32_rate: 500.0,
@@ -201,6 +212,8 @@ impl GpuCosts {
         l2_rate: 32.0,
         shared_rate: 128.0,
         copy_rate: 9.4,
+        right_chunk: 0.25,
+        left_reread: 0.16,
         computed_chunk: 25.0,
         copy_issue: 1.8,
         computed_chunk_latency: 170.0,
@@ -213,18 +226,22 @@ impl GpuCosts {
         cluster_block: 400.0,
         full_occupancy: 1600.0,
         late_weights: 5000.0,
-        store_result: 0.23,
+        store_result: 0.19,
+        narrow_store: 0.06,
         exchange_result: 0.09,
-        epilogue_instruction: 2.2,
+        epilogue_instruction: 0.41,
         epilogue_base: 3.0,
-        epilogue_function: 20.0,
-        epilogue_load: 8.0,
-        persistent_rate: 2840.0,
-        ping_pong_rate: 2620.0,
-        persistent_line: 0.15,
-        persistent_store: 23.0,
-        persistent_instruction: 0.8,
-        persistent_start: 10600.0,
+        epilogue_function: 12.0,
+        epilogue_load: 11.0,
+        persistent_rate: 3210.0,
+        ping_pong_rate: 3010.0,
+        persistent_line: 0.72,
+        persistent_store: 36.0,
+        persistent_shuffle: 5.8,
+        persistent_load: 4.4,
+        persistent_instruction: 1.08,
+        persistent_drain: 300.0,
+        persistent_start: 4500.0,
         attention_tile: 200.0,
         attention_key: 8.0,
         attention_element: 120.0,

@@ -98,7 +98,7 @@ pub(super) struct ProductProblem {
 #[derive(Clone, Copy, Default, Hash)]
 pub(super) struct EpilogueWork {
     pub functions: usize,
-    row_loads: usize,
+    pub row_loads: usize,
     others: usize,
 }
 
@@ -193,8 +193,9 @@ impl Problem for ProductProblem {
         // A block that is alone on its multiprocessor fetches its first weights during the previous kernel.
         let early =
             if self.has_weights && blocks == 1 { prefetched / steps.max(1) as f64 } else { 0.0 };
+        let right_chunk = if self.sample.rows > FEW_ROWS { costs.right_chunk } else { 1.0 };
         let chunks = left_chunks * if self.computes_left { costs.computed_chunk } else { 1.0 }
-            + right_chunks * (1.0 - early);
+            + right_chunks * right_chunk * (1.0 - early);
 
         let step_work = self.multiply_cycles(tiling, costs).max(chunks / costs.copy_rate);
         let mut step_latency = costs.step_latency + costs.copy_issue * chunks / threads;
@@ -212,8 +213,9 @@ impl Problem for ProductProblem {
             Some(_) => 0.0,
             None => results * tiling.warps[2] as f64,
         };
+        let is_narrow = tiling.columns_per_thread.is_some_and(|lanes| lanes < self.result_lanes);
         let work = steps as f64 * step_work
-            + costs.store_result * own_results
+            + (costs.store_result + if is_narrow { costs.narrow_store } else { 0.0 }) * own_results
             + costs.exchange_result * exchanged;
         let instructions = self.epilogue.instructions(costs);
         let start = costs.block_start + costs.thread_start * threads;
@@ -251,6 +253,9 @@ impl ProductProblem {
         let reading =
             (tiling.right_bytes() + tiling.warps[1] * left_bytes) as f64 / costs.shared_rate;
         match (tiling.engine, tiling.packing) {
+            (Engine::Warpgroups, _) if !tiling.swapped => {
+                products + costs.left_reread * (rows * (tiling.warps[1] - 1)) as f64
+            }
             _ if !tiling.swapped => products,
             (Engine::Warpgroups, _) => products + widening / tiling.resident as f64,
             (_, Some(_)) => reading.max(products + widening),

@@ -112,11 +112,14 @@ impl Problem for PersistentProblem {
         // A stage of bytes is twice as deep, and takes as long.
         let step = results * TILE_DEPTH as f64 / rate + costs.persistent_line * lines;
         let products = depth.div_ceil(tiling.depth()) as f64 * step;
-        let instructions = costs.persistent_store + self.tiled.epilogue.instructions(costs);
+        let instructions = costs.persistent_store
+            + if tiling.is_reordered { 0.0 } else { costs.persistent_shuffle }
+            + costs.persistent_load * self.tiled.epilogue.row_loads as f64
+            + self.tiled.epilogue.instructions(costs);
         let epilogue =
             results / (together * WARPGROUP) as f64 * instructions * costs.persistent_instruction;
         let between = match tiling.sharing {
-            Sharing::Cooperative => products + epilogue,
+            Sharing::Cooperative => products + epilogue + costs.persistent_drain,
             Sharing::PingPong => products.max((products + epilogue) / CONSUMERS as f64),
         };
         // A last round that is not full is quicker, since idle multiprocessors leave L2 and power to the others.
