@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import command
+import numpy as np
 import torch
 import torch.nn.functional as F
 from gpu import RUNS, graphed, median_us
@@ -21,6 +22,8 @@ SHAPES = [
     (16, 16, 512, 64, False),
     (2, 8, 2048, 256, True),
 ]
+# The first shape again, with scores of these standard deviations. Peaks slow our softmax.
+SPREADS = [4, 16]
 # The side of each square product. Neither factor is a constant.
 SIDES = [2048, 4096, 8192]
 FLOAT8_PRODUCT = """
@@ -49,16 +52,18 @@ def uniform(shape: list[int]) -> Tensor:
     return torch.empty(shape, dtype=torch.half, device="cuda").uniform_(-1, 1)
 
 
-def times(module: nn.Module, shapes: list[list[int]], rounds: int) -> list[list[float]]:
+def times(module: nn.Module, inputs: dict[str, Tensor], rounds: int) -> list[list[float]]:
     """Ours in each round, and those of PyTorch's kernel in a CUDA graph."""
-    inputs = [uniform(shape) for shape in shapes]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        peer = graphed(module.eval(), inputs)
+        peer = graphed(module.eval(), list(inputs.values()))
     with tempfile.TemporaryDirectory() as folder:
-        model, artifact = Path(folder, "model.onnx"), Path(folder, "artifact")
-        torch.onnx.export(module, tuple(inputs), model, verbose=False)
+        model, artifact, arrays = (Path(folder, it) for it in ("model.onnx", "artifact", "in.npz"))
+        torch.onnx.export(module, tuple(inputs.values()), model, verbose=False)
         command.kernym_json("compile", model, "--target", "cuda", "-o", artifact)
-        return alternate([artifact], peer, rounds)
+        np.savez(
+            arrays, allow_pickle=False, **{name: x.cpu().numpy() for name, x in inputs.items()}
+        )
+        return alternate([artifact, "--inputs", arrays], peer, rounds)
 
 
 def float8_times(side: int, rounds: int) -> list[list[float]]:
@@ -86,13 +91,20 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     title = f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}; f16"
     table = Table(title, ["cuDNN"])
-    for *shape, is_causal in SHAPES:
+    cases = [(shape, None) for shape in SHAPES] + [(SHAPES[0], spread) for spread in SPREADS]
+    for (*shape, is_causal), spread in cases:
         label = "x".join(map(str, shape)) + (", causal" if is_causal else "")
-        table.add_times(label, times(Attention(bool(is_causal)), [shape] * 3, rounds))
+        inputs = {name: uniform(shape) for name in "qkv"}
+        if spread:
+            label += f", spread {spread}"
+            # The scores of uniform inputs have a standard deviation of a third.
+            inputs["q"] *= 3 * spread
+        table.add_times(label, times(Attention(bool(is_causal)), inputs, rounds))
     table.finish()
     table = Table(title, ["cuBLAS"])
     for side in SIDES:
-        table.add_times(f"{side} cubed", times(Product(), [[side, side]] * 2, rounds))
+        inputs = {name: uniform([side, side]) for name in "ab"}
+        table.add_times(f"{side} cubed", times(Product(), inputs, rounds))
     table.finish()
     table = Table(title.replace("f16", "f8e4m3fn"), ["torch._scaled_mm"])
     for side in SIDES:
