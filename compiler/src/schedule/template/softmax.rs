@@ -69,7 +69,7 @@ impl<'b> VisibleKeys<'b> {
 
     /// Whether every row sees all the keys of this tile.
     pub fn covers(self, tile: Val<'b>, size: usize) -> Val<'b> {
-        !(tile * size).lt(self.to_all[0]) & !self.to_all[1].lt((tile + 1) * size)
+        !((tile * size).lt(self.to_all[0]) | self.to_all[1].lt((tile + 1) * size))
     }
 }
 

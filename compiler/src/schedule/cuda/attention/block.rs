@@ -106,6 +106,11 @@ impl<'a, 'b> Block<'a, 'b> {
         visible.tiles(tiling.keys(), tiling.key_tiles(shape))
     }
 
+    /// The keys that each of the thread's two rows sees.
+    pub fn visible_to_rows(&self) -> [VisibleKeys<'b>; 2] {
+        self.rows.each_ref().map(|row| VisibleKeys::of_row(self.shape, &mut row.scope.clone()))
+    }
+
     /// Starts to copy tile `number` of the queries to shared memory.
     pub fn fetch_queries(&self, tile: TileShape, number: Val<'b>, to: Val<'b>) {
         let (shape, tiling) = (self.shape, self.tiling);

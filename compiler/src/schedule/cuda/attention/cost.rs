@@ -41,6 +41,7 @@ const SPARE_REGISTERS: usize = 32;
 /// And how many more, for a mask that differs between rows.
 const MASK_REGISTERS: usize = 8;
 const MAX_REGISTERS: usize = 255;
+const MAX_RESIDENT_BLOCKS: usize = 4;
 /// About how many registers the kernel with `mma.sync` takes.
 const REGISTERS_PER_THREAD: usize = 168;
 /// A multiprocessor issues instructions from this many warps at once.
@@ -124,32 +125,36 @@ impl AttentionProblem {
             .collect()
     }
 
+    /// A tiling of so many warpgroups and keys.
+    fn in_groups(
+        &self,
+        engine: Engine,
+        (groups, keys_per_warp): (usize, usize),
+        device: &Device,
+    ) -> AttentionTiling {
+        AttentionTiling {
+            engine,
+            arithmetic: self.arithmetic,
+            row_warps: groups * SLAB_ROWS / FRAGMENT,
+            key_warps: 1,
+            keys_per_warp,
+            split: 1,
+            warp_size: device.warp_size,
+        }
+    }
+
     fn for_warpgroups(&self, device: &Device) -> Vec<AttentionTiling> {
-        let (&Self { ref shape, arithmetic, .. }, warp_size) = (self, device.warp_size);
-        let has_wgmma = matches!(arithmetic, Arithmetic::Half(dtype)
+        let has_wgmma = matches!(self.arithmetic, Arithmetic::Half(dtype)
             if Features::wgmma(dtype).is_some_and(|wgmma| device.has(wgmma)));
-        if !has_wgmma || !self.has_keys || shape.depth.extent == 0 {
+        if !has_wgmma || !self.has_keys || self.shape.depth.extent == 0 {
             return Vec::new();
         }
-        let tiling = |(groups, keys_per_warp): (usize, usize)| {
-            let (engine, row_warps) =
-                (Engine::Warpgroups { resident: 1 }, groups * SLAB_ROWS / FRAGMENT);
-            let tiling = AttentionTiling {
-                engine,
-                arithmetic,
-                row_warps,
-                key_warps: 1,
-                keys_per_warp,
-                split: 1,
-                warp_size,
-            };
-            let registers = self.registers(&tiling);
-            let fit = |&blocks: &usize| {
-                registers <= MAX_REGISTERS.min(device.registers / (blocks * tiling.threads()))
-                    && tiling.shared_bytes(shape) <= device.shared_bytes_per_block(blocks)
-            };
-            let resident = (1..=4).rfind(fit)?;
-            Some(AttentionTiling { engine: Engine::Warpgroups { resident }, ..tiling })
+        let tiling = |size| {
+            let with = |resident| self.in_groups(Engine::Warpgroups { resident }, size, device);
+            let alone = with(1);
+            let registers = Some(self.registers(&alone)).filter(|&it| it <= MAX_REGISTERS)?;
+            let most = (device.registers / (registers * alone.threads())).min(MAX_RESIDENT_BLOCKS);
+            device.resident_blocks(alone.shared_bytes(&self.shape), most).map(with)
         };
         FOR_WARPGROUPS.into_iter().filter_map(tiling).collect()
     }
@@ -163,23 +168,15 @@ impl AttentionProblem {
     }
 
     fn persistent(&self, device: &Device) -> Vec<AttentionTiling> {
-        let &Self { ref shape, arithmetic, .. } = self;
+        let shape = &self.shape;
         if !(device.has(Features::TMA) && self.is_stored && self.has_keys)
             || shape.depth.extent == 0
         {
             return Vec::new();
         }
-        let tiling = |(groups, keys_per_warp): (usize, usize)| {
-            persistent::matrices(shape, keys_per_warp)?;
-            let with = |stages| AttentionTiling {
-                engine: Engine::Persistent { stages },
-                arithmetic,
-                row_warps: groups * SLAB_ROWS / FRAGMENT,
-                key_warps: 1,
-                keys_per_warp,
-                split: 1,
-                warp_size: device.warp_size,
-            };
+        let tiling = |size @ (groups, keys): (usize, usize)| {
+            persistent::matrices(shape, keys)?;
+            let with = |stages| self.in_groups(Engine::Persistent { stages }, size, device);
             // Registers are given out by warpgroup, so the producer's warp counts as a whole one.
             let most = device.registers / ((groups + 1) * WARPGROUP);
             PERSISTENT_STAGES.into_iter().map(with).find(|it| {

@@ -15,27 +15,27 @@ pub(super) struct Masking<'a, 'b> {
     block: &'a Block<'a, 'b>,
     /// Element `4f + 2h + c` is column `c` of the thread's pair, in its row `h` of fragment `f`.
     scores: Vec<Variable<'b>>,
-    /// The keys that all of the warp's rows see.
-    common: [Val<'b>; 2],
+    /// Its `to_all` holds for all of the warp's rows.
+    visible: VisibleKeys<'b>,
 }
 
 impl<'a, 'b> Masking<'a, 'b> {
     pub fn new(block: &'a Block<'a, 'b>, scores: Vec<Variable<'b>>) -> Self {
-        let [upper, lower] = bounds(block);
-        let mut common = [upper[0].max(lower[0]), upper[1].min(lower[1])];
+        let [upper, lower] = block.visible_to_rows();
+        let mut visible = upper.merged(lower);
         if block.shape.is_masked_by_row() {
-            common = across_warp(common, [Collective::Max, Collective::Min]);
+            visible.to_all = across_warp(visible.to_all, [Collective::Max, Collective::Min]);
         }
-        Self { block, scores, common }
+        Self { block, scores, visible }
     }
 
     /// The mask costs nothing in a tile that it does not cut through.
     pub fn apply(&self, tile: Val<'b>) {
         let &Block { builder, shape, tiling, .. } = self.block;
-        let (keys, [first, end]) = (tiling.keys_per_warp, self.common);
+        let keys = tiling.keys_per_warp;
         let is_cut = match shape.mask.is_none() && shape.key.extent.is_multiple_of(keys) {
             true => builder.boolean(false),
-            false => (tile * keys).lt(first) | end.lt((tile + 1) * keys),
+            false => !self.visible.covers(tile, keys),
         };
         let score_visible = |is_whole| {
             if shape.scale().is_none() {
@@ -44,7 +44,7 @@ impl<'a, 'b> Masking<'a, 'b> {
         };
         builder.when(!is_cut, || score_visible(true));
         builder.when(is_cut, || {
-            let bounds = bounds(self.block);
+            let bounds = self.block.visible_to_rows().map(|row| row.to_all);
             // Under a finite mask, a row that sees no key attends to all of them.
             let [upper, lower] = bounds.map(|[first, end]| !first.lt(end));
             let is_blind = match shape.mask.as_ref().is_some_and(|mask| mask.is_finite) {
@@ -106,9 +106,4 @@ impl<'a, 'b> Masking<'a, 'b> {
             score.set(is_seen.select(score.get(), f64::NEG_INFINITY));
         }
     }
-}
-
-/// The keys that each of the thread's two rows sees.
-fn bounds<'b>(block: &Block<'_, 'b>) -> [[Val<'b>; 2]; 2] {
-    block.rows.each_ref().map(|row| VisibleKeys::of_row(block.shape, &mut row.scope.clone()).to_all)
 }

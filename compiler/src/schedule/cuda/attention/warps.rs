@@ -10,7 +10,7 @@ use crate::kir::{Builtin, Directives, Val, Variable, math};
 use crate::schedule::cuda::warp::{Accumulators, FRAGMENT, FRAGMENT_COLUMNS, Factor};
 use crate::schedule::structure::space::Strip;
 use crate::schedule::template::Scope;
-use crate::schedule::template::softmax::{self, VisibleKeys};
+use crate::schedule::template::softmax;
 
 pub(super) fn emit<'b>(block: &Block<'_, 'b>) {
     let &Block { builder, shape, tiling, .. } = block;
@@ -55,10 +55,8 @@ pub(super) fn emit<'b>(block: &Block<'_, 'b>) {
         Factor::new(shared, query_tile, false).moved(warp % tiling.row_warps * FRAGMENT, zero);
     // Two comparisons with a row's bounds are much shorter than the mask's own formula.
     let bounds = shape.mask.as_ref().filter(|mask| !mask.is_finite).map(|_| {
-        block.rows.each_ref().map(|row| {
-            let [first, end] = VisibleKeys::of_row(shape, &mut row.scope.clone()).to_all;
-            [if has_window { first } else { zero }, end]
-        })
+        let rows = block.visible_to_rows().map(|row| row.to_all);
+        rows.map(|[first, end]| [if has_window { first } else { zero }, end])
     });
     let take_step = |step: Val<'b>| {
         let [keys, values] = block.stage(step);
