@@ -184,8 +184,16 @@ def test_onnx_runtime_gets_our_layers(model, tmp_path):
 
     kernym("trace", model, "--runs", "2", "-o", tmp_path / "ours.json")
     diff = command.kernym_json("diff", profile, tmp_path / "ours.json", "--model", model)
-    joined = [change for change in diff["changes"] if change["old_us"] and change["new_us"]]
-    assert sum(change["old_us"] for change in joined) > 0.8 * diff["old_us"]
+    joined = {name for it in diff["changes"] if it["new_symbols"] for name in it["old_symbols"]}
+    assert len(joined) > 0.8 * len(layers)
+    # The time is in these, but one stall on a busy machine would outweigh them all.
+    heavy = re.compile("Conv|Gemm|MatMul|Softmax|Gelu|LayerNorm")
+    names = {
+        it["name"].removesuffix("_kernel_time")
+        for it in events
+        if heavy.search(it["args"]["op_name"])
+    }
+    assert names and names <= joined
 
 
 def test_a_folder_shows_each_layer_by_rank(tmp_path):

@@ -14,6 +14,7 @@ import torch
 from test_profilers import find
 from torch import nn
 from torch.profiler import profile, record_function
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 
@@ -31,6 +32,20 @@ def layers_of(read, operator):
     return {layer["layer"] for layer in read["layers"] if operator in layer["symbols"]}
 
 
+def sum_of_means(outputs):
+    return sum(x.mean() for x in outputs)
+
+
+def operators_of_loss(outputs, folder):
+    """How often the CPU runs each operator in both passes of the loss alone."""
+    leaves = [x.detach().requires_grad_() for x in outputs]
+    with profile() as profiler:
+        torch.autograd.grad(sum_of_means(leaves), leaves)
+    kernels = report(profiler, folder)["kernels"]
+    # Only these leaves have an AccumulateGrad. A model's outputs do not.
+    return {it["symbol"]: it["count"] for it in kernels if "AccumulateGrad" not in it["symbol"]}
+
+
 def resnet50():
     from torchvision.models import resnet50
 
@@ -45,7 +60,7 @@ def test_a_training_step_is_in_named_layers(build, device, tmp_path):
 
     def step():
         optimizer.zero_grad()
-        sum(x.mean() for x in torch.utils._pytree.tree_leaves(model(**inputs))).backward()
+        sum_of_means(tree_leaves(model(**inputs))).backward()
         optimizer.step()
 
     step()
@@ -54,7 +69,7 @@ def test_a_training_step_is_in_named_layers(build, device, tmp_path):
             step()
     read = report(profiler, tmp_path)
     rows = {layer["layer"]: layer for layer in read["layers"]}
-    assert rows["(no layer)"]["share"] < 0.05 and rows["(optimizer)"]["total_us"] > 0
+    assert rows["(optimizer)"]["total_us"] > 0
     paths = {path for path, _ in model.named_modules()}
     assert rows.keys() - paths <= {"model", "(optimizer)", "(no layer)"}
     products = {it for it, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)}
@@ -65,6 +80,12 @@ def test_a_training_step_is_in_named_layers(build, device, tmp_path):
         )
         own = sum(row.self_cpu_time_total for row in profiler.key_averages())
         assert read["total_us"] == pytest.approx(own, rel=1e-3)
+        # An operator's time includes its waits for a core, so its share would depend on the load.
+        loss = operators_of_loss(tree_leaves(model(**inputs)), tmp_path)
+        assert set(rows["(no layer)"]["symbols"]) == loss.keys()
+        assert rows["(no layer)"]["count"] == 3 * sum(loss.values())
+    else:
+        assert rows["(no layer)"]["share"] < 0.05
 
 
 class Block(nn.Module):
@@ -210,7 +231,9 @@ def test_two_ddp_workers_by_rank(tmp_path, monkeypatch):
     read = command.kernym_json("report", tmp_path / "traces")
     rows = {layer["layer"]: np.array(layer["by_rank_us"]) for layer in read["layers"]}
     assert (read["ranks"], read["runs"]) == ([0, 1], 10)
-    assert all(rows["(no layer)"] < 0.05 * sum(rows.values()))
+    [unplaced] = [layer["symbols"] for layer in read["layers"] if layer["layer"] == "(no layer)"]
+    beyond_the_loss = set(unplaced) - operators_of_loss([torch.ones(8, 64, 128)], tmp_path).keys()
+    assert beyond_the_loss == {"torch.distributed.ddp.reducer::copy_bucket_to_grad"}
     assert all(rows[it].min() > 0 for it in ["0.linear1", "(collectives)", "(optimizer)"])
     assert layers_of(read, "gloo:all_reduce") == {"(collectives)"}
 
