@@ -125,7 +125,8 @@ def run_cases(cases: list[str], peers: list[str], rounds: int) -> dict[str, Time
     results = {}
     # A signal to our group does not reach the workers' groups, so it must reach the `finally`.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         for case in cases:
             ours, theirs = multiprocessing.Pipe()
