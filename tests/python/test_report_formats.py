@@ -172,8 +172,12 @@ def test_onnx_runtime_gets_our_layers(model, tmp_path):
     read = report(profile, "--model", model)
     assert (read["runs"], read["total_us"]) == (2, sum(event["dur"] for event in events))
     layers = {kernel["symbol"]: kernel["layer"] for kernel in read["kernels"]}
+    heavy = set()
     for event in events:
-        layer, node = layers[event["name"].removesuffix("_kernel_time")], event["args"]
+        name, node = event["name"].removesuffix("_kernel_time"), event["args"]
+        layer = layers[name]
+        if re.search("Conv|Gemm|MatMul|Softmax|Gelu|LayerNorm", node["op_name"]):
+            heavy.add(name)
         weight = next(iter(node["input_type_shape"][-2:][0].values()))
         if "Gelu" in node["op_name"]:
             assert layer.endswith("intermediate.dense")
@@ -187,13 +191,7 @@ def test_onnx_runtime_gets_our_layers(model, tmp_path):
     joined = {name for it in diff["changes"] if it["new_symbols"] for name in it["old_symbols"]}
     assert len(joined) > 0.8 * len(layers)
     # The time is in these, but one stall on a busy machine would outweigh them all.
-    heavy = re.compile("Conv|Gemm|MatMul|Softmax|Gelu|LayerNorm")
-    names = {
-        it["name"].removesuffix("_kernel_time")
-        for it in events
-        if heavy.search(it["args"]["op_name"])
-    }
-    assert names and names <= joined
+    assert heavy and heavy <= joined
 
 
 def test_a_folder_shows_each_layer_by_rank(tmp_path):
