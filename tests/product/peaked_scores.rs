@@ -66,6 +66,21 @@ fn values_of_bf16_may_be_huge_or_tiny() {
     }
 }
 
+/// This holds only if a row is divided by the sum of the very weights that multiplied its values.
+#[test]
+fn equal_values_come_back_unchanged() {
+    for dtype in [DType::F16, DType::Bf16] {
+        let build = || {
+            let (model, mut inputs) = peaked(dtype, PLAIN, mixed);
+            let values = Vec::from_iter((0..2 * KEYS * DEPTH).map(|n| (n % DEPTH) as f64 - 4.5));
+            inputs["v"] = convert(&Tensor::from_slice(&[2, KEYS, DEPTH], &values).unwrap(), dtype);
+            (model, inputs)
+        };
+        check_persistent(build, F32_TOLERANCE);
+        check_candidates_like("64 x 64, warpgroups", build, HOPPER, None, F32_TOLERANCE);
+    }
+}
+
 #[test]
 fn a_row_gets_the_same_bits_whatever_its_neighbours_hold() {
     let options = tuned(small_hopper());

@@ -5,6 +5,9 @@
 //! without looking for their maximum, and does the tile again if their sum is too large.
 //!
 //! Both paths give the same bits, so a row's result never depends on the other rows of its warp.
+//!
+//! A row's largest weight is not exactly one, so it is rounded like the others. The totals therefore add
+//! the rounded weights, and the error of a weight that dominates its row cancels in the division.
 
 use std::f64::consts::LOG2_E;
 
@@ -125,7 +128,7 @@ impl<'a, 'b> Softmax<'a, 'b> {
         factors
     }
 
-    /// Puts the weights in their fragments, and gives the thread's sum for each row.
+    /// Puts the weights in their fragments, and gives the thread's sum of those for each row.
     fn weigh(&self) -> Val<'b> {
         let Block { builder, tiling, .. } = self.block;
         let rows: [Vec<_>; 2] = [0, 1].map(|half| {
@@ -138,15 +141,19 @@ impl<'a, 'b> Softmax<'a, 'b> {
         // Two fragments of sums are laid out exactly as one of a left factor.
         let pairs = rows[0].iter().zip(&rows[1]).flat_map(|(upper, lower)| [upper, lower]);
         let weights = Vec::from_iter(pairs.flat_map(|pair| [pair.lane(0), pair.lane(1)]));
+        let (dtype, mut rounded) = (tiling.arithmetic.dtype(), Vec::new());
         for (fragment, weights) in self.fragments.iter().zip(weights.chunks(FRAGMENT_WEIGHTS)) {
-            fragment.set(builder.pack(weights).encode(tiling.arithmetic.dtype()));
+            // Without the barrier, LLVM rounds each weight by itself, and packing them costs more.
+            let words = builder.pack(weights).encode(dtype).bitcast(DType::F32);
+            let words = words.optimization_barrier();
+            fragment.set(words.bitcast(dtype));
+            rounded.extend((0..words.lanes()).map(|n| widen_pair(words.lane(n), dtype)));
         }
         let add = |a, b| a + b;
-        builder.pack(
-            &rows.map(|pairs| {
-                pairs.into_iter().reduce(add).expect("a tile has keys").fold_lanes(add)
-            }),
-        )
+        builder.pack(&[0, 1].map(|half| {
+            let pairs = rounded[half..].iter().step_by(2).copied();
+            pairs.reduce(add).expect("a tile has keys").fold_lanes(add)
+        }))
     }
 
     fn add_to_totals(&self, sums: Val<'b>) {
@@ -154,4 +161,13 @@ impl<'a, 'b> Softmax<'a, 'b> {
             row.total.set(row.total.get() + sums.lane(half));
         }
     }
+}
+
+/// The two halves in a `word`. ptxas takes two instructions to convert a packed `bf16`, where one will do.
+fn widen_pair(word: Val, dtype: DType) -> Val {
+    if dtype != DType::Bf16 {
+        return word.bitcast(dtype).decode(dtype);
+    }
+    let bits = word.bitcast(DType::U32);
+    word.builder.pack(&[bits << 16, bits & 0xffff_0000]).bitcast(DType::F32)
 }
