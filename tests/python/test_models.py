@@ -8,6 +8,7 @@ from pathlib import Path
 import command
 import models
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -172,12 +173,21 @@ def test_tuning_is_remembered_and_keeps_names_and_results(model, tmp_path, monke
 
 
 @pytest.mark.gpu
-def test_a_missing_cupti_is_a_clear_error():
-    result = subprocess.run(
-        [command.KERNYM, "trace", command.ROOT / "examples/tiny_encoder.onnx", "--target", "cuda"],
-        env={**os.environ, "KERNYM_CUPTI": "/no/such/libcupti.so"},
-        capture_output=True,
-        text=True,
-    )
+def test_a_missing_cupti_is_a_clear_error_only_where_it_is_needed(monkeypatch):
+    monkeypatch.setenv("KERNYM_CUPTI", "/no/such/libcupti.so")
+    model = command.ROOT / "examples/tiny_encoder.onnx"
+    trace = ["trace", model, "--target", "cuda"]
+    assert command.kernym_json(*trace)["launched"] == command.symbols(model, "--target", "cuda")
+    result = subprocess.run([command.KERNYM, *trace, "--no-graph"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "")
     assert "CUPTI" in result.stderr
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_model_with_no_kernels_is_traced_without_cupti(target, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNYM_CUPTI", "/no/such/libcupti.so")
+    text = """<ir_version: 9, opset_import: ["": 20]>
+        view (float[2, 3] x) => (float[2, 3] y) { y = Identity(x) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "view.onnx")
+    trace = command.kernym_json("trace", tmp_path / "view.onnx", "--target", target, "--runs=3")
+    assert (trace["launched"], trace["runs"], trace["dropped"]) == ([], 3, 0)

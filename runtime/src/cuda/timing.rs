@@ -59,20 +59,17 @@ impl Timing {
     /// Whether a session that runs as one chain can be traced by its timestamps. Under one of
     /// NVIDIA's tools it is not, so that every tracer refuses alike.
     pub(super) fn can_record(code: &CudaCode) -> bool {
-        can_time(code, chain(code))
+        (code.functions.is_empty() || can_time(code, chain(code)))
             && code.device.has_cuda_12_3()
             && cupti::other_profiler().is_none()
     }
 
     /// The context must be bound.
     pub(super) fn start_recording(&mut self, code: &CudaCode, limit: usize) -> Result<()> {
-        let timer = match &self.timer {
-            Some(timer) => timer,
-            None => {
-                self.timer.insert(Timer::new(&code.device, chain(code), code.meter.clone(), false)?)
-            }
-        };
-        timer.keep_runs()?;
+        if self.timer.is_none() && !code.functions.is_empty() {
+            self.timer = Some(Timer::new(&code.device, chain(code), code.meter.clone(), false)?);
+        }
+        self.timer.as_ref().map_or(Ok(()), Timer::keep_runs)?;
         self.recorder = Some(SessionRecorder::new(code.functions.len(), limit));
         Ok(())
     }
