@@ -114,7 +114,8 @@ torch.cuda.synchronize()
 torch.cuda.profiler.stop()
 """
 RECORDERS = {
-    "nsys": "profile -t cuda,nvtx -s none --cpuctxsw=none -c cudaProfilerApi",
+    "nsys": "profile -t cuda,nvtx -s none --cpuctxsw=none -c cudaProfilerApi"
+    " --capture-range-end=stop",
     "ncu": "--nvtx --clock-control none --profile-from-start off --metrics gpu__time_duration.sum",
 }
 
