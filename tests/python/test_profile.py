@@ -175,7 +175,7 @@ def test_the_roofline_and_diff_on_the_gpu(tmp_path):
     for trace, tokens in zip(traces, [32, 32, 128], strict=True):
         options = ["--target", "cuda", "--dim", "batch=64", "--dim", f"tokens={tokens}"]
         kernym("trace", TINY, *options, "--runs", 30, "-o", trace)
-    assert "0 slower, 0 faster" in kernym("diff", traces[0], traces[1]).stdout
+    assert "\n0 slower, 0 faster" in kernym("diff", traces[0], traces[1]).stdout
     # Some of these tiny kernels take either of two times, which leaves their own gates undecided.
     kernym("diff", traces[0], traces[1], "--all", "--depth", 2, "--fail-above", 10)
     kernym("diff", traces[0], traces[2], "--all", "--fail-above", 10, status=1)
