@@ -21,9 +21,8 @@ const PERF_TIMEOUT_MS: i32 = 10_000;
 
 /// Warm up, and then run with the profiler switched on
 #[derive(Args)]
-#[command(
-    after_help = "Example: nsys profile -c cudaProfilerApi kernym replay --runs 10 model.onnx --target cuda"
-)]
+#[command(after_help = "Example: nsys profile -c cudaProfilerApi --capture-range-end=stop \
+                  kernym replay --runs 10 model.onnx --target cuda")]
 pub struct Replay {
     #[command(flatten)]
     session: SessionArgs,
