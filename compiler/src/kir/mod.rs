@@ -127,7 +127,7 @@ pub(crate) enum Op {
     /// On the GPU, `1 / x`, accurate to about 22 bits.
     FastReciprocal(Value),
     /// An optimisation barrier on the GPU. It returns its operand, and stops LLVM from sinking the
-    /// operand's computation into a later branch that uses it.
+    /// operand's computation into a later branch that uses it, or from rewriting it to suit its uses.
     OptimizationBarrier(Value),
     Select(Value, Value, Value),
     Cast(Value),
